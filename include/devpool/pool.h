@@ -1,0 +1,152 @@
+/* Pools. Every call is thread-safe, except that nothing may run beside devpool_pool_destroy on the
+ * same pool. Any call may also fail with INVALID, DRIVER or FORKED. */
+#ifndef DEVPOOL_POOL_H
+#define DEVPOOL_POOL_H
+
+#include <devpool/context.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct devpool_pool devpool_pool;
+
+/* In every option, zero means "as the environment variables say". */
+typedef enum devpool_policy {
+    DEVPOOL_POLICY_DEFAULT = 0,
+    DEVPOOL_POLICY_SPLIT = 1,   /* split and coalesce */
+    DEVPOOL_POLICY_PAGE = 2,    /* cache whole allocations, rounded to pages */
+    DEVPOOL_POLICY_POWER2 = 3,  /* the same, rounded to powers of two up to a cut-off */
+    DEVPOOL_POLICY_UNPOOLED = 4 /* cache nothing */
+} devpool_policy;
+
+typedef enum devpool_backing {
+    DEVPOOL_BACKING_DEFAULT = 0,
+    DEVPOOL_BACKING_PAGES = 1,   /* map pages into a reserved range, where the device can */
+    DEVPOOL_BACKING_SEGMENTS = 2 /* take plain allocations from the device */
+} devpool_backing;
+
+typedef enum devpool_stream_waits {
+    DEVPOOL_STREAM_WAITS_DEFAULT = 0,
+    DEVPOOL_STREAM_WAITS_ON = 1, /* a stream may be made to wait for another's free blocks */
+    DEVPOOL_STREAM_WAITS_OFF = 2
+} devpool_stream_waits;
+
+typedef struct devpool_pool_options {
+    size_t struct_size; /* set by the caller */
+    devpool_policy policy;
+    devpool_backing backing;
+    devpool_stream_waits stream_waits;
+    unsigned reserve_percent; /* drop the cache before less than this of the device is free */
+    size_t page_size;         /* one size for all mapped pages: a power of two */
+    size_t round_page;        /* PAGE, POWER2: the smallest unit */
+    size_t round_large;       /* PAGE: larger requests are rounded to multiples of this */
+    size_t round_cutoff;      /* POWER2: larger requests are rounded to multiples of this */
+} devpool_pool_options;
+
+/* Makes an empty pool, which the caller owns. `options` may be NULL. Errors: NO_DEVICE, CONFIG. */
+DEVPOOL_API devpool_status devpool_pool_create(const char *device,
+                                               const devpool_pool_options *options,
+                                               devpool_pool **pool);
+
+/* Waits for the work on the pool's free blocks, and gives everything back. NULL is allowed.
+ * Errors: BUSY (blocks are live or belong to a graph), CAPTURE, INVALID (a default pool). */
+DEVPOOL_API devpool_status devpool_pool_destroy(devpool_pool *pool);
+
+/* The device's default pool, made on first use and owned by the library. NULL names the current
+ * GPU. Errors: NO_DEVICE, CONFIG. */
+DEVPOOL_API devpool_status devpool_default_pool(const char *device, devpool_pool **pool);
+
+/* Allocates a block for work queued on `stream` from now on, or with DEVPOOL_NO_STREAM for any
+ * use at once. Host blocks are always usable at once. Size 0 gives NULL. On a capturing stream the
+ * memory belongs to the graph until that is destroyed. Blocks only when memory is short and no
+ * other way is open. Errors: OUT_OF_MEMORY. */
+DEVPOOL_API devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size,
+                                              devpool_stream stream, void **ptr);
+
+/* The same, with an alignment: a power of two up to 1 GiB. */
+DEVPOOL_API devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size,
+                                                      size_t alignment, devpool_stream stream,
+                                                      void **ptr);
+
+/* Frees a block after the work queued on `stream`, without blocking. As with cudaFreeAsync, the
+ * allocation and all other uses must be ordered before that work, unless devpool_pool_use named
+ * them. DEVPOOL_NO_STREAM waits for the whole device, as cudaFree does. NULL is allowed.
+ * Errors: BAD_POINTER (a double free, a foreign or an interior pointer). */
+DEVPOOL_API devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream stream);
+
+/* Marks the block that holds `ptr` as used on a further stream: it is not reused before the work
+ * queued there up to its free has run. Does not block. Errors: BAD_POINTER. */
+DEVPOOL_API devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr,
+                                            devpool_stream stream);
+
+/* The start and usable size of the live block that holds `ptr`. Either output may be NULL.
+ * Errors: BAD_POINTER. */
+DEVPOOL_API devpool_status devpool_pool_find(devpool_pool *pool, const void *ptr, void **start,
+                                             size_t *usable_size);
+
+/* Grows ahead of time, until the pool holds at least `bytes`. Errors: OUT_OF_MEMORY, UNSUPPORTED
+ * (a policy that does not split). */
+DEVPOOL_API devpool_status devpool_pool_grow(devpool_pool *pool, size_t bytes);
+
+/* Gives idle memory back until the pool holds at most `keep_bytes`, or only what is in use. Waits
+ * for the work on free blocks. */
+DEVPOOL_API devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes);
+
+/* Lets the card `peer` read and write the pool's memory, present and future.
+ * Errors: NO_DEVICE, UNSUPPORTED. */
+DEVPOOL_API devpool_status devpool_pool_grant_peer(devpool_pool *pool, const char *peer);
+
+/* Promises that `stream` stays alive until it is unbound, and that every capture that it could be
+ * part of is announced. Calls on it then need no driver call. Binds nest.
+ * Errors: CAPTURE (it is capturing now), INVALID (the per-thread stream). */
+DEVPOOL_API devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream stream);
+DEVPOOL_API devpool_status devpool_pool_unbind_stream(devpool_pool *pool, devpool_stream stream);
+
+/* Announce a graph capture to all pools: call the first before it begins and the second after it
+ * has ended. Announcements nest, and may come from any thread. */
+DEVPOOL_API devpool_status devpool_capture_begin(void);
+DEVPOOL_API devpool_status devpool_capture_end(void);
+
+/* Bucket i counts sizes from 2^i up to, but not including, 2^(i+1). */
+#define DEVPOOL_BUCKET_COUNT 48
+
+typedef struct devpool_pool_stats {
+    size_t struct_size; /* set by the caller */
+    size_t live_bytes;  /* the sizes that were asked for */
+    size_t peak_live_bytes;
+    size_t reserved_bytes; /* physical memory held */
+    size_t peak_reserved_bytes;
+    size_t limit_bytes;        /* the tightest limit over the pool; 0 for none */
+    size_t free_bytes;         /* in free ranges */
+    size_t largest_free_bytes; /* the largest of them */
+    size_t stranded_bytes;     /* the part of them in partly used pages or segments */
+    size_t pending_bytes;      /* freed, but waiting for streams or kept for graphs */
+    uint64_t live_blocks;
+    uint64_t allocations;
+    uint64_t hits; /* allocations that neither grew the pool nor moved a page */
+    uint64_t failures;
+    uint64_t driver_calls; /* calls that took, mapped or returned memory */
+    uint64_t page_moves;
+    uint64_t events;        /* recorded on one stream */
+    uint64_t device_events; /* recorded over the whole device */
+    uint64_t stream_waits;  /* a stream was made to wait for another */
+    uint64_t host_waits;    /* the host waited for an event */
+    uint64_t pageable;      /* 1 if this is a pinned pool of ordinary memory, for lack of a GPU */
+    double hit_rate;
+    uint64_t bucket_allocations[DEVPOOL_BUCKET_COUNT];
+    uint64_t bucket_live_blocks[DEVPOOL_BUCKET_COUNT];
+    uint64_t bucket_live_bytes[DEVPOOL_BUCKET_COUNT];
+    uint64_t bucket_free_ranges[DEVPOOL_BUCKET_COUNT];
+} devpool_pool_stats;
+
+/* Takes time in proportion to the number of free ranges. */
+DEVPOOL_API devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *stats);
+
+/* Sets both peaks to the present values. */
+DEVPOOL_API devpool_status devpool_pool_reset_peaks(devpool_pool *pool);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

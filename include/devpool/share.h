@@ -1,0 +1,35 @@
+/* Sharing a GPU block with another process on the same machine. Every call is thread-safe. */
+#ifndef DEVPOOL_SHARE_H
+#define DEVPOOL_SHARE_H
+
+#include <devpool/pool.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Plain bytes, to be sent by any means. Whoever has them can map the block. */
+typedef struct devpool_share_handle {
+    unsigned char bytes[256];
+} devpool_share_handle;
+
+/* Exports the live block that holds `ptr`, from `ptr` to its end. The handle works until the block
+ * is freed. Keep the block live until every importer has closed it. Importers can also reach what
+ * else lies in the block's pages or segment. Errors: BAD_POINTER, UNSUPPORTED, SYSTEM. */
+DEVPOOL_API devpool_status devpool_share_export(devpool_pool *pool, const void *ptr,
+                                                devpool_share_handle *handle);
+
+/* Maps an exported block on the card that holds it. `size` may be NULL. The memory stays charged
+ * to the exporter. Blocks until the exporter answers, for up to 10 seconds.
+ * Errors: INVALID, NO_DEVICE (the card is not visible), BAD_POINTER (the block was freed), SYSTEM
+ * (the exporter cannot be reached). */
+DEVPOOL_API devpool_status devpool_share_import(const devpool_share_handle *handle, void **ptr,
+                                                size_t *size);
+
+/* Waits for the card, then unmaps an imported block. Errors: BAD_POINTER, CAPTURE. */
+DEVPOOL_API devpool_status devpool_share_close(void *ptr);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

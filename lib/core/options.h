@@ -1,0 +1,68 @@
+/* The environment variables. One table drives parsing, `devpool config`, the reference page and
+ * the hints for misspelt names. They are read once, on first use. */
+#ifndef DP_CORE_OPTIONS_H
+#define DP_CORE_OPTIONS_H
+
+#include "core/size.h"
+#include <devpool/status.h>
+
+#define DP_MAX_CARDS 64
+
+/* Each kind of context has these options; add one to DP_OPTION_GPU, _CPU or _PINNED. */
+enum {
+    DP_POLICY,
+    DP_RESERVE,
+    DP_ROUND_PAGE,
+    DP_ROUND_LARGE,
+    DP_ROUND_CUTOFF,
+    DP_CONTEXT_OPTIONS
+};
+
+typedef enum dp_option_id {
+    DP_OPTION_GPU_LIMIT,
+    DP_OPTION_CARD_LIMIT, /* one value for each card: see dp_option_of_card */
+    DP_OPTION_GPU_TOTAL_LIMIT,
+    DP_OPTION_HOST_LIMIT,
+    DP_OPTION_PINNED_LIMIT,
+    DP_OPTION_GPU_BACKING,
+    DP_OPTION_GPU_PAGE_SIZE,
+    DP_OPTION_STREAM_WAITS,
+    DP_OPTION_GPU,
+    DP_OPTION_CPU = DP_OPTION_GPU + DP_CONTEXT_OPTIONS,
+    DP_OPTION_PINNED = DP_OPTION_CPU + DP_CONTEXT_OPTIONS,
+    DP_OPTION_RUNTIME = DP_OPTION_PINNED + DP_CONTEXT_OPTIONS,
+    DP_OPTION_SIM_CARDS,
+    DP_OPTION_SIM_MEMORY,
+    DP_OPTION_SIM_SEED,
+    DP_OPTION_LOG,
+    DP_OPTION_COUNT
+} dp_option_id;
+
+typedef struct dp_option {
+    const char *name;     /* "DEVPOOL_GPU_LIMIT" */
+    const char *fallback; /* the default, as it would be written */
+    const char *takes;    /* the values it takes, such as "pages|segments" or "size or percent" */
+    const char *help;
+    const char *text;   /* the value in force, as it was written */
+    const char *source; /* the variable that gave it, or NULL for the default */
+    const char *error;  /* why it cannot be read, or NULL */
+    dp_size size;       /* of a size */
+    uint64_t number;    /* of a number or a switch; of a choice, its position from 0 */
+} dp_option;
+
+/* Fails with DEVPOOL_ERROR_CONFIG, naming the variable, if any value cannot be read. The first
+ * call logs a warning, with a hint, for each unknown DEVPOOL_ variable. */
+devpool_status dp_options_check(void);
+
+const dp_option *dp_option_get(dp_option_id id);
+
+/* DEVPOOL_GPU<card>_LIMIT, or NULL if that is not set. */
+const dp_option *dp_option_of_card(int card);
+
+/* The size of a simulated card, from DEVPOOL_SIM_MEMORY. */
+size_t dp_option_sim_memory(int card);
+
+/* How many simulated cards there are. */
+int dp_option_sim_cards(void);
+
+#endif

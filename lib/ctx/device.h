@@ -1,0 +1,52 @@
+/* The devices of a process. They are made on first use and never destroyed. */
+#ifndef DP_CTX_DEVICE_H
+#define DP_CTX_DEVICE_H
+
+#include "core/options.h"
+#include "ctx/runtime.h"
+
+typedef enum dp_device_kind {
+    DP_DEVICE_CPU,
+    DP_DEVICE_PINNED,
+    DP_DEVICE_CARD,
+    DP_DEVICE_CUSTOM
+} dp_device_kind;
+
+typedef struct dp_device {
+    struct dp_device *next;
+    char name[32]; /* in its usual spelling */
+    dp_device_kind kind;
+    devpool_context context;
+    void *state;
+    const dp_runtime *runtime; /* of a card, or of pinned memory that is really page-locked */
+    int card;
+    dp_card_info info;
+} dp_device;
+
+/* Takes names in any letter case, with blanks around them; "gpu" and "sim" mean card 0, and
+ * "cuda:N" means "gpu:N". Errors: NO_DEVICE, CONFIG, FORKED. */
+devpool_status dp_device_get(const char *name, dp_device **device);
+devpool_status dp_device_of_card(const dp_runtime *runtime, int card, dp_device **device);
+
+/* Starts a runtime and counts its cards. Fails with FORKED in the child of a process that had
+ * started it. */
+devpool_status dp_runtime_start(const dp_runtime *runtime, int *cards);
+
+/* The runtime behind pinned memory and the cudaMalloc-style calls: DEVPOOL_RUNTIME. */
+const dp_runtime *dp_default_runtime(void);
+
+/* "jemalloc (prefixed)", "jemalloc (in the process)" or "libc". */
+const char *dp_cpu_allocator_name(void);
+
+/* The host's memory, or its cgroup's if that is less. */
+devpool_status dp_host_memory(size_t *free_bytes, size_t *total_bytes);
+
+/* The same, with /proc and /sys looked for under `root`. */
+devpool_status dp_host_memory_under(const char *root, size_t *free_bytes, size_t *total_bytes);
+
+/* Each fills in a zeroed device; a card's has its runtime and number set. */
+devpool_status dp_cpu_init(dp_device *device);
+devpool_status dp_pinned_init(dp_device *device);
+devpool_status dp_card_init(dp_device *device);
+
+#endif

@@ -1,0 +1,97 @@
+/* The table through which every GPU call goes. CUDA and the simulated device each fill one. */
+#ifndef DP_CTX_RUNTIME_H
+#define DP_CTX_RUNTIME_H
+
+#include <devpool/context.h>
+
+typedef struct dp_card_info {
+    char description[128];
+    unsigned char uuid[16];
+    size_t total_bytes;
+    size_t page_size; /* 0 if the card cannot map pages */
+    bool exports_pages;
+} dp_card_info;
+
+/* What `enter` changed, for `leave` to put back. */
+typedef struct dp_scope {
+    int card;
+    int capture_mode;
+    bool switched;
+} dp_scope;
+
+typedef struct dp_ipc_handle {
+    unsigned char bytes[64];
+} dp_ipc_handle;
+
+/* A function that fails sets the last error. */
+typedef struct dp_runtime {
+    const char *name; /* the first part of its devices' names */
+
+    /* These need no current card and create no context. Call `start` first; it can be repeated. */
+    devpool_status (*start)(int *cards);
+    devpool_status (*card_info)(int card, dp_card_info *info);
+    devpool_status (*card_current)(int *card);
+    bool (*card_active)(int card);
+    bool (*can_access_peer)(int card, int peer);
+
+    /* Makes a card current, in relaxed capture mode, until `leave`. */
+    devpool_status (*enter)(int card, dp_scope *scope);
+    void (*leave)(const dp_scope *scope);
+
+    /* These need a current card only for the default streams. `stream_id` and `stream_card` must
+     * not be asked of a capturing stream. */
+    devpool_status (*stream_capture)(devpool_stream stream, uint64_t *capture);
+    devpool_status (*stream_id)(devpool_stream stream, uint64_t *id);
+    devpool_status (*stream_card)(devpool_stream stream, int *card);
+
+    /* The rest act on the current card. */
+    devpool_status (*memory_info)(size_t *free_bytes, size_t *total_bytes);
+    devpool_status (*memory_alloc)(size_t size, void **ptr);
+    devpool_status (*memory_free)(void *ptr);
+    devpool_status (*peer_enable)(int owner); /* reach what `memory_alloc` gave on `owner` */
+    devpool_status (*host_alloc)(size_t size, void **ptr);
+    devpool_status (*host_free)(void *ptr);
+    devpool_status (*host_register)(void *ptr, size_t size);
+    devpool_status (*host_unregister)(void *ptr);
+
+    devpool_status (*address_reserve)(size_t size, void **address);
+    devpool_status (*address_free)(void *address, size_t size);
+    devpool_status (*page_create)(int card, size_t size, uint64_t *page);
+    devpool_status (*page_release)(uint64_t page);
+    devpool_status (*page_map)(void *address, size_t size, uint64_t page);
+    devpool_status (*page_access)(void *address, size_t size, int card, bool allow);
+    devpool_status (*page_unmap)(void *address, size_t size);
+
+    devpool_status (*page_export)(uint64_t page, int *fd);
+    devpool_status (*page_import)(int fd, uint64_t *page);
+    devpool_status (*ipc_export)(void *ptr, dp_ipc_handle *handle);
+    devpool_status (*ipc_open)(const dp_ipc_handle *handle, void **ptr);
+    devpool_status (*ipc_close)(void *ptr);
+
+    /* Created streams do not synchronise with the legacy stream. */
+    devpool_status (*stream_create)(bool high_priority, devpool_stream *stream);
+    devpool_status (*stream_destroy)(devpool_stream stream);
+    devpool_status (*stream_synchronize)(devpool_stream stream);
+    devpool_status (*stream_wait)(devpool_stream stream, void *event);
+    devpool_status (*copy)(void *to, const void *from, size_t size, devpool_stream stream);
+    devpool_status (*event_create)(void **event);
+    devpool_status (*event_destroy)(void *event);
+    devpool_status (*event_record)(void *event, devpool_stream stream);
+    devpool_status (*event_query)(void *event, bool *done);
+    devpool_status (*event_synchronize)(void *event);
+
+    /* Both cover destroyed streams, and ruin any open capture. */
+    devpool_status (*event_record_all)(void *event);
+    devpool_status (*synchronize)(void);
+
+    /* Has `gone` called, on any thread, when the graph that `stream` is being captured into, its
+     * executables and their launches are all gone. It must not call the runtime. After a failure
+     * it is never called. */
+    devpool_status (*graph_retain)(devpool_stream stream, void (*gone)(void *), void *arg);
+} dp_runtime;
+
+/* Without the CUDA toolkit at build time, or a driver at run time, `start` fails with NO_DEVICE. */
+extern const dp_runtime dp_cuda_runtime;
+extern const dp_runtime dp_sim_runtime;
+
+#endif
