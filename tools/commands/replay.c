@@ -1,0 +1,163 @@
+#include "cli/message.h"
+#include "commands/commands.h"
+#include "replay/summary.h"
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    DEVICE,
+    LIMIT,
+    FIND_LIMIT,
+    REPEAT,
+    VERIFY,
+    BUSY,
+    STREAMS,
+    JSON,
+    FLAG_COUNT
+};
+
+static const flag flags[] = {
+    [DEVICE] = {"device", "DEVICE", "gpu:N, sim:N, cpu or pinned (default: gpu:0)", NULL},
+    [LIMIT] = {"limit", "SIZE", "the device's limit: 8G, 512MiB, 50%, bytes or none", NULL},
+    [FIND_LIMIT] = {"find-limit", NULL, "find the tightest limit that works, up to --limit", NULL},
+    [REPEAT] = {"repeat", "N", "make N passes on one pool (default: 1)", NULL},
+    [VERIFY] = {"verify", NULL, "fill each block, and check it before its free", NULL},
+    [BUSY] = {"busy", "MICROSECONDS", "run a kernel after each allocation (default: 50)", "50"},
+    [STREAMS] = {"streams", "bound|raw", "how the pool gets the streams (default: bound)", NULL},
+    [JSON] = {"json", NULL, "print one JSON object", NULL},
+};
+
+#define MAX_BUSY_US 1000000
+
+static int read_flags(const arguments *args, replay_options *options, dp_size *limit)
+{
+    uint64_t passes = 1;
+    uint64_t busy_us = 0;
+    if (!flag_number(args, REPEAT, 1, REPLAY_MAX_PASSES, &passes) ||
+        !flag_number(args, BUSY, 0, MAX_BUSY_US, &busy_us))
+        return EXIT_USAGE;
+    options->passes = passes;
+    options->busy_ns = busy_us * 1000;
+    options->verify = args->flags[VERIFY];
+
+    const char *streams = args->flags[STREAMS] ? args->flags[STREAMS] : "bound";
+    options->raw_streams = strcmp(streams, "raw") == 0;
+    if (!options->raw_streams && strcmp(streams, "bound") != 0)
+        return usage_error(args->command, "--streams takes bound or raw, not '%s'", streams);
+
+    options->sets_limit = args->flags[LIMIT];
+    const char *problem = options->sets_limit ? dp_size_parse(args->flags[LIMIT], limit) : NULL;
+    if (problem)
+        return usage_error(args->command, "--limit '%s': %s", args->flags[LIMIT], problem);
+    return EXIT_OK;
+}
+
+static devpool_status open_device(const char *name, dp_device **device, size_t *total_bytes)
+{
+    devpool_status status = dp_device_get(name ? name : "gpu:0", device);
+    if (status == DEVPOOL_ERROR_NO_DEVICE && !name)
+        return dp_fail(status, "%s. Without a GPU, give --device sim:0 or --device cpu",
+                       devpool_last_error());
+    DP_TRY(status);
+    return dp_device_total(*device, total_bytes);
+}
+
+static void show_reading(uint64_t line)
+{
+    progress("reading the trace: line %" PRIu64, line);
+}
+
+static void show_replaying(const replay_options *options, size_t pass, size_t events_done)
+{
+    bool limited = options->limit_bytes;
+    progress("replaying%s%s: pass %zu of %zu, %zu%%", limited ? " under " : "",
+             limited ? dp_size_format(options->limit_bytes).text : "", pass + 1, options->passes,
+             100 * events_done / options->trace->event_count);
+}
+
+static void warn_about(const trace *t)
+{
+    if (t->truncated_at)
+        message("warning: the trace is cut short at line %" PRIu64 "; replaying what comes before",
+                t->truncated_at);
+    if (t->failed_allocations)
+        message("warning: failed allocations in the trace, not replayed: %zu",
+                t->failed_allocations);
+    if (t->unknown_frees)
+        message("warning: frees of unknown pointers in the trace, not replayed: %zu",
+                t->unknown_frees);
+    if (t->missing_frees)
+        message("warning: pointers allocated again while live, taken as freed first: %zu",
+                t->missing_frees);
+}
+
+static int report(const arguments *args, const replay_options *options, const replay_result *result)
+{
+    const char *path = args->operands[0];
+    bool finished = result->status == DEVPOOL_OK;
+    bool found = finished && args->flags[FIND_LIMIT];
+    progress_clear();
+    int status = finished ? EXIT_OK : command_failed(result->status);
+
+    if (args->flags[JSON] && status != EXIT_USAGE) {
+        json_t *json = replay_json(path, options, result);
+        json_put(json, "tightest_limit_bytes",
+                 found ? json_count(options->limit_bytes) : json_null());
+        json_print(json, 2);
+    } else if (finished) {
+        replay_print(path, options, result);
+        if (found)
+            replay_print_size("tightest limit", options->limit_bytes, options->trace);
+    } else if (status == EXIT_NO_MEMORY) {
+        message("the trace's live blocks alone reach %s",
+                dp_size_format(options->trace->peak_live_bytes).text);
+    }
+    return status;
+}
+
+static int run(const arguments *args)
+{
+    trace loaded;
+    replay_options options = {
+        .trace = &loaded, .allocator = &linked_allocator, .on_progress = show_replaying};
+    dp_size limit = {0};
+    int exit_status = read_flags(args, &options, &limit);
+    if (exit_status != EXIT_OK)
+        return exit_status;
+    if (strcmp(args->operands[0], "-") == 0 && isatty(STDIN_FILENO))
+        message("reading the trace from the terminal");
+
+    size_t total_bytes = 0;
+    devpool_status status = open_device(args->flags[DEVICE], &options.device, &total_bytes);
+    if (status == DEVPOOL_OK)
+        status = trace_read_rmm(args->operands[0], show_reading, &loaded);
+    if (status != DEVPOOL_OK)
+        return command_failed(status);
+    warn_about(&loaded);
+
+    replay_result result;
+    options.limit_bytes = dp_size_resolve(limit, total_bytes);
+    if (args->flags[FIND_LIMIT])
+        replay_find_limit(&options, options.limit_bytes ? options.limit_bytes : total_bytes,
+                          &result);
+    else
+        replay_run(&options, &result);
+    exit_status = report(args, &options, &result);
+    trace_destroy(&loaded);
+    return exit_status;
+}
+
+const command replay_command = {
+    .name = "replay",
+    .summary = "Run a recorded allocation trace through the pool",
+    .details = "TRACE is RMM's CSV log: plain, gzip or xz, or - for standard input. To see\n"
+               "whether a job fits in 16 GiB, without a GPU:\n\n"
+               "  devpool replay job.csv --device sim:0 --limit 16G",
+    .operands = "TRACE",
+    .min_operands = 1,
+    .max_operands = 1,
+    .flags = flags,
+    .flag_count = FLAG_COUNT,
+    .run = run,
+};
