@@ -1,0 +1,21 @@
+cli_tests = \
+	tests/cli/test_bench.py \
+	tests/cli/test_config.py \
+	tests/cli/test_reader.py \
+	tests/cli/test_real_traces.py \
+	tests/cli/test_replay.py \
+	tests/cli/test_usage.py
+
+if HAVE_PYTEST
+TESTS += $(cli_tests)
+endif
+PY_LOG_COMPILER = env BUILD_DIR='$(abs_top_builddir)' PYTHONDONTWRITEBYTECODE=1 $(PYTEST) -q
+EXTRA_DIST += $(cli_tests) tests/cli/command.py
+
+if HAVE_CHECK
+check_PROGRAMS += tests/cli/verify
+TESTS += tests/cli/verify
+tests_cli_verify_SOURCES = tests/cli/verify.c
+tests_cli_verify_CPPFLAGS = $(tool_cppflags) $(CHECK_CFLAGS)
+tests_cli_verify_LDADD = $(tool_ldadd) $(CHECK_LIBS)
+endif

@@ -1,0 +1,77 @@
+"""Help, and command lines that are wrong."""
+
+import re
+import subprocess
+
+import pytest
+from command import BUILD, ROOT, devpool
+
+COMMANDS = ("replay", "devices", "config")
+
+
+def test_help_lists_every_command() -> None:
+    assert set(re.findall(r"^  (\w+)  ", devpool("--help").out, re.M)) == set(COMMANDS)
+    assert devpool(status=2).err == devpool("help").out
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_has_help_and_is_in_the_manual(name: str) -> None:
+    text = devpool(name, "--help").out
+    assert text == devpool("help", name).out
+    flags = re.findall(r"^  (--[a-z-]+)", text, re.M)
+    assert "--json" in flags
+    manual = (ROOT / "docs/command.md").read_text()
+    assert [flag for flag in flags if f"`{flag}" not in manual] == []
+
+
+def test_version() -> None:
+    version = re.search(r"AC_INIT\(\[devpool\], \[(.*?)\]", (ROOT / "configure.ac").read_text())
+    assert version and devpool("--version").out == f"devpool {version[1]}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("replai", "unknown command 'replai'"),
+        ("replay", "needs TRACE"),
+        ("replay a b", "unexpected argument 'b'"),
+        ("replay a --nonsense", "unknown option '--nonsense'"),
+        ("replay a -x", "unknown option '-x'"),
+        ("replay a --veri", "did you mean --verify?"),
+        ("replay a --lim 1G", "did you mean --limit?"),
+        ("replay a --verify=yes", "--verify takes no value"),
+        ("replay a --limit", "--limit needs a value"),
+        ("replay a --limit lots", "--limit 'lots'"),
+        ("replay a --limit=-1G", "--limit '-1G'"),
+        ("replay a --repeat 0", "--repeat takes a whole number"),
+        ("replay a --repeat -1", "not '-1'"),
+        ("replay a --repeat 18446744073709551617", "--repeat takes"),
+        ("replay a --busy=soon", "--busy takes"),
+        ("replay a --streams many", "bound or raw"),
+        ("replay a --device tpu", "tpu"),
+        ("replay a --device sim:63", "sim:63"),
+        ("replay missing.csv --device cpu", "missing.csv: No such file"),
+        ("replay / --device cpu", "Is a directory"),
+        ("config --json --markdown", "not both"),
+        ("devices gpu", "unexpected argument"),
+    ],
+)
+def test_bad_usage_names_its_cause(line: str, cause: str) -> None:
+    outcome = devpool(*line.split(), status=2)
+    assert cause in outcome.err
+    assert outcome.out == ""
+
+
+def test_no_gpu_is_not_replaced_silently() -> None:
+    assert "--device sim:0" in devpool("replay", "-", status=2, CUDA_VISIBLE_DEVICES="").err
+
+
+def test_arguments_stay_text() -> None:
+    assert "\x1b" not in devpool("\x1b[2J", status=2).err
+
+
+def test_output_that_cannot_be_written_is_a_failure() -> None:
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        done = subprocess.run([BUILD / "devpool", "config"], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 3
+    assert b"standard output" in done.stderr
