@@ -34,7 +34,7 @@ typedef struct devpool_context {
     size_t struct_size;
     unsigned flags;
 
-    /* Memory. `alignment` is a power of two that every result of `allocate` meets. */
+    /* Memory. Every result of `allocate` meets `alignment`, a power of two from 32 to 1 MiB. */
     size_t alignment;
     devpool_status (*memory_info)(void *state, size_t *free_bytes, size_t *total_bytes);
     devpool_status (*allocate)(void *state, size_t size, void **ptr);

@@ -39,6 +39,9 @@ DEVPOOL_API devpool_status devpool_mem_get_info(size_t *free_bytes, size_t *tota
 DEVPOOL_API devpool_status devpool_use(const void *ptr, devpool_stream stream);
 DEVPOOL_API devpool_status devpool_find(const void *ptr, void **start, size_t *usable_size);
 
+/* Whether `ptr` lies in the addresses of a default pool, live or not. */
+DEVPOOL_API bool devpool_owns(const void *ptr);
+
 /* Call before cudaDeviceReset, with no other thread in devpool: waits for the current GPU, then
  * drops every block of its default pool and of the pinned one, live blocks too.
  * Errors: CAPTURE. */

@@ -28,6 +28,16 @@ typedef struct dp_device {
 devpool_status dp_device_get(const char *name, dp_device **device);
 devpool_status dp_device_of_card(const dp_runtime *runtime, int card, dp_device **device);
 
+/* Calls a function of the device's context. Users' contexts set no message, so one is made. */
+#define DP_CALL(device, function, ...)                                                             \
+    dp_device_explain(device, (device)->context.function((device)->state, __VA_ARGS__), #function)
+devpool_status dp_device_explain(const dp_device *device, devpool_status status, const char *call);
+
+/* The device's size. Creates no CUDA context. */
+devpool_status dp_device_total(const dp_device *device, size_t *total_bytes);
+
+devpool_status dp_fail_forked(void);
+
 /* Starts a runtime and counts its cards. Fails with FORKED in the child of a process that had
  * started it. */
 devpool_status dp_runtime_start(const dp_runtime *runtime, int *cards);

@@ -14,7 +14,7 @@ typedef struct dp_card_info {
 
 /* What `enter` changed, for `leave` to put back. */
 typedef struct dp_scope {
-    int card;
+    int card; /* the one that was current */
     int capture_mode;
     bool switched;
 } dp_scope;
@@ -23,7 +23,8 @@ typedef struct dp_ipc_handle {
     unsigned char bytes[64];
 } dp_ipc_handle;
 
-/* A function that fails sets the last error. */
+/* A function that fails sets the last error. After the driver has shut down at exit, all fail with
+ * NO_DEVICE. */
 typedef struct dp_runtime {
     const char *name; /* the first part of its devices' names */
 
@@ -32,6 +33,7 @@ typedef struct dp_runtime {
     devpool_status (*card_info)(int card, dp_card_info *info);
     devpool_status (*card_current)(int *card);
     bool (*card_active)(int card);
+    void (*card_forget)(int card); /* its context is about to be reset */
     bool (*can_access_peer)(int card, int peer);
 
     /* Makes a card current, in relaxed capture mode, until `leave`. */
@@ -89,6 +91,32 @@ typedef struct dp_runtime {
      * it is never called. */
     devpool_status (*graph_retain)(devpool_stream stream, void (*gone)(void *), void *arg);
 } dp_runtime;
+
+/* Returns the result of `call`, made with `card` current. */
+#define DP_RETURN_ON_CARD(runtime, card, call)                                                     \
+    do {                                                                                           \
+        dp_scope scope_;                                                                           \
+        devpool_status status_ = (runtime)->enter(card, &scope_);                                  \
+        if (status_ == DEVPOOL_OK) {                                                               \
+            status_ = (call);                                                                      \
+            (runtime)->leave(&scope_);                                                             \
+        }                                                                                          \
+        return status_;                                                                            \
+    } while (0)
+
+/* The legacy and per-thread streams, whose handles mean something else on every card. */
+static inline bool dp_stream_is_default(devpool_stream stream)
+{
+    return (uintptr_t)stream <= (uintptr_t)DEVPOOL_STREAM_PER_THREAD;
+}
+
+/* Asking a capturing stream for its id would ruin the capture, so the order matters. */
+static inline devpool_status dp_stream_identify(const dp_runtime *runtime, devpool_stream stream,
+                                                uint64_t *id, uint64_t *capture)
+{
+    devpool_status status = runtime->stream_capture(stream, capture);
+    return status != DEVPOOL_OK || *capture ? status : runtime->stream_id(stream, id);
+}
 
 /* Without the CUDA toolkit at build time, or a driver at run time, `start` fails with NO_DEVICE. */
 extern const dp_runtime dp_cuda_runtime;

@@ -15,7 +15,8 @@ typedef enum dp_capture_mode {
 typedef struct dp_workload {
     const dp_runtime *runtime;
 
-    /* Makes a card current on this thread for good, as cudaSetDevice does, and loads the kernels. */
+    /* Makes a card current on this thread for good, as cudaSetDevice does, and loads the kernels.
+     */
     devpool_status (*select)(int card);
 
     /* Queued on a stream; each can be captured. `ptr` is 8-byte aligned; `size` is anything. */

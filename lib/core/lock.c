@@ -1,0 +1,55 @@
+#include "core/lock.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+
+void dp_sleep_us(long microseconds)
+{
+    struct timespec span = {microseconds / 1000000, microseconds % 1000000 * 1000};
+    nanosleep(&span, NULL);
+}
+
+bool dp_thread_start(const char *name, void *(*run)(void *), void *arg)
+{
+    pthread_t thread;
+    sigset_t all, earlier;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &earlier);
+    int error = pthread_create(&thread, NULL, run, arg);
+    pthread_sigmask(SIG_SETMASK, &earlier, NULL);
+    if (!error) {
+        pthread_setname_np(thread, name);
+        pthread_detach(thread);
+    }
+    errno = error;
+    return !error;
+}
+
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* The holder may have lost its core, perhaps to this very thread, so spinning gives way to
+ * yielding, and yielding to sleeping, which works across scheduling classes too. */
+void dp_spin_contend(dp_spin *spin)
+{
+    for (unsigned round = 0;; round++) {
+        if (!atomic_load_explicit(&spin->taken, memory_order_relaxed) &&
+            !atomic_exchange_explicit(&spin->taken, 1, memory_order_acquire))
+            return;
+        if (round < 8)
+            for (unsigned i = 0; i < 1u << round; i++)
+                relax();
+        else if (round < 64)
+            sched_yield();
+        else
+            dp_sleep_us(50);
+    }
+}

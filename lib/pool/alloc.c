@@ -1,0 +1,141 @@
+/* The fast path. Whatever it cannot do at once goes to dp_alloc_slow or dp_free_slow. */
+#include "ctx/capture.h"
+#include "pool/hot.h"
+
+DP_INLINE bool must_detour(const devpool_pool *pool)
+{
+    return atomic_load_explicit(&pool->detour, memory_order_relaxed) |
+           atomic_load_explicit(&dp_captures_announced, memory_order_relaxed);
+}
+
+DP_INLINE dp_range *find_range(devpool_pool *pool, dp_lane *lane, size_t size)
+{
+    if (dp_unlikely(!pool->spare_ranges || pool->live_blocks >= pool->index_capacity))
+        return NULL;
+    int tier = size >= DP_LARGE_SIZE;
+    dp_range *range = dp_buckets_fit(&lane->buckets[tier], size, DP_QUICK_LOOK);
+    return dp_likely(range) ? range
+                            : dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK);
+}
+
+/* The lane of a stream that is not bound, with the pool locked; or NULL, with it unlocked. */
+DP_INLINE dp_lane *lock_unbound(devpool_pool *pool, devpool_stream stream)
+{
+    dp_lane *lane = &pool->idle;
+    uint64_t id, capture;
+    bool ordered = pool->has_streams && stream != DEVPOOL_NO_STREAM;
+    if (ordered && stream == DEVPOOL_STREAM_LEGACY && pool->legacy) {
+        lane = pool->legacy;
+        ordered = false;
+    }
+    if (ordered && (pool->is_host ||
+                    pool->device->context.stream_identify(pool->device->state, stream, &id,
+                                                          &capture) != DEVPOOL_OK ||
+                    capture))
+        return NULL;
+    dp_spin_lock(&pool->lock);
+    if (ordered && dp_unlikely(!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id))))
+        dp_spin_unlock(&pool->lock);
+    return lane;
+}
+
+static DP_NOINLINE devpool_status alloc_unbound(devpool_pool *pool, size_t asked,
+                                                devpool_stream stream, void **ptr)
+{
+    size_t size = dp_round_up(asked, pool->alignment);
+    dp_lane *lane = lock_unbound(pool, stream);
+    if (dp_unlikely(!lane))
+        return dp_alloc_slow(pool, asked, 1, stream, ptr);
+    dp_range *range = lane->due ? NULL : find_range(pool, lane, size);
+    if (dp_unlikely(!range)) {
+        dp_spin_unlock(&pool->lock);
+        return dp_alloc_slow(pool, asked, 1, stream, ptr);
+    }
+    dp_span reused = dp_range_recent(range, range->lane);
+    reused.end = dp_min(reused.end, range->start + size);
+    lane->unfenced = dp_excess(lane->unfenced, dp_span_size(reused));
+    lane->balance += (int64_t)size;
+
+    *ptr = (void *)range->start;
+    dp_block_begin(pool, dp_range_carve(pool, range, size), asked);
+    dp_spin_unlock(&pool->lock);
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_stream stream,
+                                  void **ptr)
+{
+    if (dp_unlikely(!pool || !ptr || size - 1 >= DP_SIZE_LIMIT || must_detour(pool)))
+        return dp_alloc_slow(pool, size, 1, stream, ptr);
+    if (!dp_bound_chain(pool, stream))
+        return alloc_unbound(pool, size, stream, ptr);
+
+    size_t rounded = dp_round_up(size, pool->alignment);
+    dp_spin_lock(&pool->lock);
+    dp_lane *lane = dp_lane_if_bound(pool, stream);
+    dp_range *range = dp_likely(lane) ? find_range(pool, lane, rounded) : NULL;
+    if (dp_unlikely(!range)) {
+        dp_spin_unlock(&pool->lock);
+        return lane ? dp_alloc_slow(pool, size, 1, stream, ptr)
+                    : alloc_unbound(pool, size, stream, ptr);
+    }
+    *ptr = (void *)range->start;
+    dp_block_begin(pool, dp_range_carve(pool, range, rounded), size);
+    dp_spin_unlock(&pool->lock);
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size, size_t alignment,
+                                          devpool_stream stream, void **ptr)
+{
+    if (!dp_is_power2(alignment) || alignment > DP_GIB)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "the alignment %zu is not a power of two up to 1 GiB",
+                       alignment);
+    if (pool && alignment <= pool->alignment)
+        return devpool_pool_alloc(pool, size, stream, ptr);
+    return dp_alloc_slow(pool, size, alignment, stream, ptr);
+}
+
+static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    dp_lane *lane =
+        stream == DEVPOOL_NO_STREAM && pool->has_streams ? NULL : lock_unbound(pool, stream);
+    if (dp_unlikely(!lane))
+        return dp_free_slow(pool, ptr, stream);
+    dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
+    if (dp_unlikely(!*link || (*link)->flags)) {
+        dp_spin_unlock(&pool->lock);
+        return dp_free_slow(pool, ptr, stream);
+    }
+    dp_range *block = dp_block_end(pool, link);
+    size_t size = block->size;
+    if (lane == &pool->idle) {
+        dp_range_release(pool, lane, block, 0);
+    } else {
+        lane->unfenced += dp_range_free_on(pool, lane, block);
+        /* If the fence fails, the block is still free; it only waits for a later one. */
+        if (!lane->binds && dp_lane_should_fence(pool, lane, size))
+            dp_lane_fence(pool, lane, stream);
+    }
+    dp_spin_unlock(&pool->lock);
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    if (dp_unlikely(!pool || !ptr || must_detour(pool)))
+        return dp_free_slow(pool, ptr, stream);
+    if (!dp_bound_chain(pool, stream))
+        return free_unbound(pool, ptr, stream);
+
+    dp_spin_lock(&pool->lock);
+    dp_lane *lane = dp_lane_if_bound(pool, stream);
+    dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
+    if (dp_unlikely(!lane || !*link || (*link)->flags)) {
+        dp_spin_unlock(&pool->lock);
+        return lane ? dp_free_slow(pool, ptr, stream) : free_unbound(pool, ptr, stream);
+    }
+    dp_range_free_on(pool, lane, dp_block_end(pool, link));
+    dp_spin_unlock(&pool->lock);
+    return DEVPOOL_OK;
+}

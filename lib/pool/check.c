@@ -1,0 +1,130 @@
+/* The invariant checker. Tests call it after every step. */
+#include "pool/hot.h"
+
+#define REQUIRE(condition)                                                                         \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            return #condition;                                                                     \
+    } while (0)
+
+#define CHECK(call)                                                                                \
+    do {                                                                                           \
+        const char *broken = (call);                                                               \
+        if (broken)                                                                                \
+            return broken;                                                                         \
+    } while (0)
+
+typedef struct totals {
+    size_t free_ranges, waiting_ranges, live_blocks, live, pending;
+    size_t usable;  /* bytes that are neither holes nor vacated */
+    size_t padding; /* charged for segments beyond their size */
+} totals;
+
+/* Holes have no pages, and every other range is covered by them. `*mapped_to` carries over. */
+static const char *check_pages(const devpool_pool *pool, const dp_range *range,
+                               uintptr_t *mapped_to)
+{
+    const dp_region *region = range->region;
+    uintptr_t at = range->start, end = dp_range_end(range);
+    if (range->lane == &pool->holes || range->state == DP_VACATED) {
+        REQUIRE(*mapped_to == at && range->size % pool->granule == 0);
+        REQUIRE(range->state == DP_VACATED ||
+                !dp_page_within(pool, region, &at, dp_min(end, at + 16 * pool->granule)));
+        *mapped_to = end;
+    }
+    while (*mapped_to < end) {
+        const dp_page *page = region->slots[(*mapped_to - region->start) / pool->granule];
+        REQUIRE(page && page->mappings > 0);
+        *mapped_to += page->size;
+    }
+    return NULL;
+}
+
+static const char *check_range(devpool_pool *pool, const dp_range *range, totals *sum)
+{
+    REQUIRE(range->size > 0 && range->size % pool->alignment == 0);
+    REQUIRE(range->start == dp_range_end(range->before) && range->before->after == range);
+    REQUIRE((range->state == DP_FREE) == (range->lane != NULL));
+    REQUIRE(range->state != DP_CLAIMED && range->state != DP_EDGE);
+    sum->usable += range->lane == &pool->holes || range->state == DP_VACATED ? 0 : range->size;
+    if (range->state == DP_FREE) {
+        REQUIRE(range->before->lane != range->lane);
+        REQUIRE(range->stamp <= range->lane->newest);
+        REQUIRE(range->lane != &pool->idle || range->stamp == 0);
+        sum->free_ranges++;
+    } else if (range->state == DP_LIVE) {
+        REQUIRE(*dp_index_find(pool, range->start) == range);
+        REQUIRE(range->asked > 0 && range->asked <= range->size);
+        REQUIRE(!range->uses || range->flags & DP_HAS_USES);
+        sum->live_blocks++;
+        sum->live += range->asked;
+    } else {
+        sum->waiting_ranges++;
+        sum->pending += range->state == DP_HELD ? range->size : 0;
+    }
+    return NULL;
+}
+
+static const char *check_region(devpool_pool *pool, const dp_region *region, totals *sum)
+{
+    uintptr_t mapped_to = region->start;
+    for (const dp_range *range = region->first.after; range != &region->last;
+         range = range->after) {
+        REQUIRE(range->region == region && range->tier == region->first.after->tier);
+        CHECK(check_range(pool, range, sum));
+        if (region->slots)
+            CHECK(check_pages(pool, range, &mapped_to));
+    }
+    REQUIRE(dp_range_end(region->last.before) == region->start + region->size);
+    sum->padding += region->slots ? 0 : region->charged - region->size;
+    return NULL;
+}
+
+/* Takes what the lane lists off `sum`. */
+static const char *check_lane(const dp_lane *lane, totals *sum)
+{
+    for (int tier = 0; tier < DP_TIERS; tier++) {
+        DP_EACH_RANGE (range, lane, tier) {
+            REQUIRE(range->lane == lane && range->tier == tier);
+            REQUIRE(range->bucket == DP_LAST_RESORT || range->bucket == dp_bucket_of(range->size));
+            REQUIRE(!range->next || range->next->previous == range);
+            sum->free_ranges--;
+        }
+    }
+    for (const dp_range *range = lane->held; range; range = range->next) {
+        REQUIRE((range->state == DP_HELD || range->state == DP_VACATED) && range->uses);
+        sum->waiting_ranges--;
+    }
+    REQUIRE(lane->kind == DP_LANE_GRAPH || lane->done <= lane->fenced);
+    REQUIRE(lane->fence_count || lane->kind == DP_LANE_GRAPH || lane->done == lane->fenced);
+    for (unsigned i = 0; i < lane->fence_count; i++)
+        REQUIRE(lane->fences[i]->tick > (i ? lane->fences[i - 1]->tick : lane->done));
+    return NULL;
+}
+
+static const char *check_pool(devpool_pool *pool)
+{
+    totals sum = {0};
+    for (const dp_region *region = pool->regions; region; region = region->next)
+        CHECK(check_region(pool, region, &sum));
+    CHECK(check_lane(&pool->idle, &sum));
+    CHECK(check_lane(&pool->holes, &sum));
+    for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
+        CHECK(check_lane(lane, &sum));
+    for (const dp_range *range = pool->retired; range; range = range->next)
+        sum.waiting_ranges--;
+    REQUIRE(sum.free_ranges == 0 && sum.waiting_ranges == 0);
+    REQUIRE(sum.live == pool->live && sum.live_blocks == pool->live_blocks);
+    REQUIRE(sum.pending == pool->pending);
+    REQUIRE(sum.usable + sum.padding <= pool->reserved);
+    REQUIRE(pool->reserved <= dp_counter_read(pool->cache.counter).held);
+    return NULL;
+}
+
+const char *dp_pool_check(devpool_pool *pool)
+{
+    dp_pool_enter(pool);
+    const char *broken = check_pool(pool);
+    dp_pool_leave(pool);
+    return broken;
+}

@@ -1,0 +1,222 @@
+/* The steps that the fast path is made of. All need the pool's lock. */
+#ifndef DP_POOL_HOT_H
+#define DP_POOL_HOT_H
+
+#include "pool/pool.h"
+
+#define DP_GOLDEN_RATIO 0x9e3779b97f4a7c15u
+
+DP_INLINE size_t dp_lane_slot(uint64_t key)
+{
+    return key * DP_GOLDEN_RATIO >> (64 - DP_LANE_TABLE_BITS);
+}
+
+/* Without the lock, NULL still means that the stream is not bound. */
+DP_INLINE dp_lane *dp_bound_chain(devpool_pool *pool, devpool_stream stream)
+{
+    return atomic_load_explicit(&pool->bound[dp_lane_slot((uintptr_t)stream)],
+                                memory_order_relaxed);
+}
+
+DP_INLINE dp_lane *dp_lane_if_bound(devpool_pool *pool, devpool_stream stream)
+{
+    dp_lane *lane = dp_bound_chain(pool, stream);
+    while (lane && dp_unlikely(lane->stream != stream))
+        lane = lane->next_bound;
+    return lane;
+}
+
+DP_INLINE dp_lane *dp_lane_by_id(devpool_pool *pool, dp_lane_kind kind, uint64_t id)
+{
+    dp_lane *lane = pool->by_id[dp_lane_slot(id)];
+    while (lane && dp_unlikely(lane->id != id || lane->kind != kind))
+        lane = lane->next_by_id;
+    return lane;
+}
+
+/* Large blocks are indexed by the MiB that they start in, so that the block around a pointer can
+ * be found by stepping back. */
+DP_INLINE dp_range **dp_index_chain(devpool_pool *pool, uintptr_t address, bool large)
+{
+    uint64_t key = address >> (large ? DP_LARGE_SHIFT : pool->alignment_shift);
+    return &pool->index[key * DP_GOLDEN_RATIO >> pool->index_shift];
+}
+
+/* Where the live block that starts at `address` is linked. That link is NULL if there is none. */
+DP_INLINE dp_range **dp_index_find(devpool_pool *pool, uintptr_t address)
+{
+    bool large = address - pool->small_start >= pool->small_size;
+    dp_range **link = dp_index_chain(pool, address, large);
+    while (*link && (*link)->start != address)
+        link = &(*link)->next;
+    if (dp_likely(*link))
+        return link;
+    link = dp_index_chain(pool, address, !large);
+    while (*link && (*link)->start != address)
+        link = &(*link)->next;
+    return link;
+}
+
+DP_INLINE void dp_index_insert(devpool_pool *pool, dp_range *block)
+{
+    dp_range **chain = dp_index_chain(pool, block->start, block->size >= DP_LARGE_SIZE);
+    block->next = *chain;
+    *chain = block;
+}
+
+DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked)
+{
+    block->lane = NULL;
+    block->state = DP_LIVE;
+    block->flags = 0;
+    block->asked = asked;
+    block->uses = NULL;
+    dp_index_insert(pool, block);
+
+    dp_tally *tally = &pool->tallies[dp_log2(asked)];
+    tally->allocations++;
+    tally->live_bytes += asked;
+    pool->live_blocks++;
+    pool->live += asked;
+    pool->peak_live = dp_max(pool->peak_live, pool->live);
+}
+
+DP_INLINE dp_range *dp_block_end(devpool_pool *pool, dp_range **link)
+{
+    dp_range *block = *link;
+    *link = block->next;
+
+    dp_tally *tally = &pool->tallies[dp_log2(block->asked)];
+    tally->frees++;
+    tally->live_bytes -= block->asked;
+    pool->live_blocks--;
+    pool->live -= block->asked;
+    return block;
+}
+
+/* The range before a region's unused addresses is the last resort, as if it had no end. A pass over
+ * a warm pool then places every block where the cold pass did, and the pool stops growing. */
+DP_INLINE void dp_range_file(devpool_pool *pool, dp_lane *lane, dp_range *range)
+{
+    const dp_range *after = range->after;
+    bool at_frontier = after->lane == &pool->holes && after->after->state == DP_EDGE;
+    range->lane = lane;
+    range->state = DP_FREE;
+    dp_buckets_insert(&lane->buckets[range->tier], range,
+                      at_frontier ? DP_LAST_RESORT : dp_bucket_of(range->size));
+}
+
+/* Takes `size` bytes off the front of a free range. Uses a spare record unless that is all. */
+DP_INLINE dp_range *dp_range_carve(devpool_pool *pool, dp_range *range, size_t size)
+{
+    dp_buckets *buckets = &range->lane->buckets[range->tier];
+    if (range->size == size) {
+        dp_buckets_remove(buckets, range);
+        return range;
+    }
+    dp_range *block = pool->spare_ranges;
+    pool->spare_ranges = block->next;
+    block->start = range->start;
+    block->size = size;
+    block->tier = range->tier;
+    block->region = range->region;
+    block->before = range->before;
+    block->after = range;
+    range->before->after = block;
+    range->before = block;
+    range->start += size;
+    range->size -= size;
+    if (range->bucket != DP_LAST_RESORT) {
+        dp_buckets_remove(buckets, range);
+        dp_buckets_insert(buckets, range, dp_bucket_of(range->size));
+    }
+    return block;
+}
+
+/* What no fence covers of a free range. Empty if start >= end. */
+typedef struct dp_span {
+    uintptr_t start, end;
+} dp_span;
+
+DP_INLINE dp_span dp_range_recent(const dp_range *range, const dp_lane *lane)
+{
+    dp_span span = {dp_max(range->recent_start, range->start),
+                    dp_min(range->recent_end, dp_range_end(range))};
+    bool some = (range->stamp > lane->fenced) & (span.start < span.end);
+    return (dp_span){some ? span.start : UINTPTR_MAX, some ? span.end : 0};
+}
+
+DP_INLINE size_t dp_span_size(dp_span span)
+{
+    return dp_excess(span.end, span.start);
+}
+
+/* Joins a free neighbour to `range`. Returns how much of the neighbour no fence covered. */
+DP_INLINE size_t dp_range_join(devpool_pool *pool, dp_range *range, dp_range *other)
+{
+    dp_span recent = dp_range_recent(other, other->lane);
+    dp_buckets_remove(&other->lane->buckets[other->tier], other);
+    range->stamp = dp_max(range->stamp, other->stamp);
+    range->recent_start = dp_min(range->recent_start, recent.start);
+    range->recent_end = dp_max(range->recent_end, recent.end);
+    range->start = dp_min(range->start, other->start);
+    range->size += other->size;
+    other->before->after = other->after;
+    other->after->before = other->before;
+    other->next = pool->spare_ranges;
+    pool->spare_ranges = other;
+    return dp_span_size(recent);
+}
+
+/* Coalesces a range whose stamp and recent span are set, and files it. Returns by how much the
+ * lane's unfenced bytes grow. */
+DP_INLINE size_t dp_range_merge(devpool_pool *pool, dp_lane *lane, dp_range *range)
+{
+    size_t counted = 0;
+    dp_range *before = range->before, *after = range->after;
+    if (before->lane == lane || before->lane == lane->absorbs)
+        counted += dp_range_join(pool, range, before);
+    if (after->lane == lane || after->lane == lane->absorbs)
+        counted += dp_range_join(pool, range, after);
+    dp_range_file(pool, lane, range);
+    return dp_excess(range->recent_end, range->recent_start) - counted;
+}
+
+/* Frees a block that only the lane's stream has used. Returns as dp_range_merge. */
+DP_INLINE size_t dp_range_free_on(devpool_pool *pool, dp_lane *lane, dp_range *block)
+{
+    block->stamp = lane->newest = pool->clock;
+    block->recent_start = block->start;
+    block->recent_end = dp_range_end(block);
+    return dp_range_merge(pool, lane, block);
+}
+
+/* A stream's first frees are all fenced, so a short-lived stream leaves nothing behind. */
+#define DP_YOUNG_FREES 64
+/* A raw stream's lowest balance is kept for one to two windows of this many frees. */
+#define DP_LOW_WINDOW 256
+
+/* Notes a free on a raw stream, and tells whether to fence while its handle is in hand.
+ *
+ * An event costs as much as several calls, so frees are fenced in batches. But what is unfenced
+ * when the stream goes quiet is lost to the others. A stream that holds far more than its recent
+ * low will be back to free it; as it nears that low, its work is ending, and the batches shrink. */
+DP_INLINE bool dp_lane_should_fence(const devpool_pool *pool, dp_lane *lane, size_t size)
+{
+    lane->balance -= (int64_t)size;
+    if (dp_unlikely(++lane->frees % DP_LOW_WINDOW == 0)) {
+        lane->earlier_low = lane->low;
+        lane->low = lane->balance;
+    }
+    lane->low = lane->balance < lane->low ? lane->balance : lane->low;
+
+    size_t batch = pool->reserved / 8;
+    if (pool->has_many_streams) {
+        int64_t low = lane->low < lane->earlier_low ? lane->low : lane->earlier_low;
+        batch = dp_min(pool->reserved / 2, (size_t)(lane->balance - low) * 8 + DP_LARGE_SIZE / 4);
+    }
+    return lane->unfenced > batch || lane->due || lane->frees <= DP_YOUNG_FREES ||
+           pool->fences_every_free;
+}
+
+#endif

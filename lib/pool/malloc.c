@@ -1,0 +1,247 @@
+/* The default pools, and the cudaMalloc-style calls over them. */
+#include "pool/hot.h"
+#include <devpool/malloc.h>
+
+#define PITCH_ALIGNMENT 512
+
+/* Default pools are never destroyed, so these are read without a lock. */
+DP_FORK_SAFE_MUTEX(defaults_lock, DP_LAYER_ABOVE_POOL);
+static _Atomic(devpool_pool *) defaults;
+static _Atomic(devpool_pool *) of_card[DP_MAX_CARDS]; /* of the default runtime */
+static _Atomic(devpool_pool *) of_only_card;
+
+static devpool_pool *find_default(const dp_device *device)
+{
+    devpool_pool *pool = defaults;
+    while (pool && pool->device != device)
+        pool = pool->next_default;
+    return pool;
+}
+
+static devpool_status default_of(dp_device *device, devpool_pool **out)
+{
+    devpool_status status = DEVPOOL_OK;
+    devpool_pool *pool = find_default(device);
+    if (!pool) {
+        pthread_mutex_lock(&defaults_lock);
+        if (!(pool = find_default(device)) &&
+            (status = dp_pool_create(device, NULL, &pool)) == DEVPOOL_OK) {
+            pool->is_default = true;
+            pool->next_default = defaults;
+            defaults = pool;
+        }
+        pthread_mutex_unlock(&defaults_lock);
+    }
+    if (status == DEVPOOL_OK)
+        *out = pool;
+    return status;
+}
+
+static devpool_status card_of_stream(const dp_runtime *runtime, devpool_stream stream, int *card)
+{
+    uint64_t capture = 1;
+    if (stream != DEVPOOL_NO_STREAM && !dp_stream_is_default(stream))
+        DP_TRY(runtime->stream_capture(stream, &capture));
+    return capture ? runtime->card_current(card) : runtime->stream_card(stream, card);
+}
+
+static DP_NOINLINE devpool_status choose_card(devpool_stream stream, devpool_pool **pool)
+{
+    const dp_runtime *runtime = dp_default_runtime();
+    dp_device *device;
+    int cards, card = 0;
+    DP_TRY(dp_runtime_start(runtime, &cards));
+    if (cards > 1)
+        DP_TRY(card_of_stream(runtime, stream, &card));
+    if (card < cards && (*pool = of_card[card]))
+        return DEVPOOL_OK;
+    DP_TRY(dp_device_of_card(runtime, card, &device));
+    DP_TRY(default_of(device, pool));
+    of_card[card] = *pool;
+    if (cards == 1)
+        of_only_card = *pool;
+    return DEVPOOL_OK;
+}
+
+DP_INLINE devpool_status pool_of_stream(devpool_stream stream, devpool_pool **pool)
+{
+    return (*pool = of_only_card) ? DEVPOOL_OK : choose_card(stream, pool);
+}
+
+devpool_status devpool_default_pool(const char *name, devpool_pool **out)
+{
+    dp_device *device;
+    devpool_pool *pool;
+    if (!out)
+        return dp_fail_null("pool");
+    if (name) {
+        DP_TRY(dp_device_get(name, &device));
+        return default_of(device, out);
+    }
+    DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &pool));
+    *out = pool;
+    return DEVPOOL_OK;
+}
+
+static devpool_pool *find_owner(const void *ptr, bool live_start)
+{
+    for (devpool_pool *pool = defaults; pool; pool = pool->next_default) {
+        dp_spin_lock(&pool->lock);
+        bool owns = live_start ? *dp_index_find(pool, (uintptr_t)ptr) != NULL
+                               : dp_pool_covers(pool, (uintptr_t)ptr);
+        dp_spin_unlock(&pool->lock);
+        if (owns)
+            return pool;
+    }
+    return NULL;
+}
+
+/* A lone pool is left to find out for itself. */
+static devpool_status pool_of_pointer(const void *ptr, devpool_pool **pool)
+{
+    *pool = defaults;
+    if (*pool && (*pool)->next_default && !(*pool = find_owner(ptr, true)))
+        *pool = find_owner(ptr, false);
+    return *pool ? DEVPOOL_OK
+                 : dp_fail(DEVPOOL_ERROR_BAD_POINTER,
+                           "%p is not from a default pool, or was freed and given back", ptr);
+}
+
+bool devpool_owns(const void *ptr)
+{
+    return find_owner(ptr, true) || find_owner(ptr, false);
+}
+
+devpool_status devpool_malloc_async(void **ptr, size_t size, devpool_stream stream)
+{
+    devpool_pool *pool;
+    DP_TRY(pool_of_stream(stream, &pool));
+    return devpool_pool_alloc(pool, size, stream, ptr);
+}
+
+devpool_status devpool_malloc(void **ptr, size_t size)
+{
+    return devpool_malloc_async(ptr, size, DEVPOOL_NO_STREAM);
+}
+
+/* A default stream's handle means the current card's, which need not be the block's. */
+static bool is_other_cards_default(const devpool_pool *pool, devpool_stream stream)
+{
+    int card;
+    return dp_stream_is_default(stream) && pool != of_only_card &&
+           pool->device->kind == DP_DEVICE_CARD && !(pool->detour & DP_DETOUR_FORKED) &&
+           pool->device->runtime->card_current(&card) == DEVPOOL_OK && card != pool->device->card;
+}
+
+static devpool_status wait_for_default(const dp_runtime *runtime, devpool_stream stream)
+{
+    int card;
+    DP_TRY(runtime->card_current(&card));
+    DP_RETURN_ON_CARD(runtime, card, runtime->stream_synchronize(stream));
+}
+
+devpool_status devpool_free_async(void *ptr, devpool_stream stream)
+{
+    devpool_pool *pool;
+    if (!ptr)
+        return DEVPOOL_OK;
+    DP_TRY(pool_of_pointer(ptr, &pool));
+    if (is_other_cards_default(pool, stream))
+        DP_TRY(wait_for_default(pool->device->runtime, stream));
+    return devpool_pool_free(pool, ptr, stream);
+}
+
+static devpool_status free_now(void *ptr, bool on_host)
+{
+    devpool_pool *pool;
+    if (!ptr)
+        return DEVPOOL_OK;
+    DP_TRY(pool_of_pointer(ptr, &pool));
+    if (pool->is_host != on_host)
+        return dp_fail(DEVPOOL_ERROR_BAD_POINTER, "%p is not a live block of %s memory", ptr,
+                       on_host ? "host" : "GPU");
+    return devpool_pool_free(pool, ptr, DEVPOOL_NO_STREAM);
+}
+
+devpool_status devpool_free(void *ptr)
+{
+    return free_now(ptr, false);
+}
+
+devpool_status devpool_free_host(void *ptr)
+{
+    return free_now(ptr, true);
+}
+
+devpool_status devpool_malloc_pitch(void **ptr, size_t *pitch, size_t width, size_t height)
+{
+    devpool_pool *pool;
+    size_t row = dp_round_up(width, PITCH_ALIGNMENT), size;
+    if (!pitch)
+        return dp_fail_null("pitch");
+    if (row < width || __builtin_mul_overflow(row, height, &size))
+        return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%zu rows of %zu bytes overflow a size", height,
+                       width);
+    DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &pool));
+    DP_TRY(devpool_pool_alloc_aligned(pool, size, PITCH_ALIGNMENT, DEVPOOL_NO_STREAM, ptr));
+    *pitch = row;
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_malloc_host(void **ptr, size_t size)
+{
+    devpool_pool *pool;
+    DP_TRY(devpool_default_pool("pinned", &pool));
+    return devpool_pool_alloc(pool, size, DEVPOOL_NO_STREAM, ptr);
+}
+
+devpool_status devpool_mem_get_info(size_t *free_bytes, size_t *total_bytes)
+{
+    devpool_pool *pool;
+    devpool_pool_stats stats = {.struct_size = sizeof stats};
+    size_t card_free, card_total;
+    DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &pool));
+    DP_TRY(dp_pool_usable(pool));
+    DP_TRY(DP_CALL(pool->device, memory_info, &card_free, &card_total));
+    DP_TRY(devpool_pool_get_stats(pool, &stats));
+    dp_room room = dp_counter_room(pool->cache.counter);
+    size_t total = room.limit ? dp_min(room.limit, card_total) : card_total;
+    size_t cached = dp_excess(stats.free_bytes, room.excess);
+    if (free_bytes)
+        *free_bytes = dp_min(total, dp_min(card_free, room.room) + cached);
+    if (total_bytes)
+        *total_bytes = total;
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_use(const void *ptr, devpool_stream stream)
+{
+    devpool_pool *pool;
+    if (!ptr)
+        return DEVPOOL_OK;
+    DP_TRY(pool_of_pointer(ptr, &pool));
+    if (is_other_cards_default(pool, stream))
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
+                       "a block of %s cannot be marked for another card's default stream",
+                       pool->device->name);
+    return devpool_pool_use(pool, ptr, stream);
+}
+
+devpool_status devpool_find(const void *ptr, void **start, size_t *usable_size)
+{
+    devpool_pool *pool;
+    DP_TRY(pool_of_pointer(ptr, &pool));
+    return devpool_pool_find(pool, ptr, start, usable_size);
+}
+
+devpool_status devpool_device_reset(void)
+{
+    devpool_pool *card;
+    DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &card));
+    DP_TRY(dp_pool_reset(card));
+    for (devpool_pool *pool = defaults; pool; pool = pool->next_default)
+        if (pool->device->kind == DP_DEVICE_PINNED)
+            DP_TRY(dp_pool_reset(pool));
+    card->device->runtime->card_forget(card->device->card);
+    return DEVPOOL_OK;
+}

@@ -1,0 +1,234 @@
+/* Finding memory for a request that missed in its own buckets, without blocking. */
+#include "pool/hot.h"
+
+/* Streams keep their own memory until the pool would pass its live peak by a fifth, or by this. */
+#define FREE_GROWTH (16 * DP_MIB)
+/* Memory that no fence covers is left alone until there is this much, and a quarter of the peak. */
+#define UNFENCED_FLOOR (256 * DP_MIB)
+/* An event on an idle stream completes within about this many queries; growing costs more. */
+#define BRIEF_POLLS 64
+
+void dp_place_in(devpool_pool *pool, dp_request *request, dp_range *range)
+{
+    uintptr_t start = dp_round_up(range->start, request->alignment);
+    bool whole = pool->options.policy != DEVPOOL_POLICY_SPLIT;
+    dp_range *block = dp_range_claim_part(pool, range, start,
+                                          whole ? dp_range_end(range) : start + request->size);
+    dp_block_begin(pool, block, request->asked);
+    if (request->use) {
+        dp_use_attach(block, request->use, request->lane->graph);
+        block->flags |= DP_GRAPH_BORN;
+        request->use = NULL;
+    }
+    request->lane->balance += (int64_t)block->size;
+    request->result = (void *)start;
+    pool->misses += request->grew;
+}
+
+static dp_range *find_in(const devpool_pool *pool, const dp_request *request, const dp_lane *lane,
+                         int tier)
+{
+    if (pool->options.policy == DEVPOOL_POLICY_SPLIT)
+        return dp_buckets_fit(&lane->buckets[tier], request->span, SIZE_MAX);
+    return dp_buckets_exact(&lane->buckets[tier], request->span);
+}
+
+/* Other threads use up records and index room whenever the lock is dropped. */
+static bool place_if_ready(devpool_pool *pool, dp_request *request, dp_range *range)
+{
+    if (!range || !dp_ranges_reserve(pool, 2) || !dp_index_reserve(pool))
+        return false;
+    dp_place_in(pool, request, range);
+    return true;
+}
+
+static bool fit(devpool_pool *pool, dp_request *request, int tier)
+{
+    dp_range *range = find_in(pool, request, request->lane, tier);
+    return place_if_ready(pool, request, range ? range : find_in(pool, request, &pool->idle, tier));
+}
+
+/* Idle ranges and the stream's own may be neighbours that only fit together. */
+static bool gather_and_fit(devpool_pool *pool, dp_request *request, int tier)
+{
+    if (fit(pool, request, request->tier))
+        return true;
+    dp_lane_transfer(pool, &pool->idle, request->home, 0, tier);
+    return fit(pool, request, request->tier);
+}
+
+static bool may_wait(const devpool_pool *pool, const dp_request *request)
+{
+    return request->lane->kind == DP_LANE_STREAM &&
+           pool->options.stream_waits == DEVPOOL_STREAM_WAITS_ON;
+}
+
+/* A stream that is still at work gives one block. One that has freed nothing since the taker last
+ * came gives everything, so that streams that take turns place their blocks as one stream would. */
+static bool take(devpool_pool *pool, dp_request *request)
+{
+    dp_lane *best = NULL;
+    size_t best_size = SIZE_MAX;
+    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+        const dp_range *range = lane->kind == DP_LANE_STREAM && lane != request->lane
+                                    ? find_in(pool, request, lane, request->tier)
+                                    : NULL;
+        if (range && range->size < best_size) {
+            best = lane;
+            best_size = range->size;
+        }
+    }
+    bool at_work = best && best->newest >= request->lane->took_at;
+    if (at_work && pool->options.policy == DEVPOOL_POLICY_SPLIT &&
+        dp_take_piece(pool, request, best) && fit(pool, request, request->tier))
+        return true;
+    if (best && dp_take_all(pool, request, best, request->tier) &&
+        fit(pool, request, request->tier))
+        return true;
+    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+        if (dp_take_all(pool, request, lane, request->tier) && fit(pool, request, request->tier))
+            return true;
+    return false;
+}
+
+/* For a request that can take only completed memory: bound streams have no events until asked. */
+static bool poll_briefly(devpool_pool *pool, dp_request *request)
+{
+    bool polled = false;
+    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+        if (lane == request->lane || !find_in(pool, request, lane, request->tier))
+            continue;
+        dp_lane_fence_late(pool, lane);
+        for (int i = 0; i < BRIEF_POLLS && lane->fence_count; i++, polled = true)
+            dp_lane_poll(pool, lane);
+    }
+    if (polled)
+        dp_pool_collect(pool, request->lane, request->tier);
+    return polled && gather_and_fit(pool, request, request->tier);
+}
+
+static size_t live_peak(const devpool_pool *pool, const dp_request *request)
+{
+    return dp_max(dp_max(pool->peak_live, pool->earlier_peak_live), pool->live + request->size);
+}
+
+static bool far_past_peak(const devpool_pool *pool, const dp_request *request)
+{
+    size_t peak = live_peak(pool, request);
+    return pool->reserved + request->span > peak + dp_max(peak / 5, FREE_GROWTH);
+}
+
+static bool reuse_from_others(devpool_pool *pool, dp_request *request)
+{
+    if (may_wait(pool, request) ? take(pool, request) : poll_briefly(pool, request))
+        return true;
+    /* Streams that never came back would otherwise make the pool grow without end. */
+    size_t stuck = 0;
+    for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
+        if (lane != request->caller && !lane->binds && lane->kind != DP_LANE_GRAPH)
+            stuck += lane->unfenced;
+    return stuck > dp_max(UNFENCED_FLOOR, live_peak(pool, request) / 4) &&
+           dp_pool_fence_all(pool) && may_wait(pool, request) && take(pool, request);
+}
+
+static devpool_status grow(devpool_pool *pool, dp_request *request, bool may_move)
+{
+    dp_range *range = NULL;
+    devpool_status status = DEVPOOL_ERROR_OUT_OF_MEMORY;
+    for (size_t room = 0; pool->paged && !request->out_of_addresses;) {
+        room = request->card_room;
+        status = dp_grow_pages(pool, request, may_move, &range);
+        if (status != DEVPOOL_ERROR_OUT_OF_MEMORY || !may_move || request->card_room >= room)
+            break;
+    }
+    if (!pool->paged || request->out_of_addresses)
+        status = dp_grow_segment(pool, request, &range);
+    DP_TRY(status);
+    request->grew = true;
+    return place_if_ready(pool, request, range) ? DEVPOOL_OK : dp_fail_metadata();
+}
+
+static bool would_break_reserve(devpool_pool *pool, const dp_request *request)
+{
+    size_t free_bytes, total_bytes;
+    return pool->options.reserve_percent &&
+           DP_CONTEXT(pool, memory_info, &free_bytes, &total_bytes) == DEVPOOL_OK &&
+           dp_excess(free_bytes, request->span) < total_bytes / 100 * pool->options.reserve_percent;
+}
+
+#define RETURN_UNLESS_SHORT(call)                                                                  \
+    do {                                                                                           \
+        devpool_status placed = (call);                                                            \
+        if (placed != DEVPOOL_ERROR_OUT_OF_MEMORY)                                                 \
+            return placed;                                                                         \
+    } while (0)
+
+/* Other streams are waited for one at a time, and only while what is at hand is not enough. */
+static devpool_status move_pages(devpool_pool *pool, dp_request *request)
+{
+    dp_pool_collect(pool, request->lane, DP_ALL_TIERS);
+    if (gather_and_fit(pool, request, DP_ALL_TIERS))
+        return DEVPOOL_OK;
+    RETURN_UNLESS_SHORT(grow(pool, request, true));
+    for (dp_lane *lane = pool->lanes; lane && may_wait(pool, request); lane = lane->next) {
+        if (!dp_take_all(pool, request, lane, DP_ALL_TIERS))
+            continue;
+        if (fit(pool, request, request->tier))
+            return DEVPOOL_OK;
+        RETURN_UNLESS_SHORT(grow(pool, request, true));
+    }
+    return DEVPOOL_ERROR_OUT_OF_MEMORY;
+}
+
+/* Gives back what cannot move, to make room for what is needed. */
+static devpool_status release_and_grow(devpool_pool *pool, dp_request *request)
+{
+    bool moves = pool->paged && !request->out_of_addresses;
+    for (;;) {
+        size_t before = pool->reserved;
+        dp_pool_collect(pool, NULL, DP_ALL_TIERS);
+        DP_TRY(dp_release_idle(pool, request->span, moves ? pool->granule + 1 : 0));
+        if (gather_and_fit(pool, request, DP_ALL_TIERS))
+            return DEVPOOL_OK;
+        if (pool->reserved >= before)
+            return DEVPOOL_ERROR_OUT_OF_MEMORY;
+        request->card_room = SIZE_MAX;
+        RETURN_UNLESS_SHORT(grow(pool, request, true));
+    }
+}
+
+static bool has_fitting_range(const devpool_pool *pool, const dp_request *request)
+{
+    for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
+        if (lane != request->lane && find_in(pool, request, lane, request->tier))
+            return true;
+    return false;
+}
+
+devpool_status dp_place(devpool_pool *pool, dp_request *request)
+{
+    if (!dp_ranges_reserve(pool, 2) || !dp_index_reserve(pool))
+        return dp_fail_metadata();
+    if (fit(pool, request, request->tier))
+        return DEVPOOL_OK;
+    dp_pool_collect(pool, request->lane, request->tier);
+    if (gather_and_fit(pool, request, request->tier))
+        return DEVPOOL_OK;
+    bool shared = far_past_peak(pool, request);
+    if (shared && reuse_from_others(pool, request))
+        return DEVPOOL_OK;
+
+    if (would_break_reserve(pool, request))
+        dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_WAIT, 0);
+    request->card_room = SIZE_MAX;
+    request->out_of_addresses = false;
+    RETURN_UNLESS_SHORT(grow(pool, request, false));
+
+    if (!shared && may_wait(pool, request) && (!pool->paged || has_fitting_range(pool, request)) &&
+        take(pool, request))
+        return DEVPOOL_OK;
+    if (pool->paged && !request->out_of_addresses)
+        RETURN_UNLESS_SHORT(move_pages(pool, request));
+    RETURN_UNLESS_SHORT(release_and_grow(pool, request));
+    return fit(pool, request, !request->tier) ? DEVPOOL_OK : DEVPOOL_ERROR_OUT_OF_MEMORY;
+}

@@ -1,0 +1,351 @@
+/* The pool's insides. docs/architecture.md gives the overview.
+ *
+ * Locks, in order: the list of pools; `slow`; `lock`. `lock` guards every field and is never held
+ * across a driver call. `slow` lets one thread at a time grow, move, take or release, and keeps
+ * lanes and regions from going away. Unless a comment says otherwise, a function declared here is
+ * called with both held, and may drop `lock` for a while. */
+#ifndef DP_POOL_POOL_H
+#define DP_POOL_POOL_H
+
+#include "core/error.h"
+#include "limit/reclaim.h"
+#include "pool/buckets.h"
+#include <devpool/pool.h>
+
+/* Small blocks have regions of their own, so that they do not pin pages among the large ones. */
+enum {
+    DP_SMALL,
+    DP_LARGE,
+    DP_TIERS
+};
+#define DP_LARGE_SHIFT 20
+#define DP_LARGE_SIZE ((size_t)1 << DP_LARGE_SHIFT)
+#define DP_SIZE_LIMIT (DP_RANGE_LIMIT / 4)
+
+/* An event that covers the frees stamped up to `tick`. */
+typedef struct dp_fence {
+    struct dp_fence *next;
+    void *event;
+    uint64_t tick;
+    uint64_t waiter; /* the serial of the last lane whose stream waited for it */
+    unsigned holders;
+} dp_fence;
+
+typedef enum dp_lane_kind {
+    DP_LANE_IDLE,   /* memory that no work uses */
+    DP_LANE_HOLES,  /* addresses with no memory */
+    DP_LANE_STREAM, /* memory that this stream may reuse at once */
+    DP_LANE_ORPHAN, /* memory that only an event over the whole device can clear */
+    DP_LANE_GRAPH,  /* no ranges: a use that lasts until the graph is gone */
+    DP_LANE_BRANCH  /* memory that one stream of a capture may reuse inside that graph */
+} dp_lane_kind;
+
+#define DP_LANE_FENCES 8
+
+/* A set of free ranges that become safe together. */
+struct dp_lane {
+    devpool_stream stream;
+    dp_lane *next_bound;
+    dp_lane *absorbs; /* whose neighbours it also coalesces with: the idle lane, or itself */
+    uint64_t newest;  /* the latest stamp that waits for this lane */
+    uint64_t fenced;  /* stamps up to here are covered by a fence */
+    uint64_t done;    /* stamps up to here are complete */
+    uint64_t id;      /* the stream's or the capture's; for a branch, its thread or 0 */
+    dp_lane *next_by_id;
+
+    /* When to fence a raw stream: see dp_lane_should_fence. */
+    bool due;
+    uint64_t frees;
+    size_t unfenced;
+    int64_t balance, low, earlier_low;
+
+    dp_lane *next; /* among the pool's lanes, newest first */
+    dp_lane_kind kind;
+    uint64_t serial;
+    uint64_t took_at; /* the clock when it last took from another lane */
+    unsigned binds;
+    size_t holders; /* uses, branches, and calls that have dropped the lock */
+    dp_range *held; /* ranges whose first use is on this lane */
+    uint64_t held_checked;
+    dp_lane *graph; /* of a branch */
+    void *hold;     /* of a graph */
+    unsigned fence_count;
+    dp_fence *fences[DP_LANE_FENCES]; /* pending, oldest first */
+
+    dp_buckets buckets[DP_TIERS];
+};
+
+/* Work on `lane`, up to `stamp` once the block is freed, that may touch a block. */
+struct dp_use {
+    dp_use *next;
+    dp_lane *lane;
+    uint64_t stamp;
+};
+
+typedef struct dp_page {
+    struct dp_page *next;
+    uint64_t handle;
+    size_t size;
+    unsigned mappings;
+} dp_page;
+
+/* A segment, or a reserved stretch of addresses. */
+struct dp_region {
+    dp_region *next, **link;
+    uintptr_t start;
+    size_t size;
+    size_t charged;  /* of a segment */
+    dp_page **slots; /* for each granule, the page whose mapping starts there; NULL in a segment */
+    dp_range first, last;
+};
+
+/* Reasons to leave the fast path. */
+enum {
+    DP_DETOUR_POLICY = 1,
+    DP_DETOUR_FORKED = 2,
+    DP_DETOUR_OVER_LIMIT = 4,
+    DP_DETOUR_LARGE_PAGES = 8 /* a block on them was freed under a limit */
+};
+
+#define DP_LANE_TABLE_BITS 8
+
+typedef struct dp_tally {
+    uint64_t allocations, frees, live_bytes;
+} dp_tally;
+
+struct devpool_pool {
+    dp_spin lock;
+    atomic_uint detour;
+    size_t alignment;
+    uint64_t clock; /* from 1; moves on at every fence */
+    dp_range *spare_ranges;
+    size_t live, peak_live, live_blocks;
+
+    /* Live blocks by address. */
+    dp_range **index;
+    size_t index_capacity;
+    unsigned index_shift, alignment_shift;
+    uintptr_t small_start, small_size; /* where small blocks are likely to be */
+
+    bool has_streams;
+    bool is_host;
+    bool fences_every_free; /* the pool has had to wait for the whole device */
+    bool has_many_streams;
+    size_t reserved;
+    dp_tally tallies[DEVPOOL_BUCKET_COUNT];
+    _Atomic(dp_lane *) bound[1 << DP_LANE_TABLE_BITS];
+    dp_lane *by_id[1 << DP_LANE_TABLE_BITS];
+
+    pthread_mutex_t slow;
+    devpool_pool *next, *next_default;
+    uint64_t serial;
+    dp_device *device;
+    dp_cache cache;
+    devpool_pool_options options; /* with the defaults filled in */
+    bool is_default;
+    bool paged;
+    size_t granule; /* the smallest page */
+    size_t device_bytes;
+    uint64_t peers;
+
+    dp_region *regions;
+    dp_lane *lanes; /* all but `idle` and `holes` */
+    dp_lane *legacy;
+    size_t lane_count, prune_at;
+    uint64_t lanes_made;
+    uint64_t last_stream; /* the serial of the last one on the slow path */
+    dp_range *retired;    /* vacated, and ready to be unmapped */
+    dp_page *loose_pages; /* mapped nowhere, and ready to be released */
+    size_t large_pages;   /* how many are larger than the granule */
+    size_t pending;
+    struct dp_slab *slabs;
+    dp_fence *spare_fences;
+
+    size_t peak_reserved, earlier_peak_live;
+    uint64_t misses, failures, driver_calls, page_moves;
+    uint64_t events, device_events, stream_waits, host_waits;
+
+    dp_lane idle, holes, orphans;
+};
+
+/* An allocation on the slow path. */
+typedef struct dp_request {
+    size_t asked, size, alignment;
+    size_t span; /* a free range of this size will do, wherever it starts */
+    int tier;
+    devpool_stream stream;
+    dp_lane *caller; /* the lane of `stream`, if that is in hand and not capturing */
+    dp_lane *lane;   /* reused at once: a stream's, a branch or the idle one */
+    dp_lane *home;   /* where memory is gathered for it: `lane`, but idle for a branch */
+    dp_use *use;     /* ready for the block, in a capture */
+    size_t card_room;
+    dp_counter *refuser; /* NULL if it was the device */
+    bool wants_fresh;    /* the whole span is to be new memory */
+    bool out_of_addresses;
+    bool grew;
+    void *result;
+} dp_request;
+
+/* Evaluates `call` with the lock dropped. */
+#define DP_UNLOCKED(pool, call) dp_relock(pool, (dp_spin_unlock(&(pool)->lock), (call)))
+static inline devpool_status dp_relock(devpool_pool *pool, devpool_status status)
+{
+    dp_spin_lock(&pool->lock);
+    return status;
+}
+
+/* Calls the context with the lock dropped. The arguments must not read what the lock guards. */
+#define DP_CONTEXT(pool, ...) DP_UNLOCKED(pool, DP_CALL((pool)->device, __VA_ARGS__))
+#define DP_MEMORY_CALL(pool, ...) ((pool)->driver_calls++, DP_CONTEXT(pool, __VA_ARGS__))
+
+static inline void dp_pool_enter(devpool_pool *pool)
+{
+    pthread_mutex_lock(&pool->slow);
+    dp_spin_lock(&pool->lock);
+}
+
+static inline void dp_pool_leave(devpool_pool *pool)
+{
+    dp_spin_unlock(&pool->lock);
+    pthread_mutex_unlock(&pool->slow);
+}
+
+static inline void dp_pool_add_reserved(devpool_pool *pool, size_t bytes)
+{
+    pool->reserved += bytes;
+    pool->peak_reserved = dp_max(pool->peak_reserved, pool->reserved);
+}
+
+#define DP_EACH_RANGE(range, lane, tier)                                                           \
+    for (dp_range *range = dp_buckets_first(&(lane)->buckets[tier], 0); range;                     \
+         (range) = dp_buckets_next(&(lane)->buckets[tier], range))
+
+/* pool.c. No lock is held. */
+devpool_status dp_pool_usable(const devpool_pool *pool);
+/* Calls `visit` on every pool, with the list locked. */
+void dp_pools_visit(void (*visit)(devpool_pool *pool, void *arg), void *arg);
+devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *options,
+                              devpool_pool **pool);
+/* Drops everything, live blocks too. */
+devpool_status dp_pool_reset(devpool_pool *pool);
+
+/* policy.c. No lock is needed. */
+devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_options *options);
+size_t dp_policy_round(const devpool_pool *pool, size_t size);
+
+/* ranges.c. These need only `lock`, and keep it. */
+bool dp_ranges_reserve(devpool_pool *pool, unsigned count);
+void dp_ranges_destroy(devpool_pool *pool);
+void dp_range_claim(dp_range *range);
+/* Cuts a claimed range at `address`, using a reserved record; returns the upper part. */
+dp_range *dp_range_cut(devpool_pool *pool, dp_range *range, uintptr_t address);
+/* Claims part of a free range and leaves the rest free, using up to two reserved records. */
+dp_range *dp_range_claim_part(devpool_pool *pool, dp_range *range, uintptr_t start, uintptr_t end);
+/* Both return the coalesced range. Restoring keeps the stamp that the range had. */
+dp_range *dp_range_release(devpool_pool *pool, dp_lane *lane, dp_range *range, uint64_t stamp);
+dp_range *dp_range_restore(devpool_pool *pool, dp_lane *lane, dp_range *range);
+/* Links a region, as one claimed range made from a reserved record. */
+dp_range *dp_region_add(devpool_pool *pool, dp_region *region, int tier);
+void dp_region_remove(devpool_pool *pool, dp_range *whole);
+
+/* index.c. These need only `lock`, and keep it. */
+bool dp_index_reserve(devpool_pool *pool);
+dp_range *dp_index_find_inside(devpool_pool *pool, uintptr_t address);
+bool dp_pool_covers(const devpool_pool *pool, uintptr_t address);
+devpool_status dp_fail_pointer(devpool_pool *pool, const void *ptr);
+
+/* lane.c. These need only `lock`, unless noted. */
+void dp_lane_init(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind);
+dp_lane *dp_lane_new(devpool_pool *pool, dp_lane_kind kind);
+void dp_lane_bind(devpool_pool *pool, dp_lane *lane, devpool_stream stream);
+void dp_lane_unbind(devpool_pool *pool, dp_lane *lane);
+/* The lane of a stream that is in hand, or its branch if it is capturing; the idle lane if there is
+ * no stream. The caller holds `lock` but not `slow`, and must lower the lane's `holders` later. */
+devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_lane **lane);
+/* Deletes lanes that are of no more use. Needs `slow`. */
+void dp_lanes_prune(devpool_pool *pool, bool all);
+
+/* fence.c. The first three need only `lock`. */
+devpool_status dp_lane_fence(devpool_pool *pool, dp_lane *lane, devpool_stream stream);
+/* Waits for the whole device. Gives the tick that is complete by then. */
+devpool_status dp_pool_synchronize(devpool_pool *pool, uint64_t *tick);
+void dp_fence_drop(devpool_pool *pool, dp_fence *fence);
+/* Fences a bound stream that is not in hand, if that is needed and safe. */
+void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane);
+/* Fences the whole device if some memory has no other fence. True if it did. */
+bool dp_pool_fence_all(devpool_pool *pool);
+void dp_lane_poll(devpool_pool *pool, dp_lane *lane);
+/* Waits, with both locks dropped, for the lane whose fences end first, if they began before
+ * `horizon`. False if there is none, or the wait fails. */
+bool dp_pool_wait_one(devpool_pool *pool, uint64_t horizon);
+void dp_fences_destroy(devpool_pool *pool);
+
+/* uses.c. These need only `lock`, and keep it. */
+dp_use *dp_use_new(void);
+/* Adds `use` to a range, or frees it if the range has a use on that lane already. */
+void dp_use_attach(dp_range *range, dp_use *use, dp_lane *lane);
+void dp_uses_clear(dp_range *range);
+/* Keeps a range out of the buckets until its uses, up to `stamp`, are over. */
+void dp_range_hold(devpool_pool *pool, dp_range *range, dp_state state, uint64_t stamp);
+void dp_lane_advance_held(devpool_pool *pool, dp_lane *lane);
+/* The stream of `to` has waited for `from` up to `tick`, and so stands in for it. */
+void dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick);
+
+/* transfer.c */
+#define DP_ALL_TIERS (-1)
+/* Moves what is covered up to `tick` from one lane to another. Keeps `lock`. */
+void dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier);
+/* Makes idle what has completed, except on the lane `keep`. Never blocks. */
+void dp_pool_collect(devpool_pool *pool, const dp_lane *keep, int tier);
+/* Give the request's stream another lane's memory, behind an event wait. True if they tried. */
+bool dp_take_piece(devpool_pool *pool, const dp_request *request, dp_lane *from);
+bool dp_take_all(devpool_pool *pool, const dp_request *request, dp_lane *from, int tier);
+/* Gives the driver a moment to report graphs that have just been destroyed. */
+void dp_pool_await_graphs(devpool_pool *pool);
+
+/* pages.c */
+devpool_status dp_page_create(devpool_pool *pool, size_t size, dp_page **page);
+devpool_status dp_page_map(devpool_pool *pool, dp_region *region, uintptr_t address, dp_page *page);
+devpool_status dp_pages_enable(devpool_pool *pool, uintptr_t address, size_t size);
+/* Reserves addresses for at least `size`. */
+devpool_status dp_pages_reserve(devpool_pool *pool, int tier, size_t size);
+/* The first page that lies whole between `*address` and `end`; moves `*address` to it. */
+dp_page *dp_page_within(const devpool_pool *pool, const dp_region *region, uintptr_t *address,
+                        uintptr_t end);
+void dp_range_retire(devpool_pool *pool, dp_range *range);
+/* Unmaps the retired ranges and releases the loose pages. What fails stays for the next time. */
+devpool_status dp_pages_flush(devpool_pool *pool);
+
+/* grow.c, segments.c. Each gives a free range on the request's home lane that has its span. */
+devpool_status dp_grow_pages(devpool_pool *pool, dp_request *request, bool may_move,
+                             dp_range **range);
+devpool_status dp_grow_segment(devpool_pool *pool, dp_request *request, dp_range **range);
+devpool_status dp_segment_release(devpool_pool *pool, dp_range *whole);
+
+/* trim.c */
+/* Releases about `bytes` of idle segments, and of idle pages of at least `least_page`. */
+devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, size_t least_page);
+/* Also drops `slow` while it waits. */
+devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, size_t least_page);
+/* Does what a changed limit has left to do. */
+void dp_pool_follow_limit(devpool_pool *pool, dp_effort effort);
+void dp_pool_init_cache(devpool_pool *pool);
+
+/* place.c */
+/* Takes every step that the pool can take alone without blocking. */
+devpool_status dp_place(devpool_pool *pool, dp_request *request);
+/* Makes the request's block from a free range that has its span. */
+void dp_place_in(devpool_pool *pool, dp_request *request, dp_range *range);
+
+/* pressure.c, free.c. No lock is held. */
+devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
+                             devpool_stream stream, void **ptr);
+devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream);
+
+/* stats.c. Needs only `lock`. */
+void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats);
+
+/* check.c. No lock is held. Returns NULL, or the invariant that is broken. */
+const char *dp_pool_check(devpool_pool *pool);
+
+#endif

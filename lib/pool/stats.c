@@ -1,0 +1,85 @@
+/* Statistics. The fast path keeps the few that it must; the rest are worked out when asked for. */
+#include "pool/pool.h"
+
+/* What could be given back of a free range, once its work has completed. */
+static size_t releasable(const devpool_pool *pool, const dp_range *range)
+{
+    size_t bytes = !range->region->slots && range->size == range->region->size ? range->size : 0;
+    const dp_page *page;
+    for (uintptr_t at = range->start;
+         (page = dp_page_within(pool, range->region, &at, dp_range_end(range))); at += page->size)
+        bytes += page->size;
+    return bytes;
+}
+
+static void measure_lane(const devpool_pool *pool, const dp_lane *lane, devpool_pool_stats *stats)
+{
+    for (int tier = 0; tier < DP_TIERS; tier++) {
+        DP_EACH_RANGE (range, lane, tier) {
+            if (lane->kind == DP_LANE_BRANCH) {
+                stats->pending_bytes += range->size;
+                continue;
+            }
+            stats->free_bytes += range->size;
+            stats->stranded_bytes += range->size - releasable(pool, range);
+            stats->largest_free_bytes = dp_max(stats->largest_free_bytes, range->size);
+            stats->bucket_free_ranges[dp_log2(range->size)]++;
+        }
+    }
+}
+
+void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats)
+{
+    *stats = (devpool_pool_stats){
+        .live_bytes = pool->live,
+        .peak_live_bytes = pool->peak_live,
+        .reserved_bytes = pool->reserved,
+        .peak_reserved_bytes = pool->peak_reserved,
+        .limit_bytes = dp_counter_room(pool->cache.counter).limit,
+        .pending_bytes = pool->pending,
+        .live_blocks = pool->live_blocks,
+        .failures = pool->failures,
+        .driver_calls = pool->driver_calls,
+        .page_moves = pool->page_moves,
+        .events = pool->events,
+        .device_events = pool->device_events,
+        .stream_waits = pool->stream_waits,
+        .host_waits = pool->host_waits,
+        .pageable = pool->device->kind == DP_DEVICE_PINNED && !pool->device->runtime,
+    };
+    for (int i = 0; i < DEVPOOL_BUCKET_COUNT; i++) {
+        const dp_tally *tally = &pool->tallies[i];
+        stats->allocations += tally->allocations;
+        stats->bucket_allocations[i] = tally->allocations;
+        stats->bucket_live_blocks[i] = tally->allocations - tally->frees;
+        stats->bucket_live_bytes[i] = tally->live_bytes;
+    }
+    stats->hits = stats->allocations - pool->misses;
+    stats->hit_rate = stats->allocations ? (double)stats->hits / (double)stats->allocations : 0;
+    measure_lane(pool, &pool->idle, stats);
+    for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
+        measure_lane(pool, lane, stats);
+}
+
+devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *stats)
+{
+    if (!pool)
+        return dp_fail_null("pool");
+    devpool_pool_stats ours;
+    dp_spin_lock(&pool->lock);
+    dp_pool_measure(pool, &ours);
+    dp_spin_unlock(&pool->lock);
+    return dp_struct_write(stats, &ours, sizeof ours, "devpool_pool_stats");
+}
+
+devpool_status devpool_pool_reset_peaks(devpool_pool *pool)
+{
+    if (!pool)
+        return dp_fail_null("pool");
+    dp_spin_lock(&pool->lock);
+    pool->earlier_peak_live = dp_max(pool->earlier_peak_live, pool->peak_live);
+    pool->peak_live = pool->live;
+    pool->peak_reserved = pool->reserved;
+    dp_spin_unlock(&pool->lock);
+    return DEVPOOL_OK;
+}
