@@ -90,3 +90,6 @@ else
 lib_libinternal_la_SOURCES += lib/ctx/cuda_absent.c
 lib_libworkload_la_SOURCES += lib/ctx/cuda_absent_workload.c
 endif
+
+include lib/observe/Makefile.inc
+include lib/buffer/Makefile.inc
