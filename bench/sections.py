@@ -226,8 +226,15 @@ def busy(s: Study) -> None:
                 shown_limit,
             ]
         )
-        if trace == MANY_STREAMS:
-            mark_many_streams(s, "busy, no limit", free)
+    if MANY_STREAMS in s.traces:
+        # A pool can go on growing after its first pass.
+        job = Job(s.traces[MANY_STREAMS], max(3, s.busy_passes), busy_us=BUSY_US)
+        run = s.bench.run(DEVPOOL, job)
+        mark_many_streams(s, "busy, no limit", run)
+        table.note += (
+            f" Over {job.passes} busy passes with no limit, {MANY_STREAMS} reserves "
+            f"{reserved(run)} of its peak live bytes."
+        )
 
 
 def tightest(s: Study) -> None:
