@@ -88,7 +88,7 @@ static int run(const arguments *args)
     if (report)
         json_print(report, 2);
     else if (dp_runtime_start(&dp_cuda_runtime, &cards) != DEVPOOL_OK)
-        printf("\nNo GPU is listed: %s\n", printable(devpool_last_error()).text);
+        printf("\nNote: %s\n", printable(devpool_last_error()).text);
     return EXIT_OK;
 }
 
