@@ -1,0 +1,3 @@
+lib_libinternal_la_SOURCES += \
+	lib/observe/transfers.c \
+	lib/observe/transfers.h
