@@ -21,11 +21,6 @@ static bool host_holds(const unsigned char *bytes, size_t size, uint64_t pattern
     return memcmp(bytes, &pattern, head) == 0 && memcmp(bytes, bytes + head, size - head) == 0;
 }
 
-static bool on_card(const replayer *r)
-{
-    return r->workload && r->options->device->kind == DP_DEVICE_CARD;
-}
-
 static devpool_status after_allocation(replayer *r, const trace_event *event)
 {
     devpool_stream stream = r->streams[event->stream];
@@ -33,8 +28,8 @@ static devpool_status after_allocation(replayer *r, const trace_event *event)
         /* An odd factor keeps patterns distinct, and varies every byte. */
         uint64_t pattern = ++r->blocks_filled * 0x9e3779b97f4a7c15u;
         r->patterns[event->slot] = pattern;
-        if (on_card(r))
-            DP_TRY(r->workload->fill(stream, r->pointers[event->slot], event->size, pattern));
+        if (r->card)
+            DP_TRY(r->card->fill(stream, r->pointers[event->slot], event->size, pattern));
         else
             host_fill(r->pointers[event->slot], event->size, pattern);
     }
@@ -52,8 +47,8 @@ static devpool_status before_free(replayer *r, const trace_event *event)
     if (!r->options->verify || !event->size)
         return DEVPOOL_OK;
     const void *block = r->pointers[event->slot];
-    if (on_card(r))
-        return r->workload->check(stream, block, event->size, r->patterns[event->slot]);
+    if (r->card)
+        return r->card->check(stream, block, event->size, r->patterns[event->slot]);
     r->faults += !host_holds(block, event->size, r->patterns[event->slot]);
     return DEVPOOL_OK;
 }
@@ -128,8 +123,8 @@ static devpool_status run_timed(replayer *r, size_t pass, pass_time *time)
 static devpool_status collect_faults(replayer *r)
 {
     uint64_t found = 0;
-    if (r->options->verify && on_card(r))
-        DP_TRY(r->workload->faults(&found));
+    if (r->options->verify && r->card)
+        DP_TRY(r->card->faults(&found));
     r->faults += found;
     if (!r->faults)
         return DEVPOOL_OK;

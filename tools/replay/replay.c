@@ -42,7 +42,8 @@ static devpool_status set_up(replayer *r)
 
     if (device->runtime) {
         r->workload = device->runtime == &dp_sim_runtime ? &dp_sim_workload : &dp_cuda_workload;
-        DP_TRY(r->workload->select(device->kind == DP_DEVICE_CARD ? device->card : 0));
+        r->card = device->kind == DP_DEVICE_CARD ? r->workload : NULL;
+        DP_TRY(r->workload->select(r->card ? device->card : 0));
     } else if (options->busy_ns) {
         return dp_fail(DEVPOOL_ERROR_INVALID, "%s has no streams to keep busy; try sim:0",
                        device->name);
