@@ -45,7 +45,7 @@ DP_CUDA
 DP_JEMALLOC
 
 dnl The command's libraries. libdevpool needs none of them.
-PKG_CHECK_MODULES([TOOL], [jansson >= 2.11 zlib liblzma])
+PKG_CHECK_MODULES([TOOL], [jansson >= 2.11 zlib liblzma libdw])
 AC_CHECK_HEADER([csv.h], [], [AC_MSG_ERROR([libcsv was not found (Debian: libcsv-dev)])])
 AC_CHECK_LIB([csv], [csv_parse], [TOOL_LIBS="$TOOL_LIBS -lcsv"],
     [AC_MSG_ERROR([libcsv was not found (Debian: libcsv-dev)])])
