@@ -10,12 +10,16 @@ DP_INLINE bool must_detour(const devpool_pool *pool)
 
 DP_INLINE dp_range *find_range(devpool_pool *pool, dp_lane *lane, size_t size)
 {
-    if (dp_unlikely(!pool->spare_ranges || pool->live_blocks >= pool->index_capacity))
-        return NULL;
     int tier = size >= DP_LARGE_SIZE;
+    if (dp_unlikely(!pool->spare_ranges || pool->live_blocks >= pool->index_capacity ||
+                    pool->clock - lane->active[tier] > DP_LONG_SILENCE))
+        return NULL;
     dp_range *range = dp_buckets_fit(&lane->buckets[tier], size, DP_QUICK_LOOK);
-    return dp_likely(range) ? range
-                            : dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK);
+    if (dp_unlikely(!range) &&
+        !(range = dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK)))
+        return NULL;
+    lane->active[tier] = pool->clock;
+    return range;
 }
 
 /* The lane of a stream that is not bound, with the pool locked; or NULL, with it unlocked. */

@@ -185,29 +185,41 @@ static bool claim_run(growth *g, dp_range *range, size_t largest, uintptr_t *at,
 
 /* Smaller ranges give first, since they are the least likely to be of use where they are. Under a
  * limit, large pages from before it are not passed on, but released and replaced. */
-static bool find_donors(growth *g, uintptr_t at, uintptr_t end)
+static void plan_moves(growth *g, uintptr_t *at, uintptr_t end)
 {
     devpool_pool *pool = g->pool;
-    size_t largest = dp_counter_room(pool->cache.counter).limit || g->request->tier == DP_SMALL
-                         ? pool->granule
-                         : dp_max(pool->granule, g->request->span / 2);
-    for (int tier = DP_TIERS; tier-- && at < end;) {
+    size_t largest = g->charged == g->missing ? LARGEST_PAGE : g->request->span / 2;
+    if (dp_counter_room(pool->cache.counter).limit || g->request->tier == DP_SMALL)
+        largest = 0;
+    largest = dp_max(largest, pool->granule);
+    for (int tier = DP_TIERS; tier-- && *at < end;) {
         const dp_buckets *buckets = &g->request->home->buckets[tier];
         dp_range *range = dp_buckets_first(buckets, pool->granule);
-        while (range && at < end && dp_ranges_reserve(pool, 2)) {
+        while (range && *at < end && dp_ranges_reserve(pool, 2)) {
             dp_range *next = dp_buckets_next(buckets, range);
             /* With pages of several sizes, what is left of the range may have more to give. */
-            if (claim_run(g, range, largest, &at, end) && pool->large_pages)
+            if (claim_run(g, range, largest, at, end) && pool->large_pages)
                 next = dp_buckets_first(buckets, pool->granule);
             range = next;
         }
     }
-    return at == end;
+}
+
+/* Plans new pages from `*at` towards `end`, out of `*budget`. */
+static void plan_new(growth *g, uintptr_t *at, uintptr_t end, size_t *budget)
+{
+    while (*at < end && *budget) {
+        size_t size = dp_min(g->largest_page, dp_min(end - *at, *budget));
+        g->placements[g->placement_count++] = (placement){*at, size, NULL};
+        *at += size;
+        *budget -= size;
+    }
 }
 
 static devpool_status plan(growth *g)
 {
-    size_t budget = g->charged;
+    size_t budget = dp_min(g->charged, dp_round_down(g->request->spare_room, g->pool->granule));
+    size_t last_resort = g->charged - budget;
     g->placements = calloc(g->missing / g->pool->granule, sizeof *g->placements);
     if (!g->placements)
         return dp_fail_metadata();
@@ -215,13 +227,10 @@ static devpool_status plan(growth *g)
         if (!g->is_hole[i])
             continue;
         uintptr_t at = g->parts[i]->start, end = dp_range_end(g->parts[i]);
-        while (at < end && budget) {
-            size_t size = dp_min(g->largest_page, dp_min(end - at, budget));
-            g->placements[g->placement_count++] = (placement){at, size, NULL};
-            at += size;
-            budget -= size;
-        }
-        if (at < end && !find_donors(g, at, end))
+        plan_new(g, &at, end, &budget);
+        plan_moves(g, &at, end);
+        plan_new(g, &at, end, &last_resort);
+        if (at < end)
             return DEVPOOL_ERROR_OUT_OF_MEMORY;
     }
     return DEVPOOL_OK;
@@ -303,7 +312,6 @@ static void roll_back(growth *g)
         else
             dp_range_restore(pool, g->request->home, g->parts[i]);
     }
-    dp_counter_release(pool->cache.counter, g->charged);
     dp_pages_flush(pool);
 }
 
@@ -325,6 +333,7 @@ devpool_status dp_grow_pages(devpool_pool *pool, dp_request *request, bool may_m
         next = uses->next;
         free(uses);
     }
+    dp_counter_release(pool->cache.counter, g.charged);
     free(g.placements);
     return status;
 }

@@ -185,7 +185,7 @@ DP_INLINE size_t dp_range_merge(devpool_pool *pool, dp_lane *lane, dp_range *ran
 /* Frees a block that only the lane's stream has used. Returns as dp_range_merge. */
 DP_INLINE size_t dp_range_free_on(devpool_pool *pool, dp_lane *lane, dp_range *block)
 {
-    block->stamp = lane->newest = pool->clock;
+    block->stamp = lane->newest = ++pool->clock;
     block->recent_start = block->start;
     block->recent_end = dp_range_end(block);
     return dp_range_merge(pool, lane, block);
@@ -213,7 +213,7 @@ DP_INLINE bool dp_lane_should_fence(const devpool_pool *pool, dp_lane *lane, siz
     size_t batch = pool->reserved / 8;
     if (pool->has_many_streams) {
         int64_t low = lane->low < lane->earlier_low ? lane->low : lane->earlier_low;
-        batch = dp_min(pool->reserved / 2, (size_t)(lane->balance - low) * 8 + DP_LARGE_SIZE / 4);
+        batch = dp_min(pool->reserved / 2, (size_t)(lane->balance - low) + DP_LARGE_SIZE / 4);
     }
     return lane->unfenced > batch || lane->due || lane->frees <= DP_YOUNG_FREES ||
            pool->fences_every_free;

@@ -183,12 +183,12 @@ static bool is_empty(const dp_lane *lane)
 
 void dp_lanes_prune(devpool_pool *pool, bool all)
 {
-    /* A branch is newer than its graph, so it goes first. A lane that has fenced nothing for a
+    /* A branch is newer than its graph, so it goes first. A lane that has freed nothing for a
      * long time is taken to be gone; if its stream does come back, it gets a new one. */
     bool crowded = all || pool->lane_count > MANY_LANES;
     for (dp_lane *lane = pool->lanes, *next; lane; lane = next) {
         next = lane->next;
-        bool quiet = all || lane->newest + MANY_LANES < pool->clock;
+        bool quiet = all || lane->newest + DP_LONG_SILENCE / 4 < pool->clock;
         if (!is_spent(lane, crowded && quiet))
             continue;
         dp_lane_transfer(pool, lane, &pool->idle, lane->graph ? UINT64_MAX : lane->done,

@@ -3,6 +3,10 @@
 
 /* Streams keep their own memory until the pool would pass its live peak by a fifth, or by this. */
 #define FREE_GROWTH (16 * DP_MIB)
+/* Past a third over the peak, or this, streams move idle pages rather than grow. */
+#define MOVE_FLOOR (128 * DP_MIB)
+/* A stream that has allocated nothing for this many ticks of the pool's clock is not at work. */
+#define TURN 64
 /* Memory that no fence covers is left alone until there is this much, and a quarter of the peak. */
 #define UNFENCED_FLOOR (256 * DP_MIB)
 /* An event on an idle stream completes within about this many queries; growing costs more. */
@@ -63,8 +67,48 @@ static bool may_wait(const devpool_pool *pool, const dp_request *request)
            pool->options.stream_waits == DEVPOOL_STREAM_WAITS_ON;
 }
 
-/* A stream that is still at work gives one block. One that has freed nothing since the taker last
- * came gives everything, so that streams that take turns place their blocks as one stream would. */
+static size_t live_peak(const devpool_pool *pool, const dp_request *request)
+{
+    return dp_max(dp_max(pool->peak_live, pool->earlier_peak_live), pool->live + request->size);
+}
+
+static bool far_past_peak(const devpool_pool *pool, const dp_request *request)
+{
+    size_t peak = live_peak(pool, request);
+    return pool->reserved + request->span > peak + dp_max(peak / 5, FREE_GROWTH);
+}
+
+static bool at_work(const devpool_pool *pool, const dp_lane *lane, int tier)
+{
+    return lane->active[tier] + TURN > pool->clock;
+}
+
+static size_t free_bytes_in(const dp_lane *lane, int tier)
+{
+    size_t bytes = 0;
+    DP_EACH_RANGE (range, lane, tier)
+        bytes += range->size;
+    return bytes;
+}
+
+/* Where streams take turns, the one whose turn begins takes all that the others have freed, and so
+ * places its blocks as a single stream would. Otherwise a lasting block may land above another
+ * stream's free range and split the pool for good. It does not wait for a small share. */
+static void begin_turn(devpool_pool *pool, const dp_request *request)
+{
+    if (request->tier != DP_LARGE || !far_past_peak(pool, request) || !may_wait(pool, request) ||
+        !pool->paged)
+        return;
+    size_t at_hand = free_bytes_in(&pool->idle, DP_LARGE);
+    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+        if ((request->silence >= TURN || !at_work(pool, lane, DP_LARGE)) &&
+            free_bytes_in(lane, DP_LARGE) > at_hand / 256)
+            dp_take_all(pool, request, lane, DP_LARGE);
+    dp_lane_transfer(pool, &pool->idle, request->lane, 0, DP_LARGE);
+}
+
+/* Among streams that work side by side, one block changes hands, so that each ends up with what it
+ * needs. A stream that has freed nothing since the taker last came gives everything. */
 static bool take(devpool_pool *pool, dp_request *request)
 {
     dp_lane *best = NULL;
@@ -78,8 +122,9 @@ static bool take(devpool_pool *pool, dp_request *request)
             best_size = range->size;
         }
     }
-    bool at_work = best && best->newest >= request->lane->took_at;
-    if (at_work && pool->options.policy == DEVPOOL_POLICY_SPLIT &&
+    bool shares =
+        best && at_work(pool, best, request->tier) && best->newest >= request->lane->took_at;
+    if (shares && pool->options.policy == DEVPOOL_POLICY_SPLIT &&
         dp_take_piece(pool, request, best) && fit(pool, request, request->tier))
         return true;
     if (best && dp_take_all(pool, request, best, request->tier) &&
@@ -107,17 +152,6 @@ static bool poll_briefly(devpool_pool *pool, dp_request *request)
     return polled && gather_and_fit(pool, request, request->tier);
 }
 
-static size_t live_peak(const devpool_pool *pool, const dp_request *request)
-{
-    return dp_max(dp_max(pool->peak_live, pool->earlier_peak_live), pool->live + request->size);
-}
-
-static bool far_past_peak(const devpool_pool *pool, const dp_request *request)
-{
-    size_t peak = live_peak(pool, request);
-    return pool->reserved + request->span > peak + dp_max(peak / 5, FREE_GROWTH);
-}
-
 static bool reuse_from_others(devpool_pool *pool, dp_request *request)
 {
     if (may_wait(pool, request) ? take(pool, request) : poll_briefly(pool, request))
@@ -125,7 +159,8 @@ static bool reuse_from_others(devpool_pool *pool, dp_request *request)
     /* Streams that never came back would otherwise make the pool grow without end. */
     size_t stuck = 0;
     for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
-        if (lane != request->caller && !lane->binds && lane->kind != DP_LANE_GRAPH)
+        if (lane->kind == DP_LANE_ORPHAN || (lane->kind == DP_LANE_STREAM && !lane->binds &&
+                                             lane->newest + DP_LONG_SILENCE < pool->clock))
             stuck += lane->unfenced;
     return stuck > dp_max(UNFENCED_FLOOR, live_peak(pool, request) / 4) &&
            dp_pool_fence_all(pool) && may_wait(pool, request) && take(pool, request);
@@ -162,6 +197,19 @@ static bool would_break_reserve(devpool_pool *pool, const dp_request *request)
         if (placed != DEVPOOL_ERROR_OUT_OF_MEMORY)                                                 \
             return placed;                                                                         \
     } while (0)
+
+/* Blocks of several streams interleave, and can leave much free memory in ranges that are too
+ * small. So far past the peak, such a pool moves idle pages before it makes new ones. */
+static devpool_status grow_sparingly(devpool_pool *pool, dp_request *request)
+{
+    size_t peak = live_peak(pool, request);
+    request->card_room = SIZE_MAX;
+    if (pool->has_many_streams)
+        request->spare_room = dp_excess(peak + dp_max(peak / 3, MOVE_FLOOR), pool->reserved);
+    devpool_status status = grow(pool, request, false);
+    request->spare_room = SIZE_MAX;
+    return status;
+}
 
 /* Other streams are waited for one at a time, and only while what is at hand is not enough. */
 static devpool_status move_pages(devpool_pool *pool, dp_request *request)
@@ -209,20 +257,24 @@ devpool_status dp_place(devpool_pool *pool, dp_request *request)
 {
     if (!dp_ranges_reserve(pool, 2) || !dp_index_reserve(pool))
         return dp_fail_metadata();
+    /* A drained pool starts afresh, or each job's scattered ranges would scatter the next's more.
+     */
+    if (request->silence > DP_LONG_SILENCE && pool->live < pool->reserved / 32)
+        begin_turn(pool, request);
     if (fit(pool, request, request->tier))
         return DEVPOOL_OK;
     dp_pool_collect(pool, request->lane, request->tier);
+    bool shared = far_past_peak(pool, request);
+    begin_turn(pool, request);
     if (gather_and_fit(pool, request, request->tier))
         return DEVPOOL_OK;
-    bool shared = far_past_peak(pool, request);
     if (shared && reuse_from_others(pool, request))
         return DEVPOOL_OK;
 
     if (would_break_reserve(pool, request))
         dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_WAIT, 0);
-    request->card_room = SIZE_MAX;
     request->out_of_addresses = false;
-    RETURN_UNLESS_SHORT(grow(pool, request, false));
+    RETURN_UNLESS_SHORT(grow_sparingly(pool, request));
 
     if (!shared && may_wait(pool, request) && (!pool->paged || has_fitting_range(pool, request)) &&
         take(pool, request))

@@ -42,15 +42,19 @@ typedef enum dp_lane_kind {
 
 #define DP_LANE_FENCES 8
 
+/* A stream that has been silent for this many ticks of the pool's clock may well be gone. */
+#define DP_LONG_SILENCE 1024
+
 /* A set of free ranges that become safe together. */
 struct dp_lane {
     devpool_stream stream;
     dp_lane *next_bound;
     dp_lane *absorbs; /* whose neighbours it also coalesces with: the idle lane, or itself */
     uint64_t newest;  /* the latest stamp that waits for this lane */
-    uint64_t fenced;  /* stamps up to here are covered by a fence */
-    uint64_t done;    /* stamps up to here are complete */
-    uint64_t id;      /* the stream's or the capture's; for a branch, its thread or 0 */
+    uint64_t active[DP_TIERS]; /* the clock at its latest allocation of each kind */
+    uint64_t fenced;           /* stamps up to here are covered by a fence */
+    uint64_t done;             /* stamps up to here are complete */
+    uint64_t id;               /* the stream's or the capture's; for a branch, its thread or 0 */
     dp_lane *next_by_id;
 
     /* When to fence a raw stream: see dp_lane_should_fence. */
@@ -117,7 +121,7 @@ struct devpool_pool {
     dp_spin lock;
     atomic_uint detour;
     size_t alignment;
-    uint64_t clock; /* from 1; moves on at every fence */
+    uint64_t clock; /* from 1; moves on at every fence, and every free on a stream */
     dp_range *spare_ranges;
     size_t live, peak_live, live_blocks;
 
@@ -174,11 +178,13 @@ typedef struct dp_request {
     size_t span; /* a free range of this size will do, wherever it starts */
     int tier;
     devpool_stream stream;
-    dp_lane *caller; /* the lane of `stream`, if that is in hand and not capturing */
-    dp_lane *lane;   /* reused at once: a stream's, a branch or the idle one */
-    dp_lane *home;   /* where memory is gathered for it: `lane`, but idle for a branch */
-    dp_use *use;     /* ready for the block, in a capture */
-    size_t card_room;
+    dp_lane *caller;     /* the lane of `stream`, if that is in hand and not capturing */
+    dp_lane *lane;       /* reused at once: a stream's, a branch or the idle one */
+    dp_lane *home;       /* where memory is gathered for it: `lane`, but idle for a branch */
+    uint64_t silence;    /* ticks since that lane's last allocation */
+    dp_use *use;         /* ready for the block, in a capture */
+    size_t card_room;    /* what the card really gave when it last refused */
+    size_t spare_room;   /* past this, pages are made only if none can be moved */
     dp_counter *refuser; /* NULL if it was the device */
     bool wants_fresh;    /* the whole span is to be new memory */
     bool out_of_addresses;

@@ -172,6 +172,8 @@ static devpool_status serve(devpool_pool *pool, dp_request *request)
 {
     if (can_never_fit(pool, request))
         return report(pool, request, true);
+    request->silence = pool->clock - request->lane->active[request->tier];
+    request->lane->active[request->tier] = pool->clock;
     if (pool->detour & (DP_DETOUR_OVER_LIMIT | DP_DETOUR_LARGE_PAGES)) {
         fence_what_can_be(pool, request);
         dp_pool_follow_limit(pool, DP_EFFORT_WAIT);
@@ -192,7 +194,8 @@ static dp_request describe(devpool_pool *pool, size_t size, size_t alignment, de
                           .stream = stream,
                           .lane = &pool->idle,
                           .home = &pool->idle,
-                          .card_room = SIZE_MAX};
+                          .card_room = SIZE_MAX,
+                          .spare_room = SIZE_MAX};
     request.size = dp_round_up(dp_min(size, DP_SIZE_LIMIT), pool->alignment);
     request.span = dp_policy_round(pool, request.size + request.alignment - pool->alignment);
     request.tier = request.span >= DP_LARGE_SIZE;
