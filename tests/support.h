@@ -1,5 +1,6 @@
-/* What the C tests share. They run on the simulated device, or with TEST_RUNTIME=gpu on a real card.
- * Each case is a process of its own, so it may set variables before its first devpool call. */
+/* What the C tests share. They run on the simulated device, or with TEST_RUNTIME=gpu on a real
+ * card. Each case is a process of its own, so it may set variables before its first devpool call.
+ */
 #ifndef TESTS_SUPPORT_H
 #define TESTS_SUPPORT_H
 

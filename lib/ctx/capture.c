@@ -87,13 +87,14 @@ static bool sweep_probes(const dp_runtime *runtime, int card)
     for (hold **slot = &probes; *slot;) {
         hold *h = *slot;
         uint64_t capture = 0;
-        if (h->runtime != runtime || h->card != card) {
-            slot = &h->next;
-        } else if (runtime->stream_capture(h->probe, &capture) == DEVPOOL_OK ? capture : !h->gone) {
-            open = true;
+        bool here = h->runtime == runtime && h->card == card;
+        bool capturing =
+            here &&
+            (runtime->stream_capture(h->probe, &capture) == DEVPOOL_OK ? capture != 0 : !h->gone);
+        open |= capturing;
+        if (!here || capturing || runtime->stream_destroy(h->probe) != DEVPOOL_OK) {
             slot = &h->next;
         } else {
-            runtime->stream_destroy(h->probe);
             *slot = h->next;
             drop(h);
         }

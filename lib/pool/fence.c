@@ -109,10 +109,15 @@ void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane)
 bool dp_pool_fence_all(devpool_pool *pool)
 {
     dp_fence *fence;
-    const dp_lane *unfenced = pool->lanes;
-    while (unfenced && !(takes_fences(unfenced) && unfenced->newest > unfenced->fenced))
-        unfenced = unfenced->next;
-    if (!unfenced || record(pool, DEVPOOL_NO_STREAM, &fence) != DEVPOOL_OK)
+    bool needed = false;
+    for (const dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+        /* A destroyed graph keeps its memory until its launches, on whichever streams, have run. */
+        bool launches = lane->kind == DP_LANE_GRAPH && lane->done != UINT64_MAX;
+        if (launches)
+            pool->orphans.newest = pool->clock;
+        needed |= launches || (takes_fences(lane) && lane->newest > lane->fenced);
+    }
+    if (!needed || record(pool, DEVPOOL_NO_STREAM, &fence) != DEVPOOL_OK)
         return false;
     pool->device_events++;
     for (dp_lane *lane = pool->lanes; lane; lane = lane->next)

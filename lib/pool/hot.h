@@ -174,9 +174,9 @@ DP_INLINE size_t dp_range_merge(devpool_pool *pool, dp_lane *lane, dp_range *ran
 {
     size_t counted = 0;
     dp_range *before = range->before, *after = range->after;
-    if (before->lane == lane || before->lane == lane->absorbs)
+    if (before->lane == lane)
         counted += dp_range_join(pool, range, before);
-    if (after->lane == lane || after->lane == lane->absorbs)
+    if (after->lane == lane)
         counted += dp_range_join(pool, range, after);
     dp_range_file(pool, lane, range);
     return dp_excess(range->recent_end, range->recent_start) - counted;

@@ -10,7 +10,6 @@ void dp_lane_init(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind)
 {
     lane->kind = kind;
     lane->serial = ++pool->lanes_made;
-    lane->absorbs = kind == DP_LANE_STREAM ? &pool->idle : lane;
     if (kind == DP_LANE_IDLE || kind == DP_LANE_HOLES)
         return;
     lane->next = pool->lanes;

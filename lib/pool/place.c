@@ -100,6 +100,8 @@ static void begin_turn(devpool_pool *pool, const dp_request *request)
         !pool->paged)
         return;
     size_t at_hand = free_bytes_in(&pool->idle, DP_LARGE);
+    if (at_hand > 2 * live_peak(pool, request)) /* plenty, as after growing ahead of time */
+        return;
     for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
         if ((request->silence >= TURN || !at_work(pool, lane, DP_LARGE)) &&
             free_bytes_in(lane, DP_LARGE) > at_hand / 256)

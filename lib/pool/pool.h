@@ -49,8 +49,8 @@ typedef enum dp_lane_kind {
 struct dp_lane {
     devpool_stream stream;
     dp_lane *next_bound;
-    dp_lane *absorbs; /* whose neighbours it also coalesces with: the idle lane, or itself */
-    uint64_t newest;  /* the latest stamp that waits for this lane */
+
+    uint64_t newest;           /* the latest stamp that waits for this lane */
     uint64_t active[DP_TIERS]; /* the clock at its latest allocation of each kind */
     uint64_t fenced;           /* stamps up to here are covered by a fence */
     uint64_t done;             /* stamps up to here are complete */

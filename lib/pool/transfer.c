@@ -34,10 +34,9 @@ static void hand_over(devpool_pool *pool, dp_range *range, const dp_lane *from, 
 
 static void transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier)
 {
-    /* Claim first and release afterwards, since releasing coalesces across the two lanes. What is
-     * left of a range goes to a bucket that may be met again, but has no covered part any more. */
+    /* What is left of a range goes to a bucket that may be met again, but has no covered part any
+     * more. */
     const dp_buckets *buckets = &from->buckets[tier];
-    dp_range *claimed = NULL;
     for (dp_range *range = dp_buckets_first(buckets, 0), *next; range; range = next) {
         dp_span parts[2];
         next = dp_buckets_next(buckets, range);
@@ -45,15 +44,9 @@ static void transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64
         if (count && dp_span_size(parts[0]) < range->size && !dp_ranges_reserve(pool, 2))
             continue;
         /* The upper part comes first, so `range` is still the record of what lies below it. */
-        for (int i = 0; i < count; i++) {
-            dp_range *part = dp_range_claim_part(pool, range, parts[i].start, parts[i].end);
-            part->next = claimed;
-            claimed = part;
-        }
-    }
-    for (dp_range *range = claimed, *next; range; range = next) {
-        next = range->next;
-        hand_over(pool, range, from, to);
+        for (int i = 0; i < count; i++)
+            hand_over(pool, dp_range_claim_part(pool, range, parts[i].start, parts[i].end), from,
+                      to);
     }
 }
 

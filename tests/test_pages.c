@@ -1,0 +1,165 @@
+/* Mapping and moving pages. */
+#include "support.h"
+
+START_TEST(a_move_does_not_wait_for_a_stalled_stream)
+{
+    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_stream first = new_stream(), second = _i ? new_stream() : first;
+    void *blocks[8];
+    for (int i = 0; i < 8; i++)
+        blocks[i] = alloc(pool, 8 * MIB, first);
+    stall(first);
+    for (uint64_t i = 0; i < 8; i++)
+        OK(work->fill(first, blocks[i], 8 * MIB, i));
+    for (uint64_t i = 0; i < 8; i += 2) {
+        OK(work->check(first, blocks[i], 8 * MIB, i));
+        OK(devpool_pool_free(pool, blocks[i], first));
+    }
+    void *moved = alloc(pool, 32 * MIB, second);
+    OK(work->fill(second, moved, 32 * MIB, 99));
+    EXPECT(!is_idle(first));
+    EXPECT(stats_of(pool).page_moves >= 12 && stats_of(pool).host_waits == 0);
+    check_pool(pool);
+
+    OK(work->check(second, moved, 32 * MIB, 99));
+    OK(devpool_pool_free(pool, moved, second));
+    for (uint64_t i = 1; i < 8; i += 2) {
+        OK(work->check(first, blocks[i], 8 * MIB, i));
+        OK(devpool_pool_free(pool, blocks[i], first));
+    }
+    expect_no_faults();
+    finish(pool, card);
+}
+
+/* The limit comes first; or after the pool has grown; or while its large pages are in use; or there
+ * is none, and the card is that small. */
+START_TEST(medium_blocks_strand_nothing_near_the_limit)
+{
+    enum {
+        PAIRS = 512
+    };
+    const size_t limit = PAIRS * (8 * MIB);
+    static void *sixes[PAIRS];
+    setenv("DEVPOOL_SIM_MEMORY", _i == 3 ? "4G" : "80G", 1);
+    devpool_pool *pool = card_pool(_i == 0 ? limit : 0);
+    void *large = _i == 3 ? NULL : alloc(pool, limit, NULL);
+    if (_i == 2)
+        OK(devpool_limit_set(card, limit));
+    OK(devpool_pool_free(pool, large, NULL));
+    if (_i == 1)
+        OK(devpool_limit_set(card, limit));
+
+    for (int i = 0; i < PAIRS; i++) {
+        sixes[i] = alloc(pool, 6 * MIB, NULL);
+        alloc(pool, 2 * MIB, NULL);
+    }
+    for (int i = 0; i < PAIRS; i++)
+        OK(devpool_pool_free(pool, sixes[i], NULL));
+    alloc(pool, PAIRS * (6 * MIB), NULL);
+    check_pool(pool);
+}
+
+START_TEST(a_full_card_moves_pages_of_every_size)
+{
+    setenv("DEVPOOL_SIM_MEMORY", "32G", 1);
+    devpool_pool *pool = card_pool(0);
+    void *blocks[64], *ptr;
+    for (int i = 0; i < 64; i++)
+        blocks[i] = alloc(pool, i % 2 ? 30 * MIB : 994 * MIB, NULL);
+    for (int i = 0; i < 64; i += 2)
+        OK(devpool_pool_free(pool, blocks[i], NULL));
+    FAILS(devpool_pool_alloc(pool, 32 * GIB, NULL, &ptr), OUT_OF_MEMORY, "not by a limit");
+    OK(devpool_pool_free(pool, alloc(pool, 32 * (994 * MIB) - 2 * MIB, NULL), NULL));
+    for (int i = 1; i < 64; i += 2)
+        OK(devpool_pool_free(pool, blocks[i], NULL));
+    finish(pool, card);
+}
+
+START_TEST(the_error_says_how_much_is_stranded)
+{
+    devpool_pool *pool = card_pool(16 * MIB);
+    void *blocks[16], *ptr;
+    for (int i = 0; i < 16; i++)
+        blocks[i] = alloc(pool, MIB, NULL);
+    for (int i = 0; i < 16; i += 2)
+        OK(devpool_pool_free(pool, blocks[i], NULL));
+    FAILS(devpool_pool_alloc(pool, 2 * MIB, NULL, &ptr), OUT_OF_MEMORY,
+          "8 MiB cached (8 MiB of it stranded in partly used pages");
+    alloc(pool, 1000, NULL); /* a small block can still use it */
+    check_pool(pool);
+}
+
+START_TEST(a_range_between_two_bucket_sizes_fits_exactly)
+{
+    devpool_pool *pool = card_pool(0);
+    void *exact = alloc(pool, 64 * MIB + 512, NULL), *smaller[20];
+    for (size_t i = 0; i <= COUNT(smaller); i++) {
+        alloc(pool, MIB, NULL);
+        if (i < COUNT(smaller))
+            smaller[i] = alloc(pool, 64 * MIB + 256, NULL);
+    }
+    OK(devpool_pool_trim(pool, 0));
+    OK(devpool_pool_free(pool, exact, NULL));
+    for (size_t i = 0; i < COUNT(smaller); i++)
+        OK(devpool_pool_free(pool, smaller[i], NULL));
+    ck_assert_ptr_eq(alloc(pool, 64 * MIB + 512, NULL), exact);
+}
+
+/* With few addresses, or none, the pool asks for less and in the end takes segments. */
+START_TEST(refused_addresses_are_no_failure)
+{
+    dp_sim_limit_addresses(_i ? 100 * MIB : 0);
+    devpool_pool *pool = card_pool(256 * MIB);
+    for (size_t size = 8 * MIB; size <= 256 * MIB; size *= 2) {
+        void *ptr = alloc(pool, size, NULL);
+        OK(work->fill(NULL, ptr, size, size));
+        OK(devpool_pool_free(pool, ptr, NULL));
+        check_pool(pool);
+    }
+    expect_no_faults();
+    finish(pool, card);
+    ck_assert_int_eq(dp_sim_read(0).objects, 0);
+}
+
+START_TEST(a_repeated_round_grows_the_pool_once)
+{
+    devpool_pool *pool = card_pool(0);
+    devpool_stream stream = new_stream();
+    uint64_t calls = 0;
+    for (int round = 0; round < 1000; round++) {
+        OK(devpool_pool_free(pool, alloc(pool, 64 * MIB, stream), stream));
+        OK(runtime->stream_synchronize(stream));
+        calls = round ? calls : stats_of(pool).driver_calls;
+    }
+    EXPECT(stats_of(pool).driver_calls == calls && stats_of(pool).reserved_bytes == 64 * MIB);
+    finish(pool, card);
+}
+
+START_TEST(a_peer_reaches_present_and_future_memory)
+{
+    setenv("DEVPOOL_SIM_CARDS", "3", 1);
+    setenv("DEVPOOL_GPU_BACKING", _i ? "segments" : "pages", 1);
+    devpool_pool *pool = card_pool(0);
+    char *before = alloc(pool, 8 * MIB, NULL);
+    EXPECT(!dp_sim_peer_can_reach(before, 1));
+    OK(devpool_pool_grant_peer(pool, "sim:1"));
+    char *after = alloc(pool, 64 * MIB, NULL);
+    EXPECT(dp_sim_peer_can_reach(before + 8 * MIB - 1, 1) && dp_sim_peer_can_reach(after, 1));
+    EXPECT(!dp_sim_peer_can_reach(after, 2));
+    FAILS(devpool_pool_grant_peer(pool, "cpu"), UNSUPPORTED, "cannot reach");
+}
+
+int main(void)
+{
+    const test_case cases[] = {
+        {a_move_does_not_wait_for_a_stalled_stream, ANYWHERE, 2},
+        {medium_blocks_strand_nothing_near_the_limit, ANYWHERE, 4},
+        {a_full_card_moves_pages_of_every_size, SIM_ONLY, 0},
+        {the_error_says_how_much_is_stranded, SIM_ONLY, 0},
+        {a_range_between_two_bucket_sizes_fits_exactly, SIM_ONLY, 0},
+        {refused_addresses_are_no_failure, SIM_ONLY, 2},
+        {a_repeated_round_grows_the_pool_once, ANYWHERE, 0},
+        {a_peer_reaches_present_and_future_memory, SIM_ONLY, 2},
+    };
+    return run_tests("pages", cases, COUNT(cases));
+}

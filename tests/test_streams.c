@@ -1,0 +1,269 @@
+/* Stream order. */
+#include "pool/pool.h"
+#include "support.h"
+
+/* Leaves a freed block whose last use is stuck behind a stall. */
+static void *free_while_in_use(devpool_pool *pool, size_t size, devpool_stream stream)
+{
+    void *ptr = alloc(pool, size, stream);
+    OK(work->fill(stream, ptr, size, 1));
+    stall(stream);
+    OK(work->check(stream, ptr, size, 1));
+    OK(devpool_pool_free(pool, ptr, stream));
+    return ptr;
+}
+
+static void *overwrite(devpool_pool *pool, size_t size, devpool_stream owner, devpool_stream writer)
+{
+    void *ptr = alloc(pool, size, owner);
+    OK(work->fill(writer, ptr, size, 2));
+    OK(work->check(writer, ptr, size, 2));
+    OK(devpool_pool_free(pool, ptr, writer));
+    return ptr;
+}
+
+static devpool_stream stream_on(devpool_pool *pool, bool bound)
+{
+    devpool_stream stream = new_stream();
+    if (bound)
+        OK(devpool_pool_bind_stream(pool, stream));
+    return stream;
+}
+
+START_TEST(a_bound_stream_reuses_its_blocks_with_no_driver_call)
+{
+    devpool_pool *pool = card_pool(0);
+    devpool_stream streams[] = {stream_on(pool, true), NULL, DEVPOOL_STREAM_LEGACY};
+    void *ptr = free_while_in_use(pool, 4 * MIB, streams[_i]);
+    uint64_t calls = dp_sim_read(0).calls;
+    for (int i = 0; i < 5000; i++) {
+        EXPECT(alloc(pool, 4 * MIB, streams[_i]) == ptr);
+        OK(devpool_pool_free(pool, ptr, streams[_i]));
+    }
+    ck_assert_uint_eq(dp_sim_read(0).calls, calls);
+}
+
+START_TEST(another_stream_takes_a_block_behind_an_event_wait)
+{
+    devpool_pool *pool = card_pool(0);
+    devpool_stream first = stream_on(pool, _i), second = stream_on(pool, _i);
+    void *ptr = free_while_in_use(pool, 256 * MIB, first);
+    EXPECT(overwrite(pool, 256 * MIB, second, second) == ptr);
+    devpool_pool_stats s = stats_of(pool);
+    EXPECT(s.stream_waits == 1 && s.host_waits == 0 && s.reserved_bytes == 256 * MIB);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(forbidden_waits_make_the_pool_grow_or_the_host_wait)
+{
+    setenv("DEVPOOL_STREAM_WAITS", "off", 1);
+    devpool_pool *pool = card_pool(_i ? 256 * MIB : 0);
+    devpool_stream first = stream_on(pool, true), second = new_stream();
+    void *ptr = free_while_in_use(pool, 256 * MIB, first);
+    EXPECT((overwrite(pool, 256 * MIB, second, second) == ptr) == _i);
+    EXPECT(stats_of(pool).stream_waits == 0 && (stats_of(pool).host_waits > 0) == _i);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(memory_grown_ahead_is_shared_with_no_wait)
+{
+    devpool_pool *pool = card_pool(0);
+    devpool_stream first = stream_on(pool, _i), second = stream_on(pool, _i);
+    OK(devpool_pool_grow(pool, 4 * GIB));
+    free_while_in_use(pool, 4 * MIB, first);
+    overwrite(pool, 64 * MIB, second, second);
+    EXPECT(is_idle(second) && stats_of(pool).reserved_bytes == 4 * GIB);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(an_allocation_with_no_stream_takes_only_completed_memory)
+{
+    devpool_pool *pool = card_pool(64 * MIB);
+    free_while_in_use(pool, 64 * MIB, stream_on(pool, _i));
+    overwrite(pool, 64 * MIB, NO_STREAM, new_stream());
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(a_free_with_no_stream_waits_for_every_stream)
+{
+    devpool_pool *pool = card_pool(0);
+    devpool_stream user = new_stream();
+    void *ptr = alloc(pool, MIB, NO_STREAM);
+    OK(work->fill(user, ptr, MIB, 1));
+    stall(user);
+    OK(work->check(user, ptr, MIB, 1));
+    OK(devpool_pool_free(pool, ptr, NO_STREAM));
+    EXPECT(overwrite(pool, MIB, NULL, NULL) == ptr);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+/* The mark comes before the work, on a stream that is raw, bound, or destroyed before the free. */
+START_TEST(a_block_used_on_a_further_stream_keeps_its_bytes)
+{
+    devpool_pool *pool = card_pool(_i / 3 ? 8 * MIB : 0);
+    devpool_stream owner = new_stream(), reader = stream_on(pool, _i % 3 == 1);
+    char *ptr = alloc(pool, 8 * MIB, owner);
+    OK(work->fill(owner, ptr, 8 * MIB, 1));
+    wait_for(reader, owner);
+    OK(devpool_pool_use(pool, ptr + 5 * MIB, reader));
+    stall(reader);
+    OK(work->check(reader, ptr, 8 * MIB, 1));
+    if (_i % 3 == 2)
+        OK(runtime->stream_destroy(reader));
+    OK(devpool_pool_free(pool, ptr, owner));
+    ck_assert_uint_eq(stats_of(pool).pending_bytes, 8 * MIB);
+    overwrite(pool, 8 * MIB, owner, owner);
+    EXPECT(stats_of(pool).host_waits == 0);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(a_pinned_block_is_not_reused_under_a_copy)
+{
+    devpool_pool *pool = card_pool(0), *pinned = new_pool("pinned", (devpool_pool_options){0});
+    devpool_stream copier = new_stream();
+    OK(devpool_limit_set("pinned", _i / 2 ? 2 * MIB : 0));
+    void *source = alloc(pinned, 2 * MIB, copier), *target = alloc(pool, 2 * MIB, copier);
+    memset(source, 1, 2 * MIB);
+    stall(copier);
+    OK(runtime->copy(target, source, 2 * MIB, copier));
+    if (_i % 2)
+        OK(devpool_pool_use(pinned, source, copier));
+    OK(devpool_pool_free(pinned, source, _i % 2 ? new_stream() : copier));
+    source = alloc(pinned, 2 * MIB, copier);
+    memset(source, 2, 2 * MIB);
+    OK(work->check(copier, target, 2 * MIB, 0x0101010101010101u));
+    expect_no_faults();
+    OK(devpool_pool_free(pinned, source, NO_STREAM));
+    finish(pinned, "pinned");
+}
+
+START_TEST(short_lived_streams_leave_nothing_behind)
+{
+    devpool_pool *pool = card_pool(_i ? 0 : 256 * MIB);
+    for (uint64_t round = 0; round < (on_gpu ? 100 : 1000); round++) {
+        devpool_stream stream = new_stream();
+        void *ptr = alloc(pool, 200 * MIB, stream);
+        OK(work->fill(stream, ptr, MIB, round));
+        OK(work->spin(stream, 1000000));
+        OK(work->check(stream, ptr, MIB, round));
+        OK(devpool_pool_free(pool, ptr, stream));
+        OK(runtime->stream_destroy(stream));
+    }
+    EXPECT(stats_of(pool).peak_reserved_bytes == 200 * MIB && stats_of(pool).device_events == 0);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(streams_that_never_come_back_cost_bounded_memory)
+{
+    devpool_pool *pool = card_pool(0);
+    for (int round = 0; round < 2000; round++) {
+        devpool_stream stream = new_stream();
+        void *ptr = alloc(pool, 4 * MIB, NULL);
+        OK(devpool_pool_use(pool, ptr, stream));
+        OK(devpool_pool_free(pool, ptr, NULL));
+        for (int i = 0; i < 100; i++)
+            OK(devpool_pool_free(pool, alloc(pool, 1000, stream), stream));
+        ptr = alloc(pool, 4 * MIB, NULL);
+        OK(devpool_pool_use(pool, ptr, stream));
+        OK(runtime->stream_destroy(stream));
+        OK(devpool_pool_free(pool, ptr, NULL));
+        EXPECT(pool->lane_count < 300);
+    }
+    ck_assert_uint_le(stats_of(pool).peak_reserved_bytes, 512 * MIB);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+static void *write_on_own_stream(void *pool)
+{
+    OK(work->select(0));
+    overwrite(pool, 4 * MIB, DEVPOOL_STREAM_PER_THREAD, DEVPOOL_STREAM_PER_THREAD);
+    return NULL;
+}
+
+START_TEST(the_per_thread_stream_is_another_on_every_thread)
+{
+    devpool_pool *pool = card_pool(_i ? 4 * MIB : 0);
+    pthread_t thread;
+    free_while_in_use(pool, 4 * MIB, DEVPOOL_STREAM_PER_THREAD);
+    EXPECT(!pthread_create(&thread, NULL, write_on_own_stream, pool) &&
+           !pthread_join(thread, NULL));
+    FAILS(devpool_pool_bind_stream(pool, DEVPOOL_STREAM_PER_THREAD), INVALID, "every thread");
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(unbinding_fences_the_stream)
+{
+    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_stream stream = stream_on(pool, true);
+    OK(devpool_pool_bind_stream(pool, stream));
+    free_while_in_use(pool, 64 * MIB, stream);
+    OK(devpool_pool_unbind_stream(pool, stream));
+    OK(devpool_pool_unbind_stream(pool, stream));
+    FAILS(devpool_pool_unbind_stream(pool, stream), INVALID, "not bound");
+    OK(runtime->stream_destroy(stream));
+    stream = new_stream();
+    overwrite(pool, 64 * MIB, stream, stream);
+    EXPECT(stats_of(pool).stream_waits == 1 && stats_of(pool).device_events == 0);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+/* Streams take turns, or interleave, with blocks of varying sizes and one that lasts. */
+START_TEST(busy_streams_stay_near_the_live_peak)
+{
+    devpool_pool *pool = card_pool(0);
+    devpool_stream streams[6];
+    void *blocks[6][8] = {{0}};
+    uint64_t seed = 3;
+    for (int s = 0; s < 6; s++)
+        streams[s] = stream_on(pool, _i % 2);
+    for (int step = 0; step < 6000; step++) {
+        int s = _i / 2 ? (int)random_below(&seed, 6) : step / 100 % 6;
+        void **slot = &blocks[s][1 + random_below(&seed, 7)];
+        size_t size = MIB + random_below(&seed, 200 * MIB);
+        OK(devpool_pool_free(pool, *slot, streams[s]));
+        *slot = alloc(pool, size, streams[s]);
+        OK(work->fill(streams[s], *slot, size, 1));
+        stall(streams[s]);
+        if (!blocks[s][0])
+            blocks[s][0] = alloc(pool, 32 * MIB, streams[s]);
+        for (int b = 1; b < 8 && _i < 2 && step % 100 == 99; b++) {
+            OK(devpool_pool_free(pool, blocks[s][b], streams[s]));
+            blocks[s][b] = NULL;
+        }
+    }
+    devpool_pool_stats s = stats_of(pool);
+    ck_assert_double_le((double)s.peak_reserved_bytes / (double)s.peak_live_bytes, 1.4);
+    EXPECT(s.host_waits == 0 && s.device_events == 0);
+    check_pool(pool);
+    expect_no_faults();
+}
+
+int main(void)
+{
+    const test_case cases[] = {
+        {a_bound_stream_reuses_its_blocks_with_no_driver_call, SIM_ONLY, 3},
+        {another_stream_takes_a_block_behind_an_event_wait, ANYWHERE, 2},
+        {forbidden_waits_make_the_pool_grow_or_the_host_wait, ANYWHERE, 2},
+        {memory_grown_ahead_is_shared_with_no_wait, SIM_ONLY, 2},
+        {an_allocation_with_no_stream_takes_only_completed_memory, ANYWHERE, 2},
+        {a_free_with_no_stream_waits_for_every_stream, ANYWHERE, 0},
+        {a_block_used_on_a_further_stream_keeps_its_bytes, ANYWHERE, 6},
+        {a_pinned_block_is_not_reused_under_a_copy, ANYWHERE, 4},
+        {short_lived_streams_leave_nothing_behind, ANYWHERE, 2},
+        {streams_that_never_come_back_cost_bounded_memory, SIM_ONLY, 0},
+        {the_per_thread_stream_is_another_on_every_thread, ANYWHERE, 2},
+        {unbinding_fences_the_stream, ANYWHERE, 0},
+        {busy_streams_stay_near_the_live_peak, SIM_ONLY, 4},
+    };
+    return run_tests("streams", cases, COUNT(cases));
+}
