@@ -77,7 +77,8 @@ include tests/service/Makefile.inc
 include tests/buffer/Makefile.inc
 endif
 
-EXTRA_DIST += tests/gpu.sh tests/redirect.cu tests/test_loading.py
+TESTS += tests/examples.sh
+EXTRA_DIST += tests/examples.sh tests/gpu.sh tests/redirect.cu tests/test_loading.py
 
 if !SANITIZED
 if HAVE_PYTEST

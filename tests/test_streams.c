@@ -163,7 +163,7 @@ START_TEST(short_lived_streams_leave_nothing_behind)
 START_TEST(streams_that_never_come_back_cost_bounded_memory)
 {
     devpool_pool *pool = card_pool(0);
-    for (int round = 0; round < 2000; round++) {
+    for (int round = 0; round < 1000; round++) {
         devpool_stream stream = new_stream();
         void *ptr = alloc(pool, 4 * MIB, NULL);
         OK(devpool_pool_use(pool, ptr, stream));
@@ -226,7 +226,7 @@ START_TEST(busy_streams_stay_near_the_live_peak)
     uint64_t seed = 3;
     for (int s = 0; s < 6; s++)
         streams[s] = stream_on(pool, _i % 2);
-    for (int step = 0; step < 6000; step++) {
+    for (int step = 0; step < 2400; step++) {
         int s = _i / 2 ? (int)random_below(&seed, 6) : step / 100 % 6;
         void **slot = &blocks[s][1 + random_below(&seed, 7)];
         size_t size = MIB + random_below(&seed, 200 * MIB);

@@ -160,13 +160,13 @@ devpool_status dp_graph_hold(const dp_runtime *runtime, int card, devpool_stream
         *out = h;
     else
         drop(h);
-    return status;
+    return status; /* NOLINT(clang-analyzer-unix.Malloc): it cannot count atomically */
 }
 
-bool dp_graph_done(void *state, void *h)
+bool dp_graph_done(void *state, void *arg)
 {
     (void)state;
-    return ((hold *)h)->gone;
+    return ((hold *)arg)->gone;
 }
 
 void dp_graph_release(void *state, void *arg)

@@ -17,9 +17,9 @@ void dp_capture_resume(void);
 
 /* The graph group of a context, for a capturing stream of `card`. */
 devpool_status dp_graph_hold(const dp_runtime *runtime, int card, devpool_stream stream,
-                             void **hold);
-bool dp_graph_done(void *state, void *hold);
-void dp_graph_release(void *state, void *hold);
+                             void **out);
+bool dp_graph_done(void *state, void *arg);
+void dp_graph_release(void *state, void *arg);
 
 /* Records `event` over the whole card or, if it is NULL, waits for the card. Fails with CAPTURE,
  * doing nothing, while a capture is open that was announced or that a graph hold was taken in. */

@@ -46,7 +46,7 @@ dp_range *dp_index_find_inside(devpool_pool *pool, uintptr_t address)
     if (block || !pool->live_blocks)
         return block;
     /* No block is larger than the pool, whatever its policy and alignment added to the request. */
-    bool likely_small = address - pool->small_start < pool->small_size;
+    bool likely_small = !pool->paged || address - pool->small_start < pool->small_size;
     for (int round = 0; round < 2 && !block; round++) {
         bool large = round == likely_small;
         block = step_back(pool, address, large, large ? pool->reserved : DP_LARGE_SIZE);
@@ -62,20 +62,18 @@ bool dp_pool_covers(const devpool_pool *pool, uintptr_t address)
     return region != NULL;
 }
 
-devpool_status dp_fail_pointer(devpool_pool *pool, const void *ptr)
+void dp_explain_pointer(devpool_pool *pool, const void *ptr)
 {
     uintptr_t address = (uintptr_t)ptr;
     const char *device = pool->device->name;
+    const dp_range *block;
     if (!dp_pool_covers(pool, address))
-        return dp_fail(DEVPOOL_ERROR_BAD_POINTER,
-                       "%p is not from this %s pool, or was freed and given back", ptr, device);
-    const dp_range *block = dp_index_find_inside(pool, address);
-    if (!block)
-        return dp_fail(DEVPOOL_ERROR_BAD_POINTER, "%p on %s is not live: was it freed twice?", ptr,
-                       device);
-    return dp_fail(DEVPOOL_ERROR_BAD_POINTER,
-                   "%p on %s is an interior pointer, %zu bytes into the block at %p", ptr, device,
-                   address - block->start, (void *)block->start);
+        dp_set_error("%p is not from this %s pool, or was freed and given back", ptr, device);
+    else if (!(block = dp_index_find_inside(pool, address)))
+        dp_set_error("%p on %s is not live: was it freed twice?", ptr, device);
+    else
+        dp_set_error("%p on %s is an interior pointer, %zu bytes into the block at %p", ptr, device,
+                     address - block->start, (void *)block->start);
 }
 
 devpool_status devpool_pool_find(devpool_pool *pool, const void *ptr, void **start,

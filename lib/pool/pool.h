@@ -231,12 +231,12 @@ devpool_status dp_pool_usable(const devpool_pool *pool);
 /* Calls `visit` on every pool, with the list locked. */
 void dp_pools_visit(void (*visit)(devpool_pool *pool, void *arg), void *arg);
 devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *options,
-                              devpool_pool **pool);
+                              devpool_pool **out);
 /* Drops everything, live blocks too. */
 devpool_status dp_pool_reset(devpool_pool *pool);
 
 /* policy.c. No lock is needed. */
-devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_options *options);
+devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_options *given);
 size_t dp_policy_round(const devpool_pool *pool, size_t size);
 
 /* ranges.c. These need only `lock`, and keep it. */
@@ -258,7 +258,9 @@ void dp_region_remove(devpool_pool *pool, dp_range *whole);
 bool dp_index_reserve(devpool_pool *pool);
 dp_range *dp_index_find_inside(devpool_pool *pool, uintptr_t address);
 bool dp_pool_covers(const devpool_pool *pool, uintptr_t address);
-devpool_status dp_fail_pointer(devpool_pool *pool, const void *ptr);
+/* Sets the last error to why `ptr` is not the start of a live block. */
+void dp_explain_pointer(devpool_pool *pool, const void *ptr);
+#define dp_fail_pointer(pool, ptr) (dp_explain_pointer(pool, ptr), DEVPOOL_ERROR_BAD_POINTER)
 
 /* lane.c. These need only `lock`, unless noted. */
 void dp_lane_init(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind);
@@ -267,7 +269,7 @@ void dp_lane_bind(devpool_pool *pool, dp_lane *lane, devpool_stream stream);
 void dp_lane_unbind(devpool_pool *pool, dp_lane *lane);
 /* The lane of a stream that is in hand, or its branch if it is capturing; the idle lane if there is
  * no stream. The caller holds `lock` but not `slow`, and must lower the lane's `holders` later. */
-devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_lane **lane);
+devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_lane **out);
 /* Deletes lanes that are of no more use. Needs `slow`. */
 void dp_lanes_prune(devpool_pool *pool, bool all);
 
@@ -310,7 +312,7 @@ bool dp_take_all(devpool_pool *pool, const dp_request *request, dp_lane *from, i
 void dp_pool_await_graphs(devpool_pool *pool);
 
 /* pages.c */
-devpool_status dp_page_create(devpool_pool *pool, size_t size, dp_page **page);
+devpool_status dp_page_create(devpool_pool *pool, size_t size, dp_page **out);
 devpool_status dp_page_map(devpool_pool *pool, dp_region *region, uintptr_t address, dp_page *page);
 devpool_status dp_pages_enable(devpool_pool *pool, uintptr_t address, size_t size);
 /* Reserves addresses for at least `size`. */

@@ -106,6 +106,10 @@ void dp_pool_await_graphs(devpool_pool *pool)
 static bool wait_for(devpool_pool *pool, const dp_request *request, dp_lane *from, uint64_t *tick)
 {
     dp_lane *to = request->lane;
+    uint64_t id, capture;
+    /* A wait on the legacy stream would ruin the capture of a stream that it blocks. */
+    if (to == pool->legacy && DP_CONTEXT(pool, stream_identify, request->stream, &id, &capture))
+        return false;
     dp_lane_fence_late(pool, from);
     to->took_at = ++pool->clock;
     *tick = from->done;
