@@ -4,6 +4,7 @@
 #include "core/lock.h"
 #include "core/options.h"
 #include "ctx/cuda_driver.h"
+#include "ctx/queue.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -104,6 +105,7 @@ static devpool_status primary_context(int card, CUcontext *context)
 
 static void card_forget(int card)
 {
+    dp_queues_forget(&dp_cuda_runtime, card);
     primary[card] = NULL;
 }
 
@@ -329,6 +331,17 @@ static devpool_status stream_synchronize(devpool_stream stream)
     return DP_CU(StreamSynchronize, stream);
 }
 
+static devpool_status give_readiness(CUresult result, const char *name, bool *done)
+{
+    *done = result == CUDA_SUCCESS;
+    return result == CUDA_ERROR_NOT_READY ? DEVPOOL_OK : dp_cuda_check(result, name);
+}
+
+static devpool_status stream_query(devpool_stream stream, bool *done)
+{
+    return give_readiness(dp_cu.StreamQuery(stream), "cuStreamQuery", done);
+}
+
 static devpool_status stream_wait(devpool_stream stream, void *event)
 {
     return DP_CU(StreamWaitEvent, stream, event, 0);
@@ -337,6 +350,22 @@ static devpool_status stream_wait(devpool_stream stream, void *event)
 static devpool_status copy(void *to, const void *from, size_t size, devpool_stream stream)
 {
     return DP_CU(MemcpyAsync, on_device(to), on_device(from), size, stream);
+}
+
+/* Unlike a plain copy, this reaches mapped pages that the other card has no access to. */
+static devpool_status copy_peer(void *to, int to_card, const void *from, int from_card, size_t size,
+                                devpool_stream stream)
+{
+    CUcontext to_context, from_context;
+    DP_TRY(primary_context(to_card, &to_context));
+    DP_TRY(primary_context(from_card, &from_context));
+    return DP_CU(MemcpyPeerAsync, on_device(to), to_context, on_device(from), from_context, size,
+                 stream);
+}
+
+static devpool_status fill(void *to, unsigned char byte, size_t size, devpool_stream stream)
+{
+    return DP_CU(MemsetD8Async, on_device(to), byte, size, stream);
 }
 
 static devpool_status event_create(void **out)
@@ -359,9 +388,7 @@ static devpool_status event_record(void *event, devpool_stream stream)
 
 static devpool_status event_query(void *event, bool *done)
 {
-    CUresult result = dp_cu.EventQuery(event);
-    *done = result == CUDA_SUCCESS;
-    return result == CUDA_ERROR_NOT_READY ? DEVPOOL_OK : dp_cuda_check(result, "cuEventQuery");
+    return give_readiness(dp_cu.EventQuery(event), "cuEventQuery", done);
 }
 
 static devpool_status event_synchronize(void *event)
@@ -423,6 +450,7 @@ static devpool_status graph_retain(devpool_stream stream, void (*gone)(void *), 
 
 const dp_runtime dp_cuda_runtime = {
     .name = "gpu",
+    .dlpack_type = 2, /* kDLCUDA */
     .start = dp_cuda_start,
     .card_info = card_info,
     .card_current = card_current,
@@ -458,7 +486,10 @@ const dp_runtime dp_cuda_runtime = {
     .stream_destroy = stream_destroy,
     .stream_synchronize = stream_synchronize,
     .stream_wait = stream_wait,
+    .stream_query = stream_query,
     .copy = copy,
+    .copy_peer = copy_peer,
+    .fill = fill,
     .event_create = event_create,
     .event_destroy = event_destroy,
     .event_record = event_record,

@@ -48,10 +48,13 @@
     X(IpcOpenMemHandle, 11000)                                                                     \
     X(IpcCloseMemHandle, 4010)                                                                     \
     X(MemcpyAsync, 4000)                                                                           \
+    X(MemcpyPeerAsync, 4000)                                                                       \
+    X(MemsetD8Async, 3020)                                                                         \
     X(CtxGetStreamPriorityRange, 5050)                                                             \
     X(StreamCreateWithPriority, 5050)                                                              \
     X(StreamDestroy, 4000)                                                                         \
     X(StreamSynchronize, 2000)                                                                     \
+    X(StreamQuery, 2000)                                                                           \
     X(StreamWaitEvent, 3020)                                                                       \
     X(StreamIsCapturing, 10000)                                                                    \
     X(StreamGetCaptureInfo, 11030)                                                                 \

@@ -27,6 +27,7 @@ typedef struct dp_ipc_handle {
  * NO_DEVICE. */
 typedef struct dp_runtime {
     const char *name; /* the first part of its devices' names */
+    int dlpack_type;  /* DLPack's DLDeviceType for its cards */
 
     /* These need no current card and create no context. Call `start` first; it can be repeated. */
     devpool_status (*start)(int *cards);
@@ -74,8 +75,12 @@ typedef struct dp_runtime {
     devpool_status (*stream_create)(bool high_priority, devpool_stream *stream);
     devpool_status (*stream_destroy)(devpool_stream stream);
     devpool_status (*stream_synchronize)(devpool_stream stream);
+    devpool_status (*stream_query)(devpool_stream stream, bool *done);
     devpool_status (*stream_wait)(devpool_stream stream, void *event);
     devpool_status (*copy)(void *to, const void *from, size_t size, devpool_stream stream);
+    devpool_status (*copy_peer)(void *to, int to_card, const void *from, int from_card, size_t size,
+                                devpool_stream stream);
+    devpool_status (*fill)(void *to, unsigned char byte, size_t size, devpool_stream stream);
     devpool_status (*event_create)(void **event);
     devpool_status (*event_destroy)(void *event);
     devpool_status (*event_record)(void *event, devpool_stream stream);

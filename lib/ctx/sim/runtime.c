@@ -1,5 +1,6 @@
 /* The simulated device's runtime table, its lock, and its deliberate failures. */
 #include "core/lock.h"
+#include "ctx/queue.h"
 #include "ctx/sim/sim.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -153,6 +154,7 @@ static bool card_active(int card)
 
 static void card_forget(int card)
 {
+    dp_queues_forget(&dp_sim_runtime, card);
     dp_sim_lock();
     dp_sim_cards[card].active = false;
     dp_sim_end(DEVPOOL_OK);
@@ -181,6 +183,7 @@ static void leave(const dp_scope *scope)
 
 const dp_runtime dp_sim_runtime = {
     .name = "sim",
+    .dlpack_type = 12, /* kDLExtDev */
     .start = start,
     .card_info = card_info,
     .card_current = card_current,
@@ -216,7 +219,10 @@ const dp_runtime dp_sim_runtime = {
     .stream_destroy = dp_sim_stream_destroy,
     .stream_synchronize = dp_sim_stream_synchronize,
     .stream_wait = dp_sim_stream_wait,
+    .stream_query = dp_sim_stream_query,
     .copy = dp_sim_copy,
+    .copy_peer = dp_sim_copy_peer,
+    .fill = dp_sim_fill,
     .event_create = dp_sim_event_create,
     .event_destroy = dp_sim_event_destroy,
     .event_record = dp_sim_event_record,

@@ -131,8 +131,12 @@ devpool_status dp_sim_stream_card(devpool_stream handle, int *card);
 devpool_status dp_sim_stream_create(bool high_priority, devpool_stream *handle);
 devpool_status dp_sim_stream_destroy(devpool_stream handle);
 devpool_status dp_sim_stream_synchronize(devpool_stream handle);
+devpool_status dp_sim_stream_query(devpool_stream handle, bool *done);
 devpool_status dp_sim_stream_wait(devpool_stream handle, void *event);
 devpool_status dp_sim_copy(void *to, const void *from, size_t size, devpool_stream handle);
+devpool_status dp_sim_copy_peer(void *to, int to_card, const void *from, int from_card, size_t size,
+                                devpool_stream handle);
+devpool_status dp_sim_fill(void *to, unsigned char byte, size_t size, devpool_stream handle);
 devpool_status dp_sim_event_create(void **event);
 devpool_status dp_sim_event_destroy(void *event);
 devpool_status dp_sim_event_record(void *event, devpool_stream handle);

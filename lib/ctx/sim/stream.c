@@ -50,6 +50,33 @@ devpool_status dp_sim_copy(void *to, const void *from, size_t size, devpool_stre
     return dp_sim_submit(handle, work);
 }
 
+static devpool_status check_on_card(const void *ptr, int card)
+{
+    dp_sim_lock();
+    const sim_mapping *m = dp_sim_find_mapping((uintptr_t)ptr);
+    return dp_sim_end(m && m->physical->card == card
+                          ? DEVPOOL_OK
+                          : dp_sim_fault("%p is not memory of sim:%d", ptr, card));
+}
+
+devpool_status dp_sim_copy_peer(void *to, int to_card, const void *from, int from_card, size_t size,
+                                devpool_stream handle)
+{
+    DP_TRY(check_on_card(to, to_card));
+    DP_TRY(check_on_card(from, from_card));
+    return dp_sim_copy(to, from, size, handle);
+}
+
+devpool_status dp_sim_fill(void *to, unsigned char byte, size_t size, devpool_stream handle)
+{
+    sim_work work = {.kind = SIM_FILL,
+                     .address = (uintptr_t)to,
+                     .size = size,
+                     .pattern = byte * 0x0101010101010101u};
+    DP_TRY(check_on_card(to, dp_sim_card));
+    return dp_sim_submit(handle, work);
+}
+
 devpool_status dp_sim_stream_capture(devpool_stream handle, uint64_t *capture)
 {
     RETURN_ON_STREAM(handle, (*capture = dp_sim_capture_id(stream->capture), DEVPOOL_OK));
@@ -99,21 +126,31 @@ devpool_status dp_sim_stream_destroy(devpool_stream handle)
     RETURN_ON_STREAM(handle, destroy(stream, handle));
 }
 
-static devpool_status synchronize(sim_stream *stream)
+/* Only asks, if there is a place for the answer. */
+static devpool_status synchronize(sim_stream *stream, bool *done)
 {
+    const char *call = done ? "a stream query" : "a stream synchronisation";
     if (stream->capture)
-        return dp_sim_ruin(stream->capture, "a stream synchronisation");
-    DP_TRY(dp_sim_needs_relaxed("a stream synchronisation"));
+        return dp_sim_ruin(stream->capture, call);
+    DP_TRY(dp_sim_needs_relaxed(call));
     sim_clock all = {0};
     dp_sim_clock_take(&all, stream);
-    dp_sim_finish(&all);
+    if (done)
+        *done = dp_sim_poll(&all, true);
+    else
+        dp_sim_finish(&all);
     free(all.items);
     return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_stream_synchronize(devpool_stream handle)
 {
-    RETURN_ON_STREAM(handle, synchronize(stream));
+    RETURN_ON_STREAM(handle, synchronize(stream, NULL));
+}
+
+devpool_status dp_sim_stream_query(devpool_stream handle, bool *done)
+{
+    RETURN_ON_STREAM(handle, synchronize(stream, done));
 }
 
 devpool_status dp_sim_stream_wait(devpool_stream handle, void *arg)

@@ -1,0 +1,117 @@
+/* Every copy and fill, of plain pointers and of blocks, and their counts. */
+#include "buffer/block.h"
+#include "observe/transfers.h"
+#include <string.h>
+
+static devpool_status copy_on(devpool_queue *queue, void *to, const void *from, size_t size)
+{
+    DP_RETURN_ON_QUEUE(queue, copy, to, from, size, queue->stream);
+}
+
+static devpool_status copy_across(devpool_queue *queue, void *to, int to_card, const void *from,
+                                  int from_card, size_t size)
+{
+    DP_RETURN_ON_QUEUE(queue, copy_peer, to, to_card, from, from_card, size, queue->stream);
+}
+
+/* A NULL card is the host. */
+static devpool_status copy(void *to, const dp_device *to_card, const void *from,
+                           const dp_device *from_card, size_t size, devpool_queue *queue)
+{
+    if (!size)
+        return DEVPOOL_OK;
+    if (!to || !from)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "the copy's %s is NULL", to ? "source" : "target");
+    if (to_card && from_card && to_card != from_card)
+        DP_TRY(copy_across(queue, to, to_card->card, from, from_card->card, size));
+    else
+        DP_TRY(copy_on(queue, to, from, size));
+    dp_transfer_count(to_card ? to_card : from_card,
+                      !to_card    ? DP_DOWNLOAD
+                      : from_card ? DP_PEER_COPY
+                                  : DP_UPLOAD,
+                      size);
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_queue_fill(devpool_queue *queue, void *to, unsigned char byte, size_t size)
+{
+    DP_RETURN_ON_QUEUE(queue, fill, to, byte, size, queue->stream);
+}
+
+devpool_status devpool_copy(void *to, const void *from, size_t size, devpool_direction direction,
+                            devpool_queue *queue)
+{
+    if (direction < DEVPOOL_HOST_TO_DEVICE || direction > DEVPOOL_DEVICE_TO_DEVICE)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "%d is not a direction", (int)direction);
+    DP_TRY(dp_queue_resolve(queue, NULL, &queue));
+    return copy(to, direction == DEVPOOL_DEVICE_TO_HOST ? NULL : queue->device, from,
+                direction == DEVPOOL_HOST_TO_DEVICE ? NULL : queue->device, size, queue);
+}
+
+devpool_status devpool_copy_peer(void *to, const char *to_device, const void *from,
+                                 const char *from_device, size_t size, devpool_queue *queue)
+{
+    dp_device *to_card, *from_card;
+    DP_TRY(dp_card_get(to_device, &to_card));
+    DP_TRY(dp_card_get(from_device, &from_card));
+    if (to_card->runtime != from_card->runtime)
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", to_card->name,
+                       from_card->name);
+    DP_TRY(
+        dp_queue_resolve(queue, queue && queue->device == from_card ? from_card : to_card, &queue));
+    return copy(to, to_card, from, from_card, size, queue);
+}
+
+devpool_status devpool_fill(void *to, unsigned char byte, size_t size, devpool_queue *queue)
+{
+    DP_TRY(dp_queue_resolve(queue, NULL, &queue));
+    if (!size)
+        return DEVPOOL_OK;
+    return to ? dp_queue_fill(queue, to, byte, size) : dp_fail_null("to");
+}
+
+devpool_status devpool_copy_to_symbol(void *symbol_address, size_t symbol_size, size_t offset,
+                                      const void *from, size_t size, devpool_queue *queue)
+{
+    if (!symbol_address)
+        return dp_fail(DEVPOOL_ERROR_INVALID,
+                       "the symbol has no address: is it a __constant__ or __device__ variable?");
+    if (offset > symbol_size || size > symbol_size - offset)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "%zu bytes at offset %zu do not fit a symbol of %zu",
+                       size, offset, symbol_size);
+    return devpool_copy((char *)symbol_address + offset, from, size, DEVPOOL_HOST_TO_DEVICE, queue);
+}
+
+static const dp_device *card_of(const dp_block *block)
+{
+    return block->side == DEVPOOL_DEVICE ? block->device : NULL;
+}
+
+devpool_status dp_block_copy(dp_block *to, size_t to_offset, const dp_block *from, dp_extent extent,
+                             devpool_queue *queue)
+{
+    if (card_of(to) || card_of(from))
+        return copy(to->ptr + to_offset, card_of(to), from->ptr + extent.start, card_of(from),
+                    dp_extent_size(extent), queue);
+    memmove(to->ptr + to_offset, from->ptr + extent.start, dp_extent_size(extent));
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_block_transfer(dp_block *to, size_t to_offset, dp_block *from, dp_extent extent,
+                                 devpool_queue *queue)
+{
+    dp_extent target = {to_offset, to_offset + dp_extent_size(extent)};
+    if (!card_of(to) && !card_of(from))
+        queue = NULL;
+    DP_TRY(dp_block_order(from, extent, false, queue));
+    DP_TRY(dp_block_order(to, target, true, queue));
+    DP_TRY(dp_block_copy(to, to_offset, from, extent, queue));
+    if (queue) {
+        dp_mark mark = dp_mark_now(queue);
+        dp_block_touch(from, extent, false, mark);
+        dp_block_touch(to, target, true, mark);
+        dp_mark_fence(mark); /* if this fails, whoever needs the fence tries again */
+    }
+    return DEVPOOL_OK;
+}
