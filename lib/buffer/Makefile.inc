@@ -31,3 +31,18 @@ lib_libinternal_la_SOURCES += \
 	lib/ctx/mark.c \
 	lib/ctx/queue.c \
 	lib/ctx/queue.h
+
+EXTRA_DIST += bench/buffers.cu examples/out_of_core.cu
+if HAVE_NVCC
+if !SANITIZED
+buffer_cuda_programs = bench/buffers examples/out_of_core
+CLEANFILES += $(buffer_cuda_programs)
+check_SCRIPTS += $(buffer_cuda_programs)
+bench/buffers: bench/buffers.cu
+examples/out_of_core: examples/out_of_core.cu
+$(buffer_cuda_programs): libdevpool.la $(pkginclude_HEADERS)
+	@$(MKDIR_P) bench examples
+	$(AM_V_GEN)$(NVCC) -O2 -std=c++17 -I$(top_srcdir)/include -o $@ $(top_srcdir)/$@.cu \
+	    -L$(CUDA_LIBDIR) -L.libs -ldevpool -Xlinker -rpath,$(abs_top_builddir)/.libs
+endif
+endif
