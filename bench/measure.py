@@ -21,6 +21,10 @@ class Job:
     raw: bool = False
     verify: bool = False
     busy_us: int = 0
+    round: int = 0  # tells repeats of one measurement apart
+
+    def message(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "round"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Bench:
             worker.launch()
         self.workers |= workers
         # What a process does only once should not be charged to its first trace.
-        warm_up = asdict(Job(write_pair_trace(self.scratch, 4096, 1)))
+        warm_up = Job(write_pair_trace(self.scratch, 4096, 1)).message()
         for name, worker in workers.items():
             try:
                 self.devices[name] = worker.receive(START_SECONDS)
@@ -112,7 +116,7 @@ class Bench:
 
         started = time.monotonic()
         try:
-            worker.send(asdict(job))
+            worker.send(job.message())
             figures = worker.receive(max(0, min(self.timeout, self.deadline - started)))
         except WorkerError as error:
             worker.stop()

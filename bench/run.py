@@ -68,13 +68,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", type=names_from(PEERS), default=list(PEERS), help=",".join(PEERS) + " or none")
     add("--torch", type=Path, default=installed_torch(), help="PyTorch's package directory")
     add("--passes", type=int, default=6, help="passes for speed and memory, the first one cold")
+    add("--rounds", type=int, default=3, help="times that each speed is measured, in turns")
     add("--busy-passes", type=int, default=1, help="passes with kernels in flight")
     add("--timeout", type=float, default=60, help="seconds allowed for one measurement")
     add("--budget", type=float, help="seconds after which the rest is left unmeasured")
     args = parser.parse_args()
 
-    if args.passes < 2 or args.busy_passes < 1:
-        parser.error("--passes must be at least 2, and --busy-passes at least 1")
+    if args.passes < 2 or args.busy_passes < 1 or args.rounds < 1:
+        parser.error("--passes must be at least 2, and --busy-passes and --rounds at least 1")
     if not args.timeout > 0 or not (args.budget is None or args.budget > 0):
         parser.error("--timeout and --budget must be above 0")
     if not (args.build / "bench/worker").exists():
@@ -137,9 +138,10 @@ def study(bench: Bench, args: argparse.Namespace) -> Report:
             print(f"{allocator}, {job}: {run.figures['error']}", file=sys.stderr)
 
     bench.on_run = record
+    plan = Study(bench, report, args.traces, args.passes, args.busy_passes, args.rounds)
     for name in args.sections:
         started = time.monotonic()
-        SECTIONS[name](Study(bench, report, args.traces, args.passes, args.busy_passes))
+        SECTIONS[name](plan)
         print(f"{name}: {time.monotonic() - started:.1f} s", file=sys.stderr)
     report.write()
     return report

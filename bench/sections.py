@@ -23,9 +23,18 @@ class Study:
     traces: dict[str, str]  # paths by name
     passes: int
     busy_passes: int
+    rounds: int
 
     def plain(self, allocator: str, trace: str, raw: bool = False) -> Run:
         return self.bench.run(allocator, Job(self.traces[trace], self.passes, raw=raw))
+
+    def in_turns(self, jobs: dict[str, tuple[str, Job]]) -> dict[str, Run]:
+        """Each job's median round. The jobs take turns, since a machine's speed drifts."""
+        rounds = [
+            {key: self.bench.run(who, replace(job, round=n)) for key, (who, job) in jobs.items()}
+            for n in range(self.rounds)
+        ]
+        return {key: median([runs[key] for runs in rounds]) for key in jobs}
 
     def limited(self, allocator: str, trace: str, limit: float) -> Run:
         return self.bench.run(allocator, Job(self.traces[trace], LIMIT_PASSES, limit))
@@ -39,6 +48,13 @@ class Study:
             if not run.out_of_memory:
                 return None, cell(run, "")
         return None, f"above {LIMIT_STEPS[-1]:g}"
+
+
+def median(runs: list[Run]) -> Run:
+    """A failure in any round counts."""
+    failed = [run for run in runs if run.finished is False]
+    timed = sorted((run for run in runs if run.finished), key=lambda r: r.figures["ns_per_call"])
+    return failed[0] if failed else timed[len(timed) // 2] if timed else Run()
 
 
 def cell(run: Run, shown: str) -> str:
@@ -70,12 +86,13 @@ def speed(s: Study) -> None:
         target = s.report.target(f"Warm replay on {streams}: {factor} times as fast as PyTorch")
         table = s.report.table(
             f"Warm replay on {streams}",
-            f"Nanoseconds per call, the median of {s.passes - 1} passes. The speed-up is over the "
-            "faster of PyTorch's modes.",
+            f"Nanoseconds per call, the median of {s.passes - 1} passes in the median of "
+            f"{s.rounds} rounds. The speed-up is over the faster of PyTorch's modes.",
             ["trace", *POOLS, "speed-up"],
         )
         for trace in s.traces:
-            runs = {name: s.plain(name, trace, raw) for name in POOLS}
+            job = Job(s.traces[trace], s.passes, raw=raw)
+            runs = s.in_turns({name: (name, job) for name in POOLS})
             theirs = [t for name in (PYTORCH, EXPANDABLE) if (t := runs[name].get("ns_per_call"))]
             gain = ratio(min(theirs, default=None), runs[DEVPOOL].get("ns_per_call"))
             cells = [figure(run, "ns_per_call", digits=1) for run in runs.values()]
@@ -131,10 +148,10 @@ def pair(s: Study) -> None:
     )
     for label, size in (("4 KiB", 4 << 10), ("4 MiB", 4 << 20)):
         job = Job(write_pair_trace(s.bench.scratch, size, 10_000), passes=10)
-        runs = {name: s.bench.run(name, job) for name in POOLS}
-        raw = s.bench.run(DEVPOOL, replace(job, raw=True))
+        jobs = {name: (name, job) for name in POOLS}
+        runs = s.in_turns(jobs | {"raw": (DEVPOOL, replace(job, raw=True))})
         gain = ratio(runs[ASYNC].get("ns_per_call"), runs[DEVPOOL].get("ns_per_call"))
-        cells = [figure(run, "ns_per_call", 2, 1) for run in (*runs.values(), raw)]
+        cells = [figure(run, "ns_per_call", 2, 1) for run in runs.values()]
         verdict = judge(target, label, runs[DEVPOOL], minus(gain, 12), number(gain, 1))
         table.rows.append([label, *cells, verdict])
 
