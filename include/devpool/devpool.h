@@ -2,11 +2,15 @@
 #ifndef DEVPOOL_DEVPOOL_H
 #define DEVPOOL_DEVPOOL_H
 
+#include <devpool/buffer.h>
 #include <devpool/context.h>
+#include <devpool/dlpack.h>
 #include <devpool/limit.h>
 #include <devpool/malloc.h>
 #include <devpool/pool.h>
+#include <devpool/queue.h>
 #include <devpool/share.h>
 #include <devpool/status.h>
+#include <devpool/workspace.h>
 
 #endif

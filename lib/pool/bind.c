@@ -1,5 +1,6 @@
 /* What a stream's owner tells the pool: bound streams and announced captures. */
 #include "ctx/capture.h"
+#include "ctx/queue.h"
 #include "pool/hot.h"
 
 /* Binding changes nothing where frees are fenced at once or need no fence, or for the legacy
@@ -74,6 +75,7 @@ static void fence_bound_streams(devpool_pool *pool, void *arg)
 devpool_status devpool_capture_begin(void)
 {
     /* Late events are barred from here on, and the capture may need what those streams freed. */
+    dp_queues_fence();
     dp_pools_visit(fence_bound_streams, NULL);
     dp_capture_announce();
     return DEVPOOL_OK;
