@@ -15,7 +15,8 @@ def address(library, name):
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value
 before = address(ctypes.CDLL(None), "malloc")
 devpool = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
-assert address(ctypes.CDLL(None), "malloc") == before == address(devpool, "malloc")
+assert address(ctypes.CDLL(None), "malloc") == before
+assert address(devpool, "malloc") == address(ctypes.CDLL("libc.so.6"), "malloc")
 pool, block = ctypes.c_void_p(), ctypes.c_void_p()
 assert devpool.devpool_default_pool(b"cpu", ctypes.byref(pool)) == 0
 assert devpool.devpool_pool_alloc(pool, ctypes.c_size_t(1000), None, ctypes.byref(block)) == 0
