@@ -84,6 +84,7 @@ devpool_status devpool_workspace_destroy(devpool_workspace *workspace)
     free(workspace->scopes);
     free(workspace->members);
     free(workspace);
+    dp_blocks_reap();
     return DEVPOOL_OK;
 }
 
@@ -305,11 +306,23 @@ static devpool_status begin_closing_all(devpool_workspace *workspace, size_t fir
     return DEVPOOL_OK;
 }
 
-static void end_member(member ending, dp_mark last_work)
+/* On the cycle's own queue a card's block can be freed even during a capture. */
+static void free_overflow(const devpool_workspace *workspace, dp_block *block)
+{
+    const devpool_queue *queue = dp_queue_if_alive(workspace->queue);
+    if (queue && block->side == DEVPOOL_DEVICE &&
+        devpool_pool_free(block->pool, block->ptr, queue->stream) == DEVPOOL_OK) {
+        dp_block_forget(block);
+        return;
+    }
+    dp_block_touch(block, dp_block_whole(block), true, dp_mark_of_ref(workspace->queue));
+    dp_block_discard(block, NULL);
+}
+
+static void end_member(const devpool_workspace *workspace, member ending)
 {
     if (ending.overflow) {
-        dp_block_touch(ending.overflow, dp_block_whole(ending.overflow), true, last_work);
-        dp_block_discard(ending.overflow, NULL);
+        free_overflow(workspace, ending.overflow);
         return;
     }
     pthread_mutex_lock(&ending.storage->lock);
@@ -339,11 +352,11 @@ static devpool_status close_scope(devpool_workspace *workspace)
         DP_TRY(dp_block_reserve(block, 0));
     DP_TRY(begin_closing_all(workspace, outer.members));
 
-    dp_mark last_work = dp_mark_of_ref(workspace->queue);
     while (workspace->now.members > outer.members)
-        end_member(workspace->members[--workspace->now.members], last_work);
+        end_member(workspace, workspace->members[--workspace->now.members]);
     if (block && workspace->now.offset > outer.offset)
-        dp_block_touch(block, (dp_extent){outer.offset, workspace->now.offset}, true, last_work);
+        dp_block_touch(block, (dp_extent){outer.offset, workspace->now.offset}, true,
+                       dp_mark_of_ref(workspace->queue));
     workspace->now = outer;
     if (--workspace->depth == 0)
         learn(workspace);
