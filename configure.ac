@@ -42,6 +42,7 @@ AC_SUBST([SANITIZER_FLAGS])
 AM_CONDITIONAL([SANITIZED], [test "$enable_sanitizer" != no])
 
 DP_CUDA
+DP_HIP
 DP_JEMALLOC
 
 dnl The command's libraries. libdevpool needs none of them.
@@ -64,6 +65,7 @@ AC_MSG_NOTICE([
 devpool $PACKAGE_VERSION
   prefix:         $prefix
   CUDA:           $cuda_summary
+  HIP:            $hip_summary
   nvcc:           ${NVCC:-no}
   jemalloc:       $jemalloc_summary
   sanitizer:      $enable_sanitizer

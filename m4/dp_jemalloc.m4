@@ -27,7 +27,7 @@ AS_IF([test "$with_jemalloc_local" != no], [
     dp_saved_LIBS=$LIBS
     for dp_root in $dp_roots; do
         JEMALLOC_LOCAL_CPPFLAGS=
-        # The library's references may be weak, and those alone do not keep a dependency.
+        # The library's references are weak, and those alone do not keep a dependency.
         JEMALLOC_LOCAL_LIBS="-Wl,--push-state,--no-as-needed,-ljemalloclocal,--pop-state"
         AS_IF([test "$dp_root" != system], [
             # Last in the search order: a conda prefix has its own zlib and jansson too.

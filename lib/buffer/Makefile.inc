@@ -28,9 +28,15 @@ lib_libinternal_la_SOURCES += \
 	lib/ctx/active.c \
 	lib/ctx/callback.c \
 	lib/ctx/event.c \
+	lib/ctx/gpu.c \
 	lib/ctx/mark.c \
 	lib/ctx/queue.c \
 	lib/ctx/queue.h
+
+if HAVE_HIP
+lib_libinternal_la_SOURCES += lib/ctx/hip.c
+AM_CPPFLAGS += $(HIP_CPPFLAGS)
+endif
 
 EXTRA_DIST += bench/buffers.cu examples/out_of_core.cu
 if HAVE_NVCC

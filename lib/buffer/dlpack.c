@@ -200,7 +200,7 @@ static devpool_status find_place(const dp_dl_tensor *tensor, const char **name, 
         *name = *name ? *name : "cpu";
         return DEVPOOL_OK;
     }
-    const dp_runtime *runtime = kind == DP_DL_EXTENSION ? &dp_sim_runtime : &dp_cuda_runtime;
+    const dp_runtime *runtime = kind == DP_DL_EXTENSION ? &dp_sim_runtime : &dp_gpu_runtime;
     bool known = kind == DP_DL_CUDA || kind == DP_DL_ROCM || kind == DP_DL_EXTENSION;
     if (known)
         DP_TRY(dp_device_of_card(runtime, tensor->device_id, &card));

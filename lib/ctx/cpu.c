@@ -13,30 +13,31 @@ enum {
     ALIGNMENT = 1 << LOG2_ALIGNMENT
 };
 
-#ifdef HAVE_JEMALLOC_LOCAL
-#include <jemalloc/jemalloclocal.h>
-#define jemalloc_allocate localmallocx
-#define jemalloc_free localdallocx
-#define JEMALLOC_NAME "jemalloc (prefixed)"
-static bool has_jemalloc(void)
+/* Weak, so that a program can link libdevpool.a with either jemalloc or none. */
+#define OPTIONAL __attribute__((weak, visibility("default")))
+OPTIONAL void *localmallocx(size_t size, int flags);
+OPTIONAL void localdallocx(void *ptr, int flags);
+OPTIONAL void *mallocx(size_t size, int flags);
+OPTIONAL void dallocx(void *ptr, int flags);
+
+typedef struct allocator {
+    const char *name;
+    void *(*allocate)(size_t size, int flags); /* NULL for libc */
+    void (*free)(void *ptr, int flags);
+} allocator;
+
+static allocator chosen(void)
 {
-    return true;
+    if (localmallocx && localdallocx)
+        return (allocator){"jemalloc (prefixed)", localmallocx, localdallocx};
+    if (mallocx && dallocx)
+        return (allocator){"jemalloc (in the process)", mallocx, dallocx};
+    return (allocator){.name = "libc"};
 }
-#else
-__attribute__((weak, visibility("default"))) void *mallocx(size_t size, int flags);
-__attribute__((weak, visibility("default"))) void dallocx(void *ptr, int flags);
-#define jemalloc_allocate mallocx
-#define jemalloc_free dallocx
-#define JEMALLOC_NAME "jemalloc (in the process)"
-static bool has_jemalloc(void)
-{
-    return mallocx && dallocx;
-}
-#endif
 
 const char *dp_cpu_allocator_name(void)
 {
-    return has_jemalloc() ? JEMALLOC_NAME : "libc";
+    return chosen().name;
 }
 
 static devpool_status cpu_memory_info(void *state, size_t *free_bytes, size_t *total_bytes)
@@ -48,8 +49,8 @@ static devpool_status cpu_memory_info(void *state, size_t *free_bytes, size_t *t
 static devpool_status cpu_allocate(void *state, size_t size, void **ptr)
 {
     (void)state;
-    void *memory = has_jemalloc() ? jemalloc_allocate(size, LOG2_ALIGNMENT)
-                                  : aligned_alloc(ALIGNMENT, dp_round_up(size, ALIGNMENT));
+    void *memory = chosen().allocate ? chosen().allocate(size, LOG2_ALIGNMENT)
+                                     : aligned_alloc(ALIGNMENT, dp_round_up(size, ALIGNMENT));
     if (!memory)
         return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%s refused %s", dp_cpu_allocator_name(),
                        dp_size_format(size).text);
@@ -61,8 +62,8 @@ static devpool_status cpu_free(void *state, void *ptr, size_t size)
 {
     (void)state;
     (void)size;
-    if (has_jemalloc())
-        jemalloc_free(ptr, LOG2_ALIGNMENT);
+    if (chosen().free)
+        chosen().free(ptr, LOG2_ALIGNMENT);
     else
         free(ptr);
     return DEVPOOL_OK;

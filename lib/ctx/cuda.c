@@ -105,7 +105,7 @@ static devpool_status primary_context(int card, CUcontext *context)
 
 static void card_forget(int card)
 {
-    dp_queues_forget(&dp_cuda_runtime, card);
+    dp_queues_forget(&dp_gpu_runtime, card);
     primary[card] = NULL;
 }
 
@@ -410,20 +410,6 @@ static devpool_status event_record_all(void *event)
     return DP_CU(CtxRecordEvent, context, event);
 }
 
-/* A user object's destructor runs even if the graph never took it, so it can be disarmed. */
-typedef struct destructor {
-    void (*gone)(void *);
-    void *arg;
-} destructor;
-
-static void run_destructor(void *arg)
-{
-    destructor *d = arg;
-    if (d->gone)
-        d->gone(d->arg);
-    free(d);
-}
-
 static devpool_status graph_retain(devpool_stream stream, void (*gone)(void *), void *arg)
 {
     CUstreamCaptureStatus state;
@@ -432,24 +418,23 @@ static devpool_status graph_retain(devpool_stream stream, void (*gone)(void *), 
     DP_TRY(DP_CU(StreamGetCaptureInfo, stream, &state, NULL, &graph, NULL, NULL));
     if (state != CU_STREAM_CAPTURE_STATUS_ACTIVE)
         return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream's capture has been invalidated");
-    destructor *d = calloc(1, sizeof *d);
+    dp_destructor *d = calloc(1, sizeof *d);
     if (!d)
         return dp_fail_metadata();
-    devpool_status status =
-        DP_CU(UserObjectCreate, &object, d, run_destructor, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    devpool_status status = DP_CU(UserObjectCreate, &object, d, dp_destructor_run, 1,
+                                  CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
     if (status != DEVPOOL_OK) {
         free(d);
         return status;
     }
     status = DP_CU(GraphRetainUserObject, graph, object, 1, 0);
     if (status == DEVPOOL_OK)
-        *d = (destructor){gone, arg};
+        *d = (dp_destructor){gone, arg};
     dp_cu.UserObjectRelease(object, 1);
     return status;
 }
 
-const dp_runtime dp_cuda_runtime = {
-    .name = "gpu",
+const dp_runtime dp_cuda_table = {
     .dlpack_type = 2, /* kDLCUDA */
     .start = dp_cuda_start,
     .card_info = card_info,

@@ -8,4 +8,4 @@ static devpool_status start(int *cards)
     return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: devpool was built without CUDA");
 }
 
-const dp_runtime dp_cuda_runtime = {.name = "gpu", .start = start};
+const dp_runtime dp_cuda_table = {.start = start};

@@ -91,7 +91,9 @@ static devpool_status select_card(int card)
 {
     dp_device *device;
     CUcontext context;
-    DP_TRY(dp_device_of_card(&dp_cuda_runtime, card, &device));
+    DP_TRY(dp_device_of_card(&dp_gpu_runtime, card, &device));
+    if (dp_gpu_runtime.enter != dp_cuda_table.enter)
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "devpool's test kernels need a CUDA card");
     DP_TRY(DP_CU(DevicePrimaryCtxRetain, &context, card));
     DP_TRY(DP_CU(CtxSetCurrent, context));
     pthread_mutex_lock(&modules_lock);
@@ -133,13 +135,13 @@ static devpool_status spin(devpool_stream stream, uint64_t nanoseconds)
 
 static devpool_status faults(uint64_t *count)
 {
-    DP_TRY(dp_cuda_runtime.synchronize());
+    DP_TRY(dp_gpu_runtime.synchronize());
     DP_TRY(CU(MemcpyDtoH, count, current()->faults, sizeof *count));
     if (!*count)
         return DEVPOOL_OK;
     DP_TRY(CU(MemsetD8, current()->faults, 0, sizeof *count));
     dp_set_error("a block did not hold the bytes that were written to it");
-    return dp_cuda_runtime.synchronize();
+    return dp_gpu_runtime.synchronize();
 }
 
 static devpool_status capture_begin(devpool_stream stream, dp_capture_mode mode)
@@ -174,7 +176,7 @@ static devpool_status graph_destroy(void *graph)
 }
 
 const dp_workload dp_cuda_workload = {
-    .runtime = &dp_cuda_runtime,
+    .runtime = &dp_gpu_runtime,
     .select = select_card,
     .fill = fill,
     .check = check,

@@ -10,7 +10,7 @@
 DP_FORK_SAFE_MUTEX(devices_lock, DP_LAYER_CTX);
 static dp_device *devices; /* in the order they were made */
 
-static const dp_runtime *const runtimes[] = {&dp_cuda_runtime, &dp_sim_runtime};
+static const dp_runtime *const runtimes[] = {&dp_gpu_runtime, &dp_sim_runtime};
 enum {
     RUNTIMES = sizeof runtimes / sizeof *runtimes
 };

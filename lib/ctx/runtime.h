@@ -1,4 +1,4 @@
-/* The table through which every GPU call goes. CUDA and the simulated device each fill one. */
+/* The table through which every GPU call goes. CUDA, HIP and the simulated device each fill one. */
 #ifndef DP_CTX_RUNTIME_H
 #define DP_CTX_RUNTIME_H
 
@@ -27,10 +27,12 @@ typedef struct dp_ipc_handle {
  * NO_DEVICE. */
 typedef struct dp_runtime {
     const char *name; /* the first part of its devices' names */
-    int dlpack_type;  /* DLPack's DLDeviceType for its cards */
 
-    /* These need no current card and create no context. Call `start` first; it can be repeated. */
+    /* Nothing after this may be read until it has succeeded. It can be repeated. */
     devpool_status (*start)(int *cards);
+    int dlpack_type; /* DLPack's DLDeviceType for its cards */
+
+    /* These, like `start`, need no current card and create no context. */
     devpool_status (*card_info)(int card, dp_card_info *info);
     devpool_status (*card_current)(int *card);
     bool (*card_active)(int card);
@@ -123,8 +125,23 @@ static inline devpool_status dp_stream_identify(const dp_runtime *runtime, devpo
     return status != DEVPOOL_OK || *capture ? status : runtime->stream_id(stream, id);
 }
 
-/* Without the CUDA toolkit at build time, or a driver at run time, `start` fails with NO_DEVICE. */
-extern const dp_runtime dp_cuda_runtime;
+/* Without a toolkit at build time, or its driver at run time, `start` fails with NO_DEVICE. */
+extern dp_runtime dp_gpu_runtime;
 extern const dp_runtime dp_sim_runtime;
+#define dp_cuda_runtime dp_gpu_runtime
+
+/* What dp_gpu_runtime is filled from. */
+extern const dp_runtime dp_cuda_table, dp_hip_table;
+
+/* Whether the machine has AMD's driver, or the process HIP. Loading HIP to find out is slow. */
+bool dp_hip_is_present(void);
+
+/* For `graph_retain`. A user object's destructor runs even if the graph never took the object, so
+ * it is armed only once the graph has. Running it frees it. */
+typedef struct dp_destructor {
+    void (*gone)(void *);
+    void *arg;
+} dp_destructor;
+void dp_destructor_run(void *destructor);
 
 #endif

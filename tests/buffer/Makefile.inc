@@ -26,3 +26,21 @@ tests_buffer_spilling_CPPFLAGS = $(test_cppflags)
 tests_buffer_spilling_LDADD = $(buffer_test_ldadd)
 tests_buffer_workspaces_CPPFLAGS = $(test_cppflags)
 tests_buffer_workspaces_LDADD = $(buffer_test_ldadd)
+
+EXTRA_DIST += tests/buffer/hip_stand_in.c
+if HAVE_HIP
+check_PROGRAMS += tests/buffer/hip
+TESTS += tests/buffer/hip
+tests_buffer_hip_CPPFLAGS = $(test_cppflags)
+tests_buffer_hip_LDADD = $(buffer_test_ldadd)
+tests_buffer_hip_LDFLAGS = $(AM_LDFLAGS) -Wl,-rpath,$(abs_top_builddir)/tests/buffer \
+	-Wl,--push-state,--no-as-needed,$(hip_stand_in),--pop-state
+EXTRA_tests_buffer_hip_DEPENDENCIES = $(hip_stand_in)
+
+hip_stand_in = tests/buffer/libamdhip64.so.$(HIP_MAJOR)
+CLEANFILES += $(hip_stand_in)
+$(hip_stand_in): tests/buffer/hip_stand_in.c
+	@$(MKDIR_P) tests/buffer
+	$(AM_V_CCLD)$(CC) -Wall -Wextra $(WERROR_CFLAGS) $(HIP_CPPFLAGS) -shared -fPIC -o $@ \
+	    -Wl,-soname,libamdhip64.so.$(HIP_MAJOR) $(top_srcdir)/tests/buffer/hip_stand_in.c
+endif
