@@ -4,7 +4,7 @@
 # prefixed one. Without that it uses a jemalloc that is already in the process, and the command
 # brings the system's.
 #
-# Defines HAVE_JEMALLOC_LOCAL; substitutes JEMALLOC_LOCAL_CPPFLAGS and JEMALLOC_LOCAL_LIBS for the
+# Substitutes JEMALLOC_LOCAL_CPPFLAGS and JEMALLOC_LOCAL_LIBS for the
 # library, and JEMALLOC_LIBS for programs; sets $jemalloc_summary.
 AC_DEFUN([DP_JEMALLOC], [
 AC_ARG_WITH([jemalloc-local],
@@ -49,7 +49,6 @@ AS_IF([test "$with_jemalloc_local" != no], [
 
 JEMALLOC_LIBS=
 AS_IF([test "$have_jemalloc_local" = yes], [
-    AC_DEFINE([HAVE_JEMALLOC_LOCAL], [1], [Define to 1 to take cpu memory from a prefixed jemalloc.])
     jemalloc_summary="prefixed ($dp_root)"
 ], [
     JEMALLOC_LOCAL_CPPFLAGS=

@@ -56,7 +56,7 @@ typedef enum devpool_side {
 #define DEVPOOL_WRITE 0x2u
 #define DEVPOOL_READ_WRITE 0x3u
 /* Where the answer would be BUSY, blocks until the other holder releases. */
-#define DEVPOOL_WAIT 0x4u
+#define DEVPOOL_WAIT_IF_BUSY 0x4u
 
 /* The host side is ordinary memory. Copies are slower, and the driver may block in them. */
 #define DEVPOOL_BUFFER_PLAIN_HOST 0x1u

@@ -49,7 +49,7 @@ DP_INLINE devpool_status admit(dp_storage *storage, devpool_side side, unsigned 
                                dp_extent extent, devpool_queue *queue, request *asked)
 {
     if (dp_unlikely(!(access & DEVPOOL_READ_WRITE) ||
-                    access & ~(DEVPOOL_READ_WRITE | DEVPOOL_WAIT)))
+                    access & ~(DEVPOOL_READ_WRITE | DEVPOOL_WAIT_IF_BUSY)))
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "%#x is not an access: give DEVPOOL_READ, DEVPOOL_WRITE or both", access);
     asked->storage = storage;
@@ -62,7 +62,7 @@ DP_INLINE devpool_status admit(dp_storage *storage, devpool_side side, unsigned 
         asked->queue = queue;
         DP_TRY(name_user(storage, side, &asked->queue, &asked->user));
         devpool_status status = dp_check_holds(storage, extent, asked->writes, &asked->user);
-        if (status == DEVPOOL_OK || !(access & DEVPOOL_WAIT))
+        if (status == DEVPOOL_OK || !(access & DEVPOOL_WAIT_IF_BUSY))
             return status;
         storage->waiters++;
         pthread_cond_wait(&storage->released, &storage->lock);

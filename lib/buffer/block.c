@@ -87,15 +87,23 @@ devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
     return DEVPOOL_OK;
 }
 
+/* The pinned pool takes a default stream to be the current card's. */
+static bool pool_understands(const dp_block *block, const devpool_queue *queue)
+{
+    return block->side == DEVPOOL_DEVICE ? queue->device == block->device
+                                         : queue->device->runtime == block->device->runtime &&
+                                               !dp_stream_is_default(queue->stream);
+}
+
 /* Freeing on the queue that used the block last lets that queue have it again with no event. */
 static bool free_on_last_user(dp_block *block)
 {
     uint64_t capture;
     devpool_queue *queue = dp_block_last_user(block);
-    if (!queue || queue->device->runtime != block->device->runtime ||
-        (block->side == DEVPOOL_DEVICE && queue->device != block->device) || !dp_queue_pin(queue))
+    if (!queue || !dp_queue_pin(queue))
         return false;
-    bool freed = dp_queue_capture(queue, &capture) == DEVPOOL_OK && !capture &&
+    bool freed = pool_understands(block, queue) &&
+                 dp_queue_capture(queue, &capture) == DEVPOOL_OK && !capture &&
                  devpool_pool_free(block->pool, block->ptr, queue->stream) == DEVPOOL_OK;
     dp_queue_unpin(queue);
     return freed;

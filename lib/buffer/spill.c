@@ -15,6 +15,7 @@
 
 DP_FORK_SAFE_MUTEX(list_lock, DP_LAYER_ABOVE_POOL);
 static dp_storage *oldest, *newest;
+static atomic_size_t listed;
 static _Atomic uint64_t rounds, departures;
 
 DP_FORK_SAFE_MUTEX(start_lock, DP_LAYER_ABOVE_POOL);
@@ -47,6 +48,7 @@ void dp_spill_unlist(dp_storage *storage)
 {
     if (!storage->listed_on)
         return;
+    listed--;
     pthread_mutex_lock(&list_lock);
     unlink_storage(storage);
     pthread_mutex_unlock(&list_lock);
@@ -63,6 +65,8 @@ void dp_spill_note_use(dp_storage *storage)
     pthread_mutex_lock(&list_lock);
     if (storage->listed_on)
         unlink_storage(storage);
+    else
+        listed++;
     storage->older = newest;
     atomic_store_explicit(&storage->newer, NULL, memory_order_relaxed);
     if (newest)
@@ -101,8 +105,11 @@ static dp_storage *pick(const dp_counter *scope, uint64_t round, bool *contended
             *contended |= !storage->occupied;
             continue;
         }
-        storage->tried_in = round;
-        if (!storage->hold_count && take_reference(storage))
+        /* What a later round has tried will do for this one, or two would undo each other's notes.
+         */
+        bool tried = storage->tried_in > round;
+        storage->tried_in = dp_max(storage->tried_in, round);
+        if (!tried && !storage->hold_count && take_reference(storage))
             break;
         pthread_mutex_unlock(&storage->lock);
     }
@@ -125,20 +132,22 @@ static devpool_status spill(dp_storage *storage)
     return DEVPOOL_OK;
 }
 
-/* Spills about `bytes` in `scope`. Returns how much, or 1 if another thread did meanwhile. */
-static size_t spill_bytes(const dp_counter *scope, size_t bytes, long patience_us)
+/* Spills at least `bytes` and `count` storages in `scope`, if it can. Returns how many bytes, or 1
+ * if only another thread did meanwhile. */
+static size_t spill_bytes(const dp_counter *scope, size_t bytes, size_t count, long patience_us)
 {
     uint64_t round = ++rounds, departed = departures;
     size_t freed = 0;
     if (spilling)
         return 0;
     spilling = true;
-    while (freed < bytes) {
+    for (size_t spilled = 0; freed < bytes || spilled < count;) {
         bool contended = false;
         dp_storage *storage = pick(scope, round, &contended);
         if (storage) {
             devpool_status status = spill(storage);
             freed += status == DEVPOOL_OK ? storage->size : 0;
+            spilled += status == DEVPOOL_OK;
             host_refused |= status == DEVPOOL_ERROR_OUT_OF_MEMORY;
             pthread_mutex_unlock(&storage->lock);
             dp_storage_unref(storage);
@@ -159,8 +168,9 @@ static size_t reclaim(void *arg, const char *name, size_t bytes)
     size_t freed = dp_blocks_reap();
     if (freed || dp_counter_of_scope(name, &scope) != DEVPOOL_OK)
         return freed;
-    /* The pool asks for its whole request, though it may lack only a part; it will ask again. */
-    freed = spill_bytes(scope, dp_max(bytes / 16, 1), PATIENCE_US);
+    /* The pool asks for its whole request, though it may lack only a part; it will ask again.
+     * But it asks only so many times, and small buffers may free no page until most are gone. */
+    freed = spill_bytes(scope, bytes / 16, listed / 256 + 1, PATIENCE_US);
     if (freed)
         ahead = SPILLS_AHEAD;
     return freed;
@@ -195,7 +205,7 @@ static void spill_ahead(devpool_pool *pool, size_t size, const dp_device *card)
     size_t at_hand =
         dp_min(room.room, free_bytes) + dp_excess(stats.reserved_bytes, stats.live_bytes);
     if (size > at_hand)
-        spill_bytes(counter, size - at_hand, 0);
+        spill_bytes(counter, size - at_hand, 0, 0);
 }
 
 devpool_status dp_spill_and_alloc(devpool_pool *pool, size_t size, devpool_queue *queue, void **ptr)

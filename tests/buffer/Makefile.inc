@@ -20,6 +20,7 @@ tests_buffer_dlpack_CPPFLAGS = $(test_cppflags)
 tests_buffer_dlpack_LDADD = $(buffer_test_ldadd)
 tests_buffer_property_CPPFLAGS = $(test_cppflags)
 tests_buffer_property_LDADD = $(buffer_test_ldadd)
+tests_buffer_property_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=malloc,--wrap=calloc,--wrap=reallocarray
 tests_buffer_queues_CPPFLAGS = $(test_cppflags)
 tests_buffer_queues_LDADD = $(buffer_test_ldadd)
 tests_buffer_spilling_CPPFLAGS = $(test_cppflags)

@@ -59,16 +59,32 @@ static void verify_reads(void)
     read_bytes = reads = 0;
 }
 
-/* In the sabotaged runs, the driver fails somewhere inside one call in four. */
+/* Host allocations fail when this counts down to 0. */
+static _Thread_local size_t allocations_left;
+
+#define FAILING(name, parameters, arguments)                                                       \
+    void *__real_##name parameters;                                                                \
+    void *__wrap_##name parameters                                                                 \
+    {                                                                                              \
+        return allocations_left && !--allocations_left ? NULL : __real_##name arguments;           \
+    }
+FAILING(malloc, (size_t size), (size))
+FAILING(calloc, (size_t count, size_t size), (count, size))
+FAILING(reallocarray, (void *ptr, size_t count, size_t size), (ptr, count, size))
+
+/* In the sabotaged runs, the driver or the host's allocator fails somewhere inside many calls. */
 static void arm(void)
 {
     if (sabotaged && !below(4))
         dp_sim_fail_calls(DEVPOOL_ERROR_DRIVER, below(12), below(2));
+    else if (sabotaged && !below(3))
+        allocations_left = 1 + below(5);
 }
 
 static bool judge(devpool_status status, bool may_be_busy)
 {
     bool injected = sabotaged && dp_sim_failed_calls();
+    allocations_left = 0;
     if (sabotaged)
         dp_sim_fail_calls(DEVPOOL_OK, 0, false);
     if (!injected && status != DEVPOOL_ERROR_OUT_OF_MEMORY &&

@@ -148,6 +148,8 @@ START_TEST(nothing_touches_the_default_stream)
     for (size_t i = 0; i < COUNT(buffers); i++)
         set_on(DEVICE, buffers[i] = new_buffer(2 * MIB), (unsigned char)i, NULL);
     check_on(HOST, buffers[3], 3, NULL);
+    for (size_t i = 0; i < COUNT(buffers); i++)
+        OK(devpool_buffer_destroy(buffers[i]));
     EXPECT(!is_idle(NULL));
 }
 END_TEST
@@ -186,6 +188,7 @@ START_TEST(callbacks_run_in_order_and_may_call_devpool)
     OK(_i ? devpool_queue_destroy(e.queue) : devpool_queue_wait_callbacks(e.queue));
     ck_assert_int_eq(e.calls, 100);
     check_on(HOST, e.buffer, 100, NULL);
+    OK(devpool_buffer_destroy(e.buffer));
     expect_no_faults();
 }
 END_TEST
@@ -200,7 +203,8 @@ START_TEST(a_mark_outlasts_its_event)
     for (int i = 0; i < 3 * DP_QUEUE_FENCES; i++)
         OK(dp_mark_fence(dp_mark_now(queue)));
     check_on(DEVICE, buffer, 3, NULL);
-    expect_no_faults();
+    OK(devpool_buffer_destroy(buffer));
+    end();
 }
 END_TEST
 
@@ -284,6 +288,7 @@ START_TEST(a_forked_child_is_refused)
               devpool_buffer_destroy(buffer) != DEVPOOL_OK);
     EXPECT(waitpid(child, &status, 0) == child && status == 0);
     check_on(HOST, buffer, 1, NULL);
+    OK(devpool_buffer_destroy(buffer));
 }
 END_TEST
 

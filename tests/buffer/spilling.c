@@ -121,6 +121,26 @@ START_TEST(steady_spilling_does_not_block_the_host)
 }
 END_TEST
 
+START_TEST(scattered_small_buffers_make_room_for_a_large_block)
+{
+    enum {
+        SMALL = 32 * KIB,
+        MANY = 8192
+    };
+    static devpool_buffer *small[MANY];
+    begin((size_t)MANY * SMALL);
+    for (size_t i = 0; i < MANY; i++)
+        OK(devpool_buffer_sync(small[i] = new_buffer(SMALL), DEVICE, WRITE, NULL));
+    /* Each page keeps one of the buffers that were used last. */
+    for (size_t i = 0; i < MANY; i += 2 * MIB / SMALL)
+        OK(devpool_buffer_sync(small[i], DEVICE, WRITE, NULL));
+    OK(devpool_pool_free(pool_of(card), alloc(pool_of(card), MIB, NO_STREAM), NO_STREAM));
+    for (size_t i = 0; i < MANY; i++)
+        OK(devpool_buffer_destroy(small[i]));
+    end();
+}
+END_TEST
+
 START_TEST(a_full_host_fails_the_allocation_and_loses_nothing)
 {
     begin(2 * CHUNK);
@@ -351,7 +371,7 @@ static void *increment(void *arg)
     for (int round = 0; round < ROUNDS; round++) {
         size_t i = random_below(&seed, SHARED);
         devpool_side side = random_below(&seed, 4) ? DEVICE : HOST;
-        void *ptr = acquire(shared[i], side, READ_WRITE | DEVPOOL_WAIT, NULL);
+        void *ptr = acquire(shared[i], side, READ_WRITE | DEVPOOL_WAIT_IF_BUSY, NULL);
         if (side == HOST) {
             EXPECT(all_bytes(ptr, CHUNK / 2, values[i]));
             memset(ptr, ++values[i], CHUNK / 2);
@@ -397,6 +417,7 @@ int main(void)
         {a_spill_copies_only_what_the_host_lacks, ANYWHERE, 0},
         {four_times_the_room_gives_the_right_answer, ANYWHERE, 4},
         {steady_spilling_does_not_block_the_host, SIM_ONLY, 0},
+        {scattered_small_buffers_make_room_for_a_large_block, SIM_ONLY, 0},
         {a_full_host_fails_the_allocation_and_loses_nothing, ANYWHERE, 0},
         {a_buffer_in_use_stays_where_it_is, ANYWHERE, EXEMPTIONS},
         {owned_memory_is_spilled_and_borrowed_memory_is_not, ANYWHERE, 2},
