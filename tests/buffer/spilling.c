@@ -423,7 +423,7 @@ int main(void)
         {owned_memory_is_spilled_and_borrowed_memory_is_not, ANYWHERE, 2},
         {a_graph_reads_and_writes_buffers_at_every_launch, ANYWHERE, 0},
         {adopted_memory_outlasts_the_graph_that_has_it, SIM_ONLY, 0},
-        {work_from_before_a_capture_cannot_be_fenced_in_it, ANYWHERE, 1},
+        {work_from_before_a_capture_cannot_be_fenced_in_it, ANYWHERE, 2},
         {a_reclaimer_may_use_buffers, SIM_ONLY, 0},
         {threads_share_buffers_under_pressure, ANYWHERE, 0},
     };
