@@ -103,14 +103,14 @@ static inline devpool_status dp_lock(pthread_mutex_t *lock)
 dp_device *dp_device_of_pool(const devpool_pool *pool);
 
 /* Makes a block like `model`. With a queue, all of it is first written by the work there so far. */
-devpool_status dp_block_new(dp_block model, devpool_queue *queue, dp_block **block);
+devpool_status dp_block_new(dp_block model, devpool_queue *queue, dp_block **out);
 
 /* Frees the record alone. NULL is allowed. */
 void dp_block_forget(dp_block *block);
 
 /* `queue` is NULL for a host pool. */
 devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
-                              devpool_queue *queue, dp_block **block);
+                              devpool_queue *queue, dp_block **out);
 
 /* Whether a reset of the card has taken its memory. */
 static inline bool dp_block_lost(const dp_block *block)
@@ -130,11 +130,11 @@ size_t dp_blocks_reap(void);
 
 devpool_status dp_queue_fill(devpool_queue *queue, void *to, unsigned char byte, size_t size);
 
-/* Needs no queue from host to host. */
+/* `queue` is NULL from host to host, and only then. */
 devpool_status dp_block_copy(dp_block *to, size_t to_offset, const dp_block *from, dp_extent extent,
                              devpool_queue *queue);
 
-/* The same, ordered and noted. */
+/* The same, ordered and noted. From host to host it ignores the queue. */
 devpool_status dp_block_transfer(dp_block *to, size_t to_offset, dp_block *from, dp_extent extent,
                                  devpool_queue *queue);
 

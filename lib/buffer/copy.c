@@ -251,7 +251,9 @@ static devpool_status read_range(const devpool_buffer *buffer, size_t offset, ch
     dp_extent extent;
     DP_TRY(dp_buffer_bounds(buffer, offset, count, &extent));
     DP_TRY(dp_check_holds(storage, extent, false, NULL));
-    if (host && count) {
+    if (!count)
+        return DEVPOOL_OK;
+    if (host) {
         DP_TRY(dp_storage_bring(storage, DEVPOOL_HOST, extent, (dp_filter){0}, queue));
         DP_TRY(dp_block_order(host, extent, false, NULL));
         memmove(to, host->ptr + extent.start, dp_extent_size(extent));

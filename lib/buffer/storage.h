@@ -186,8 +186,8 @@ devpool_status dp_storage_lend(const devpool_buffer *buffer, devpool_side side, 
 /* loan.c */
 
 /* Adds a loan like `model`. Its borrower ends it with dp_loan_end, which needs no lock. */
-devpool_status dp_loan_begin(dp_storage *storage, const dp_loan *model, dp_loan **loan);
-void dp_loan_end(void *loan);
+devpool_status dp_loan_begin(dp_storage *storage, const dp_loan *model, dp_loan **out);
+void dp_loan_end(void *arg);
 
 /* Lends part of the device side to the graph that a queue is being captured into. */
 devpool_status dp_loan_to_graph(dp_storage *storage, dp_extent extent, bool writes,

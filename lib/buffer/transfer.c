@@ -14,23 +14,20 @@ static devpool_status copy_across(devpool_queue *queue, void *to, int to_card, c
     DP_RETURN_ON_QUEUE(queue, copy_peer, to, to_card, from, from_card, size, queue->stream);
 }
 
-/* A NULL card is the host. */
-static devpool_status copy(void *to, const dp_device *to_card, const void *from,
-                           const dp_device *from_card, size_t size, devpool_queue *queue)
+/* For an upload or a download, both cards are the one that takes part. */
+static devpool_status copy(dp_transfer_kind kind, void *to, const dp_device *to_card,
+                           const void *from, const dp_device *from_card, size_t size,
+                           devpool_queue *queue)
 {
     if (!size)
         return DEVPOOL_OK;
     if (!to || !from)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the copy's %s is NULL", to ? "source" : "target");
-    if (to_card && from_card && to_card != from_card)
+    if (to_card != from_card)
         DP_TRY(copy_across(queue, to, to_card->card, from, from_card->card, size));
     else
         DP_TRY(copy_on(queue, to, from, size));
-    dp_transfer_count(to_card ? to_card : from_card,
-                      !to_card    ? DP_DOWNLOAD
-                      : from_card ? DP_PEER_COPY
-                                  : DP_UPLOAD,
-                      size);
+    dp_transfer_count(to_card, kind, size);
     return DEVPOOL_OK;
 }
 
@@ -42,11 +39,13 @@ devpool_status dp_queue_fill(devpool_queue *queue, void *to, unsigned char byte,
 devpool_status devpool_copy(void *to, const void *from, size_t size, devpool_direction direction,
                             devpool_queue *queue)
 {
+    static const dp_transfer_kind kinds[] = {[DEVPOOL_HOST_TO_DEVICE] = DP_UPLOAD,
+                                             [DEVPOOL_DEVICE_TO_HOST] = DP_DOWNLOAD,
+                                             [DEVPOOL_DEVICE_TO_DEVICE] = DP_PEER_COPY};
     if (direction < DEVPOOL_HOST_TO_DEVICE || direction > DEVPOOL_DEVICE_TO_DEVICE)
         return dp_fail(DEVPOOL_ERROR_INVALID, "%d is not a direction", (int)direction);
     DP_TRY(dp_queue_resolve(queue, NULL, &queue));
-    return copy(to, direction == DEVPOOL_DEVICE_TO_HOST ? NULL : queue->device, from,
-                direction == DEVPOOL_HOST_TO_DEVICE ? NULL : queue->device, size, queue);
+    return copy(kinds[direction], to, queue->device, from, queue->device, size, queue);
 }
 
 devpool_status devpool_copy_peer(void *to, const char *to_device, const void *from,
@@ -60,7 +59,7 @@ devpool_status devpool_copy_peer(void *to, const char *to_device, const void *fr
                        from_card->name);
     DP_TRY(
         dp_queue_resolve(queue, queue && queue->device == from_card ? from_card : to_card, &queue));
-    return copy(to, to_card, from, from_card, size, queue);
+    return copy(DP_PEER_COPY, to, to_card, from, from_card, size, queue);
 }
 
 devpool_status devpool_fill(void *to, unsigned char byte, size_t size, devpool_queue *queue)
@@ -83,26 +82,27 @@ devpool_status devpool_copy_to_symbol(void *symbol_address, size_t symbol_size, 
     return devpool_copy((char *)symbol_address + offset, from, size, DEVPOOL_HOST_TO_DEVICE, queue);
 }
 
-static const dp_device *card_of(const dp_block *block)
-{
-    return block->side == DEVPOOL_DEVICE ? block->device : NULL;
-}
-
 devpool_status dp_block_copy(dp_block *to, size_t to_offset, const dp_block *from, dp_extent extent,
                              devpool_queue *queue)
 {
-    if (card_of(to) || card_of(from))
-        return copy(to->ptr + to_offset, card_of(to), from->ptr + extent.start, card_of(from),
-                    dp_extent_size(extent), queue);
-    memmove(to->ptr + to_offset, from->ptr + extent.start, dp_extent_size(extent));
-    return DEVPOOL_OK;
+    char *target = to->ptr + to_offset, *source = from->ptr + extent.start;
+    size_t size = dp_extent_size(extent);
+    if (!queue) {
+        memmove(target, source, size);
+        return DEVPOOL_OK;
+    }
+    if (to->side == DEVPOOL_HOST)
+        return copy(DP_DOWNLOAD, target, from->device, source, from->device, size, queue);
+    if (from->side == DEVPOOL_HOST)
+        return copy(DP_UPLOAD, target, to->device, source, to->device, size, queue);
+    return copy(DP_PEER_COPY, target, to->device, source, from->device, size, queue);
 }
 
 devpool_status dp_block_transfer(dp_block *to, size_t to_offset, dp_block *from, dp_extent extent,
                                  devpool_queue *queue)
 {
     dp_extent target = {to_offset, to_offset + dp_extent_size(extent)};
-    if (!card_of(to) && !card_of(from))
+    if (to->side == DEVPOOL_HOST && from->side == DEVPOOL_HOST)
         queue = NULL;
     DP_TRY(dp_block_order(from, extent, false, queue));
     DP_TRY(dp_block_order(to, target, true, queue));

@@ -57,10 +57,10 @@ static of_thread *entry_of(const dp_device *device)
 /* Gives the queue that `ref` names, after making it name a live one. */
 static devpool_status keep_borrowed(dp_device *device, dp_queue_ref *ref, devpool_queue **queue)
 {
-    if ((*queue = dp_queue_if_alive(*ref)))
-        return DEVPOOL_OK;
-    DP_TRY(dp_queue_borrow(device, queue));
-    *ref = dp_queue_refer(*queue);
+    if (!(*queue = dp_queue_if_alive(*ref))) {
+        DP_TRY(dp_queue_borrow(device, queue));
+        *ref = (dp_queue_ref){*queue, (*queue)->serial};
+    }
     return DEVPOOL_OK;
 }
 

@@ -142,6 +142,6 @@ typedef struct dp_destructor {
     void (*gone)(void *);
     void *arg;
 } dp_destructor;
-void dp_destructor_run(void *destructor);
+void dp_destructor_run(void *arg);
 
 #endif

@@ -153,34 +153,33 @@ devpool_status dp_sim_stream_query(devpool_stream handle, bool *done)
     RETURN_ON_STREAM(handle, synchronize(stream, done));
 }
 
-devpool_status dp_sim_stream_wait(devpool_stream handle, void *arg)
+devpool_status dp_sim_stream_wait(devpool_stream handle, void *event)
 {
-    const sim_event *event = arg;
-    RETURN_ON_STREAM(handle, stream->capture || event->capture
-                                 ? dp_sim_capture_wait(stream, event)
-                                 : dp_sim_queue_wait(stream, &event->clock));
+    const sim_event *e = event;
+    RETURN_ON_STREAM(handle, stream->capture || e->capture ? dp_sim_capture_wait(stream, e)
+                                                           : dp_sim_queue_wait(stream, &e->clock));
 }
 
-devpool_status dp_sim_event_create(void **out)
+devpool_status dp_sim_event_create(void **event)
 {
     DP_TRY(dp_sim_begin());
-    sim_event *event = dp_sim_new(sizeof *event);
-    if (!event)
+    sim_event *e = dp_sim_new(sizeof *e);
+    if (!e)
         return dp_sim_end(DEVPOOL_ERROR_OUT_OF_MEMORY);
-    event->card = dp_sim_card;
-    dp_sim_cards[event->card].gauges.objects++;
-    *out = event;
+    e->card = dp_sim_card;
+    dp_sim_cards[e->card].gauges.objects++;
+    *event = e;
     return dp_sim_end(DEVPOOL_OK);
 }
 
 /* Never fails on purpose: a caller could do nothing about it. */
-devpool_status dp_sim_event_destroy(void *arg)
+devpool_status dp_sim_event_destroy(void *event)
 {
-    sim_event *event = arg;
+    sim_event *e = event;
     dp_sim_lock();
-    dp_sim_cards[event->card].gauges.objects--;
-    free(event->clock.items);
-    free(event);
+    dp_sim_cards[e->card].gauges.objects--;
+    free(e->clock.items);
+    free(e);
     return dp_sim_end(DEVPOOL_OK);
 }
 
@@ -202,15 +201,15 @@ devpool_status dp_sim_event_record(void *event, devpool_stream handle)
     RETURN_ON_STREAM(handle, record(event, stream));
 }
 
-devpool_status dp_sim_event_record_all(void *arg)
+devpool_status dp_sim_event_record_all(void *event)
 {
-    sim_event *event = arg;
+    sim_event *e = event;
     DP_TRY(dp_sim_begin());
     devpool_status status = dp_sim_needs_no_capture("a context-wide event");
     if (status == DEVPOOL_OK) {
-        event->clock.count = 0;
-        event->capture = 0;
-        dp_sim_clock_take_card(&event->clock, dp_sim_card);
+        e->clock.count = 0;
+        e->capture = 0;
+        dp_sim_clock_take_card(&e->clock, dp_sim_card);
     }
     return dp_sim_end(status);
 }
@@ -222,23 +221,23 @@ static devpool_status may_observe(const sim_event *event)
     return dp_sim_needs_relaxed("an event query");
 }
 
-devpool_status dp_sim_event_query(void *arg, bool *done)
+devpool_status dp_sim_event_query(void *event, bool *done)
 {
-    const sim_event *event = arg;
+    const sim_event *e = event;
     DP_TRY(dp_sim_begin());
-    devpool_status status = may_observe(event);
+    devpool_status status = may_observe(e);
     if (status == DEVPOOL_OK)
-        *done = dp_sim_poll(&event->clock, true);
+        *done = dp_sim_poll(&e->clock, true);
     return dp_sim_end(status);
 }
 
-devpool_status dp_sim_event_synchronize(void *arg)
+devpool_status dp_sim_event_synchronize(void *event)
 {
-    const sim_event *event = arg;
+    const sim_event *e = event;
     DP_TRY(dp_sim_begin());
-    devpool_status status = may_observe(event);
+    devpool_status status = may_observe(e);
     if (status == DEVPOOL_OK)
-        dp_sim_finish(&event->clock);
+        dp_sim_finish(&e->clock);
     return dp_sim_end(status);
 }
 
