@@ -1,7 +1,9 @@
 /* Limits on the physical memory that a process holds. Every call is thread-safe.
  *
  * A scope is a device's name, "host" (cpu, pinned and registered host devices together), "gpu:all"
- * or "sim:all". Any call may fail with INVALID, NO_DEVICE or CONFIG. */
+ * or "sim:all". With "group/" before a card, "host" or "pinned", it is what the members of
+ * DEVPOOL_GROUP hold there together. Any call may fail with INVALID, NO_DEVICE or CONFIG, or with
+ * SYSTEM if a group that has a limit cannot be joined. */
 #ifndef DEVPOOL_LIMIT_H
 #define DEVPOOL_LIMIT_H
 
@@ -18,16 +20,18 @@ typedef struct devpool_limit_info {
     size_t held_bytes;  /* by pools, and charged from elsewhere */
     size_t peak_held_bytes;
     size_t charged_bytes; /* the part that devpool_limit_charge put on this very scope */
+    size_t context_bytes; /* of a card: the part that is the process's context */
 } devpool_limit_info;
 
 DEVPOOL_API devpool_status devpool_limit_get(const char *scope, devpool_limit_info *info);
 
 /* Sets a limit; 0 removes it. Pools that hold more are trimmed, which may wait for the work on
- * their free blocks, and then refuse to grow. Live blocks stay. */
+ * their free blocks, and then refuse to grow. Live blocks stay. A group's limit is set for all
+ * its members, and lasts while it has any. */
 DEVPOOL_API devpool_status devpool_limit_set(const char *scope, size_t bytes);
 
 /* Counts memory that came from elsewhere against a scope and those around it. Makes room by the
- * pressure steps, so it may block. Errors: OUT_OF_MEMORY. */
+ * pressure steps, so it may block. Errors: OUT_OF_MEMORY, INVALID (a "group/" scope). */
 DEVPOOL_API devpool_status devpool_limit_charge(const char *scope, size_t bytes);
 
 /* Takes a charge back. Errors: INVALID (more than was charged). */

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <time.h>
+#include <unistd.h>
 
 void dp_sleep_us(long microseconds)
 {
@@ -11,8 +12,24 @@ void dp_sleep_us(long microseconds)
     nanosleep(&span, NULL);
 }
 
+uint64_t dp_now_us(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
 bool dp_thread_start(const char *name, void *(*run)(void *), void *arg)
 {
+#ifdef __SANITIZE_THREAD__
+    /* ThreadSanitizer ends a process that starts a thread after a fork that had several. */
+    static _Atomic pid_t first;
+    pid_t starter = 0;
+    if (!atomic_compare_exchange_strong(&first, &starter, getpid()) && starter != getpid()) {
+        errno = ENOTSUP;
+        return false;
+    }
+#endif
     pthread_t thread;
     sigset_t all, earlier;
     sigfillset(&all);

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 #define dp_likely(x) __builtin_expect(!!(x), 1)
 #define dp_unlikely(x) __builtin_expect(!!(x), 0)
@@ -31,6 +32,9 @@ DP_INLINE void dp_spin_unlock(dp_spin *spin)
 
 void dp_sleep_us(long microseconds);
 
+/* Microseconds on a clock that never steps. */
+uint64_t dp_now_us(void);
+
 /* Starts a detached thread that takes none of the program's signals. False, with errno set, if it
  * cannot. */
 bool dp_thread_start(const char *name, void *(*run)(void *), void *arg);
@@ -40,8 +44,11 @@ bool dp_thread_start(const char *name, void *(*run)(void *), void *arg);
 #define DP_LAYER_CORE 110
 #define DP_LAYER_CTX_LEAF 120
 #define DP_LAYER_CTX 130
+#define DP_LAYER_GROUP 135
 #define DP_LAYER_LIMIT 140
+#define DP_LAYER_OBSERVE 150
 #define DP_LAYER_POOL 160
+#define DP_LAYER_AROUND_POOL 170 /* held by lower layers while they call up into pools */
 #define DP_LAYER_ABOVE_POOL 180
 
 /* Defines a static mutex that no other thread holds at a fork. */

@@ -1,7 +1,9 @@
 #include "core/options.h"
 
 #include "core/error.h"
+#include "core/foreign.h"
 #include "core/text.h"
+#include <grp.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -124,6 +126,78 @@ static const char *parse_sim_memory(dp_option *option, const char *text)
     return NULL;
 }
 
+static const char *parse_time(dp_option *option, const char *text)
+{
+    bool none = position("none|off", text) >= 0;
+    return dp_duration_parse(none ? "0" : text, &option->number);
+}
+
+static const char *parse_context(dp_option *option, const char *text)
+{
+    option->size = (dp_size){0, 0};
+    if (!strcmp(text, "measured"))
+        text = "on";
+    return parse_switch(option, text) ? dp_size_parse(text, &option->size) : NULL;
+}
+
+static const char *parse_stacks(dp_option *option, const char *text)
+{
+    if (parse_switch(option, text))
+        return parse_whole(text, "", DP_MAX_FRAMES, &option->number);
+    option->number *= 32;
+    return NULL;
+}
+
+/* The rest get their text with its letter case kept. */
+static const char *keep_word(dp_option *option, const char *text)
+{
+    option->word = NULL;
+    if (!strcmp(text, "none"))
+        return NULL;
+    return (option->word = strdup(text)) ? NULL : "there is no memory for it";
+}
+
+const char *dp_group_name_problem(const char *name)
+{
+    static const char allowed[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:@+";
+    if (!*name || name[strspn(name, allowed)] || strlen(name) > DP_GROUP_NAME_MAX)
+        return "a group's name is up to 100 letters, digits and _-.:@+";
+    return NULL;
+}
+
+static const char *parse_group(dp_option *option, const char *text)
+{
+    const char *problem = dp_group_name_problem(text);
+    return problem ? problem : keep_word(option, text);
+}
+
+static const char *parse_unix_group(dp_option *option, const char *text)
+{
+    if (strcmp(text, "none") != 0 && parse_whole(text, "", UINT32_MAX - 1, &option->number)) {
+        struct group entry, *found = NULL;
+        char *members = malloc(DP_MIB);
+        if (members)
+            getgrnam_r(text, &entry, members, DP_MIB, &found);
+        free(members);
+        if (!found)
+            return "there is no such Unix group";
+        option->number = entry.gr_gid;
+    }
+    return keep_word(option, text);
+}
+
+/* The program may change its directory later. */
+static const char *parse_path(dp_option *option, const char *text)
+{
+    char directory[2048], path[sizeof directory + 1024];
+    free((char *)option->word);
+    if (*text == '/' || !strcmp(text, "none") || !getcwd(directory, sizeof directory))
+        return keep_word(option, text);
+    snprintf(path, sizeof path, "%s/%s", directory, text);
+    return keep_word(option, path);
+}
+
 /* clang-format off */
 #define OPTION(suffix, fallback_, takes_, parse, help_) \
     {{.name = "DEVPOOL_" suffix, .fallback = (fallback_), .takes = (takes_), .help = (help_)}, parse}
@@ -149,6 +223,33 @@ static entry table[DP_OPTION_COUNT] = {
     [DP_OPTION_GPU_TOTAL_LIMIT] = LIMIT("GPU_TOTAL_LIMIT", "The limit on all cards together."),
     [DP_OPTION_HOST_LIMIT] = LIMIT("HOST_LIMIT", "The limit on host memory, pinned included."),
     [DP_OPTION_PINNED_LIMIT] = LIMIT("PINNED_LIMIT", "The limit on pinned memory."),
+    [DP_OPTION_GROUP] = OPTION("GROUP", "none", "name", parse_group,
+        "Processes that give the same name share the group's limits, on top of their own."),
+    [DP_OPTION_GROUP_GPU_LIMIT] = LIMIT("GROUP_GPU_LIMIT", "The group's limit on each card."),
+    [DP_OPTION_GROUP_CARD_LIMIT] = LIMIT("GROUP_GPU<N>_LIMIT",
+        "The group's limit on the card that this process numbers N."),
+    [DP_OPTION_GROUP_HOST_LIMIT] = LIMIT("GROUP_HOST_LIMIT",
+        "The group's limit on host memory, pinned included."),
+    [DP_OPTION_GROUP_PINNED_LIMIT] = LIMIT("GROUP_PINNED_LIMIT",
+        "The group's limit on pinned memory."),
+    [DP_OPTION_CONTEXT_CHARGE] = OPTION("CONTEXT_CHARGE", "off", "off, measured or size",
+        parse_context, "Count the process's CUDA context against the limits of each card it uses."),
+    [DP_OPTION_WAIT] = OPTION("WAIT", "0", "time, such as 500ms or 30s", parse_time,
+        "How long an allocation waits for memory before it fails."),
+    [DP_OPTION_DIR] = OPTION("DIR", "/dev/shm", "directory", parse_path,
+        "Where groups and published statistics are kept."),
+    [DP_OPTION_UNIX_GROUP] = OPTION("UNIX_GROUP", "none", "name or number", parse_unix_group,
+        "Share the group and the statistics with the users of this Unix group."),
+    [DP_OPTION_PUBLISH] = OPTION("PUBLISH", "on", "on|off", parse_switch,
+        "Whether the devpool command can see and steer the process."),
+    [DP_OPTION_TRACE] = OPTION("TRACE", "none", "file", parse_path,
+        "Record every call as RMM's CSV. job.csv gives job.PID.DEVICE.csv."),
+    [DP_OPTION_STACKS] = OPTION("STACKS", "off", "on, off or frames from 2 to 128", parse_stacks,
+        "Record a call stack for each allocation; on keeps 32 frames."),
+    [DP_OPTION_SNAPSHOT] = OPTION("SNAPSHOT", "none", "file", parse_path,
+        "Write snapshots of the live blocks. job.json gives job.PID.exit.json and job.PID.oom.json."),
+    [DP_OPTION_SNAPSHOT_WHEN] = OPTION("SNAPSHOT_WHEN", "both", "both|exit|oom", parse_choice,
+        "Whether that happens at exit, when memory runs out, or both."),
     [DP_OPTION_GPU_BACKING] = OPTION("GPU_BACKING", "pages", "pages|segments", parse_choice,
         "Where GPU memory comes from. Segments are safe for CUDA-aware MPI and legacy IPC."),
     [DP_OPTION_GPU_PAGE_SIZE] = OPTION("GPU_PAGE_SIZE", "auto", "auto or power of two",
@@ -171,8 +272,16 @@ static entry table[DP_OPTION_COUNT] = {
 };
 /* clang-format on */
 
-static dp_option card_limits[DP_MAX_CARDS];
-static char card_names[DP_MAX_CARDS][32];
+/* The options that have <N> in their names. */
+static struct {
+    dp_option_id id;
+    dp_option cards[DP_MAX_CARDS];
+    char names[DP_MAX_CARDS][32];
+} numbered[] = {{.id = DP_OPTION_CARD_LIMIT}, {.id = DP_OPTION_GROUP_CARD_LIMIT}};
+enum {
+    NUMBERED = sizeof numbered / sizeof *numbered
+};
+
 static char first_error[DP_MESSAGE_MAX];
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -183,36 +292,46 @@ static const char *keep(const char *text, const char *otherwise)
     return copy ? copy : otherwise;
 }
 
-static void load_option(dp_option *option, parser *parse)
+static const char *read_value(dp_option *option, parser *parse, const char *text)
 {
     char clean[1024];
-    dp_text_clean(option->fallback, clean, sizeof clean);
-    parse(option, clean);
+    bool keeps_case = parse == parse_path || parse == parse_group || parse == parse_unix_group;
+    if (!(keeps_case ? dp_text_trim : dp_text_clean)(text, clean, sizeof clean))
+        return "it is too long";
+    return *clean ? parse(option, clean) : NULL;
+}
+
+/* `card` is -1 for an option that is not numbered. */
+static void load_option(dp_option *option, dp_option_id id, int card)
+{
+    read_value(option, table[id].parse, option->fallback);
     option->text = option->fallback;
 
-    const char *text = getenv(option->name);
-    if (!text)
+    dp_setting given = {.text = secure_getenv(option->name), .takes = option->takes};
+    bool is_ours = given.text && (*given.text || id != DP_OPTION_GROUP);
+    if (!is_ours && !dp_foreign_setting(id, card, &given))
         return;
-    option->source = option->name;
-    option->text = keep(text, "?");
-    if (!dp_text_clean(text, clean, sizeof clean))
-        option->error = "it is too long";
-    else if (*clean)
-        option->error = parse(option, clean);
+    option->source = is_ours ? option->name : keep(given.source, "?");
+    option->text = keep(given.text, "?");
+    option->error = given.error ? given.error : read_value(option, table[id].parse, given.text);
+    if (!option->error && id >= DP_OPTION_GROUP_GPU_LIMIT && id <= DP_OPTION_GROUP_PINNED_LIMIT &&
+        (option->size.bytes || option->size.percent > 0) && !table[DP_OPTION_GROUP].option.word)
+        option->error = "DEVPOOL_GROUP must name the group";
     if (option->error && !*first_error)
         snprintf(first_error, sizeof first_error, "%s=\"%.64s\" cannot be read: %s (it takes: %s)",
-                 option->name, text, option->error, option->takes);
+                 option->source, given.text, option->error, given.takes);
 }
 
 static const char *nearest_name(const char *name, unsigned *distance)
 {
     const char *best = NULL;
     *distance = ~0u;
-    for (int i = 0; i < DP_OPTION_COUNT + DP_MAX_CARDS; i++) {
+    for (int i = 0; i < DP_OPTION_COUNT + NUMBERED * DP_MAX_CARDS; i++) {
+        int n = i - DP_OPTION_COUNT;
         const char *known =
-            i < DP_OPTION_COUNT ? table[i].option.name : card_names[i - DP_OPTION_COUNT];
+            n < 0 ? table[i].option.name : numbered[n / DP_MAX_CARDS].names[n % DP_MAX_CARDS];
         unsigned d = dp_text_distance(name, known);
-        if (d < *distance && i != DP_OPTION_CARD_LIMIT) {
+        if (d < *distance && !strchr(known, '<')) {
             *distance = d;
             best = known;
         }
@@ -242,14 +361,19 @@ static void hint_at_unknown_names(void)
 
 static void load(void)
 {
-    for (int card = 0; card < DP_MAX_CARDS; card++) {
-        snprintf(card_names[card], sizeof card_names[card], "DEVPOOL_GPU%d_LIMIT", card);
-        card_limits[card] = table[DP_OPTION_CARD_LIMIT].option;
-        card_limits[card].name = card_names[card];
-        load_option(&card_limits[card], parse_limit);
-    }
     for (int i = 0; i < DP_OPTION_COUNT; i++)
-        load_option(&table[i].option, table[i].parse);
+        load_option(&table[i].option, i, -1);
+    for (int i = 0; i < NUMBERED; i++) {
+        const dp_option *model = &table[numbered[i].id].option;
+        for (int card = 0; card < DP_MAX_CARDS; card++) {
+            char *name = numbered[i].names[card];
+            snprintf(name, sizeof *numbered[i].names, "%.*s%d_LIMIT",
+                     (int)strcspn(model->name, "<"), model->name, card);
+            numbered[i].cards[card] = *model;
+            numbered[i].cards[card].name = name;
+            load_option(&numbered[i].cards[card], numbered[i].id, card);
+        }
+    }
     if (!table[DP_OPTION_LOG].option.error)
         dp_log_set_level((int)table[DP_OPTION_LOG].option.number);
     hint_at_unknown_names();
@@ -267,10 +391,13 @@ const dp_option *dp_option_get(dp_option_id id)
     return &table[id].option;
 }
 
-const dp_option *dp_option_of_card(int card)
+const dp_option *dp_option_numbered(dp_option_id id, int card)
 {
     pthread_once(&once, load);
-    return card >= 0 && card < DP_MAX_CARDS && card_limits[card].source ? &card_limits[card] : NULL;
+    for (int i = 0; i < NUMBERED && card >= 0 && card < DP_MAX_CARDS; i++)
+        if (numbered[i].id == id && numbered[i].cards[card].source)
+            return &numbered[i].cards[card];
+    return NULL;
 }
 
 size_t dp_option_sim_memory(int card)

@@ -7,6 +7,8 @@
 #include <devpool/status.h>
 
 #define DP_MAX_CARDS 64
+#define DP_GROUP_NAME_MAX 100
+#define DP_MAX_FRAMES 128
 
 /* Each kind of context has these options; add one to DP_OPTION_GPU, _CPU or _PINNED. */
 enum {
@@ -24,6 +26,20 @@ typedef enum dp_option_id {
     DP_OPTION_GPU_TOTAL_LIMIT,
     DP_OPTION_HOST_LIMIT,
     DP_OPTION_PINNED_LIMIT,
+    DP_OPTION_GROUP,
+    DP_OPTION_GROUP_GPU_LIMIT,
+    DP_OPTION_GROUP_CARD_LIMIT, /* one value for each card */
+    DP_OPTION_GROUP_HOST_LIMIT,
+    DP_OPTION_GROUP_PINNED_LIMIT,
+    DP_OPTION_CONTEXT_CHARGE, /* `number` is 1 if the context is to be measured */
+    DP_OPTION_WAIT,
+    DP_OPTION_DIR,
+    DP_OPTION_UNIX_GROUP, /* `number` is its id */
+    DP_OPTION_PUBLISH,
+    DP_OPTION_TRACE,
+    DP_OPTION_STACKS,
+    DP_OPTION_SNAPSHOT,
+    DP_OPTION_SNAPSHOT_WHEN,
     DP_OPTION_GPU_BACKING,
     DP_OPTION_GPU_PAGE_SIZE,
     DP_OPTION_STREAM_WAITS,
@@ -46,8 +62,9 @@ typedef struct dp_option {
     const char *text;   /* the value in force, as it was written */
     const char *source; /* the variable that gave it, or NULL for the default */
     const char *error;  /* why it cannot be read, or NULL */
+    const char *word;   /* of a name or an absolute path; NULL for none */
     dp_size size;       /* of a size */
-    uint64_t number;    /* of a number or a switch; of a choice, its position from 0 */
+    uint64_t number;    /* of a number or a switch; a choice's position from 0; milliseconds */
 } dp_option;
 
 /* Fails with DEVPOOL_ERROR_CONFIG, naming the variable, if any value cannot be read. The first
@@ -56,8 +73,16 @@ devpool_status dp_options_check(void);
 
 const dp_option *dp_option_get(dp_option_id id);
 
-/* DEVPOOL_GPU<card>_LIMIT, or NULL if that is not set. */
-const dp_option *dp_option_of_card(int card);
+/* One card's value of an option that has <N> in its name, or NULL if that is not set. */
+const dp_option *dp_option_numbered(dp_option_id id, int card);
+
+static inline const dp_option *dp_option_of_card(int card)
+{
+    return dp_option_numbered(DP_OPTION_CARD_LIMIT, card);
+}
+
+/* Returns NULL, or why `name` cannot be a group's. */
+const char *dp_group_name_problem(const char *name);
 
 /* The size of a simulated card, from DEVPOOL_SIM_MEMORY. */
 size_t dp_option_sim_memory(int card);

@@ -3,6 +3,8 @@
 #include "core/error.h"
 #include "core/lock.h"
 #include "core/text.h"
+#include "limit/context.h"
+#include "limit/member.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,40 +12,69 @@
 DP_FORK_SAFE_MUTEX(counters_lock, DP_LAYER_LIMIT);
 static dp_counter *counters;
 
-/* Finds a counter, or makes it with the limit that `option` gives, as a share of `total`. */
-static devpool_status intern(const char *name, dp_counter *parent, const dp_option *option,
-                             size_t total, dp_counter **out)
+/* A counter to find or make. */
+typedef struct blueprint {
+    const char *name;
+    dp_counter *parent;
+    const dp_option *limit; /* may be NULL */
+    size_t total;           /* what a percentage is of */
+    const char *ledger;     /* for the group's counter: the scope, as all processes know it */
+    const dp_device *card;
+} blueprint;
+
+static dp_counter *make(const blueprint *b)
+{
+    dp_counter *counter = calloc(1, sizeof *counter);
+    if (!counter)
+        return NULL;
+    snprintf(counter->name, sizeof counter->name, "%s", b->name);
+    counter->parent = b->parent;
+    counter->card = b->card;
+    counter->limit = b->limit ? dp_size_resolve(b->limit->size, b->total) : 0;
+    counter->origin = b->limit ? b->limit->source : NULL;
+    if (b->ledger &&
+        !(counter->member = dp_member_new(counter, b->ledger, counter->limit, counter->origin))) {
+        free(counter);
+        return NULL;
+    }
+    counter->next = counters;
+    return counters = counter;
+}
+
+static devpool_status intern(blueprint b, dp_counter **out)
 {
     pthread_mutex_lock(&counters_lock);
     dp_counter *counter = counters;
-    while (counter && strcmp(counter->name, name) != 0)
+    while (counter && (strcmp(counter->name, b.name) != 0 || !counter->member != !b.ledger))
         counter = counter->next;
-    if (!counter && (counter = calloc(1, sizeof *counter))) {
-        snprintf(counter->name, sizeof counter->name, "%s", name);
-        counter->parent = parent;
-        counter->limit = option ? dp_size_resolve(option->size, total) : 0;
-        counter->origin = option ? option->source : NULL;
-        counter->next = counters;
-        counters = counter;
-    }
+    *out = counter ? counter : make(&b);
     pthread_mutex_unlock(&counters_lock);
-    *out = counter;
-    return counter ? DEVPOOL_OK : dp_fail_metadata();
+    return *out ? DEVPOOL_OK : dp_fail_metadata();
 }
 
-static devpool_status intern_on_host(const char *name, dp_counter *parent, dp_option_id id,
-                                     dp_counter **counter)
+/* Puts the group's counter, if there is a group, between a counter and its parent. */
+static devpool_status intern_in_group(blueprint b, const char *ledger, const dp_option *group_limit,
+                                      dp_counter **counter)
 {
-    const dp_option *option = dp_option_get(id);
-    size_t free_bytes, total = 0;
-    if (option->size.percent > 0)
-        DP_TRY(dp_host_memory(&free_bytes, &total));
-    return intern(name, parent, option, total, counter);
+    if (dp_option_get(DP_OPTION_GROUP)->word)
+        DP_TRY(intern((blueprint){b.name, b.parent, group_limit, b.total, ledger, NULL}, &b.parent));
+    return intern(b, counter);
+}
+
+static devpool_status intern_on_host(const char *name, dp_counter *parent, dp_option_id own_id,
+                                     dp_option_id group_id, dp_counter **counter)
+{
+    blueprint b = {.name = name, .parent = parent, .limit = dp_option_get(own_id)};
+    const dp_option *group_limit = dp_option_get(group_id);
+    size_t free_bytes;
+    if (b.limit->size.percent > 0 || group_limit->size.percent > 0)
+        DP_TRY(dp_host_memory(&free_bytes, &b.total));
+    return intern_in_group(b, name, group_limit, counter);
 }
 
 static devpool_status counter_of_host(dp_counter **counter)
 {
-    return intern_on_host("host", NULL, DP_OPTION_HOST_LIMIT, counter);
+    return intern_on_host("host", NULL, DP_OPTION_HOST_LIMIT, DP_OPTION_GROUP_HOST_LIMIT, counter);
 }
 
 static devpool_status counter_of_cards(const dp_runtime *runtime, dp_counter **counter)
@@ -59,32 +90,40 @@ static devpool_status counter_of_cards(const dp_runtime *runtime, dp_counter **c
         total += device->info.total_bytes;
     }
     snprintf(name, sizeof name, "%s:all", runtime->name);
-    return intern(name, NULL, option, total, counter);
+    return intern((blueprint){.name = name, .limit = option, .total = total}, counter);
+}
+
+static const dp_option *limit_of_card(dp_option_id numbered, dp_option_id each, int card)
+{
+    const dp_option *own = dp_option_numbered(numbered, card);
+    return own ? own : dp_option_get(each);
 }
 
 devpool_status dp_counter_of_device(const dp_device *device, dp_counter **counter)
 {
-    dp_counter *parent = NULL;
+    blueprint b = {.name = device->name};
     if (device->kind == DP_DEVICE_CARD) {
-        const dp_option *own = dp_option_of_card(device->card);
-        DP_TRY(counter_of_cards(device->runtime, &parent));
-        return intern(device->name, parent, own ? own : dp_option_get(DP_OPTION_GPU_LIMIT),
-                      device->info.total_bytes, counter);
+        DP_TRY(counter_of_cards(device->runtime, &b.parent));
+        b.limit = limit_of_card(DP_OPTION_CARD_LIMIT, DP_OPTION_GPU_LIMIT, device->card);
+        b.total = device->info.total_bytes;
+        b.card = device;
+        return intern_in_group(
+            b, dp_uuid_of(device).text,
+            limit_of_card(DP_OPTION_GROUP_CARD_LIMIT, DP_OPTION_GROUP_GPU_LIMIT, device->card),
+            counter);
     }
     if (device->context.flags & DEVPOOL_CONTEXT_HOST)
-        DP_TRY(counter_of_host(&parent));
+        DP_TRY(counter_of_host(&b.parent));
     if (device->kind == DP_DEVICE_PINNED)
-        return intern_on_host(device->name, parent, DP_OPTION_PINNED_LIMIT, counter);
-    return intern(device->name, parent, NULL, 0, counter);
+        return intern_on_host(device->name, b.parent, DP_OPTION_PINNED_LIMIT,
+                              DP_OPTION_GROUP_PINNED_LIMIT, counter);
+    return intern(b, counter);
 }
 
-devpool_status dp_counter_of_scope(const char *scope, dp_counter **counter)
+static devpool_status counter_of_own_scope(const char *scope, dp_counter **counter)
 {
     char name[32] = "";
     dp_device *device;
-    if (!scope)
-        return dp_fail(DEVPOOL_ERROR_INVALID, "the scope is NULL");
-    DP_TRY(dp_options_check());
     dp_text_clean(scope, name, sizeof name);
     if (!strcmp(name, "host"))
         return counter_of_host(counter);
@@ -94,6 +133,55 @@ devpool_status dp_counter_of_scope(const char *scope, dp_counter **counter)
     return dp_counter_of_device(device, counter);
 }
 
+devpool_status dp_counter_of_scope(const char *scope, dp_counter **counter)
+{
+    static const char prefix[] = "group/";
+    char name[64] = "";
+    if (!scope)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "the scope is NULL");
+    DP_TRY(dp_options_check());
+    dp_text_clean(scope, name, sizeof name);
+    if (strncmp(name, prefix, strlen(prefix)) != 0)
+        return counter_of_own_scope(scope, counter);
+    DP_TRY(counter_of_own_scope(name + strlen(prefix), counter));
+    *counter = (*counter)->parent;
+    if (*counter && (*counter)->member)
+        return DEVPOOL_OK;
+    return dp_fail(DEVPOOL_ERROR_INVALID, "there is no scope \"%s\": %s", name,
+                   dp_option_get(DP_OPTION_GROUP)->word ? "a group shares cards, host and pinned"
+                                                        : "DEVPOOL_GROUP is not set");
+}
+
+dp_counter *dp_counters(void)
+{
+    pthread_mutex_lock(&counters_lock);
+    dp_counter *first = counters;
+    pthread_mutex_unlock(&counters_lock);
+    return first;
+}
+
+const dp_counter *dp_counter_of_group(const dp_counter *counter)
+{
+    while (counter && !counter->member)
+        counter = counter->parent;
+    return counter;
+}
+
+bool dp_counter_is_shared(const dp_counter *counter)
+{
+    for (const dp_counter *c = counter; c; c = c->parent)
+        if (c->member && dp_member_recall(c->member).limit)
+            return true;
+    return false;
+}
+
+void dp_counter_refresh(const dp_counter *counter)
+{
+    for (const dp_counter *c = counter; c; c = c->parent)
+        if (c->member)
+            dp_member_look(c->member);
+}
+
 bool dp_counter_within(const dp_counter *counter, const dp_counter *scope)
 {
     while (counter && counter != scope)
@@ -101,25 +189,42 @@ bool dp_counter_within(const dp_counter *counter, const dp_counter *scope)
     return counter != NULL;
 }
 
-static size_t room_in(const dp_counter *counter)
+static dp_standing standing_of(const dp_counter *c)
 {
-    return dp_excess(counter->limit ? counter->limit : SIZE_MAX, counter->held);
+    return c->member ? dp_member_recall(c->member)
+                     : (dp_standing){.limit = c->limit, .origin = c->origin, .held = c->held};
+}
+
+static void set_held(dp_counter *c, size_t held)
+{
+    c->held = held;
+    if (c->member)
+        dp_member_settle(c->member, held);
+    dp_standing now = standing_of(c);
+    c->peak = dp_max(c->peak, now.held + now.others.firm_bytes);
 }
 
 size_t dp_counter_charge(dp_counter *counter, size_t most, size_t unit, dp_counter **refuser)
 {
     size_t bytes = most;
     pthread_mutex_lock(&counters_lock);
+    dp_counter_refresh(counter);
     for (dp_counter *c = counter; c; c = c->parent) {
-        if (room_in(c) < bytes) {
-            bytes = room_in(c) - room_in(c) % unit;
+        size_t room = dp_standing_room(standing_of(c));
+        if (room < bytes) {
+            bytes = room - room % unit;
             *refuser = c;
         }
     }
-    for (dp_counter *c = counter; c; c = c->parent) {
-        c->held += bytes;
-        c->peak = dp_max(c->peak, c->held);
+    bool claims = bytes > 0;
+    for (dp_counter *c = counter; c && bytes; c = c->parent) {
+        if (c->member && !dp_member_claim(c->member, bytes)) {
+            bytes = 0;
+            *refuser = c;
+        }
     }
+    for (dp_counter *c = counter; c && claims; c = c->parent)
+        set_held(c, c->held + bytes);
     pthread_mutex_unlock(&counters_lock);
     return bytes;
 }
@@ -127,8 +232,25 @@ size_t dp_counter_charge(dp_counter *counter, size_t most, size_t unit, dp_count
 void dp_counter_release(dp_counter *counter, size_t bytes)
 {
     pthread_mutex_lock(&counters_lock);
-    for (dp_counter *c = counter; c; c = c->parent)
-        c->held -= bytes;
+    for (dp_counter *c = counter; c && bytes; c = c->parent)
+        set_held(c, c->held - bytes);
+    pthread_mutex_unlock(&counters_lock);
+}
+
+bool dp_counter_begin_context(dp_counter *counter)
+{
+    pthread_mutex_lock(&counters_lock);
+    bool first = !counter->has_context;
+    counter->has_context = true;
+    pthread_mutex_unlock(&counters_lock);
+    return first;
+}
+
+void dp_counter_end_context(dp_counter *counter, bool charged, size_t bytes)
+{
+    pthread_mutex_lock(&counters_lock);
+    counter->has_context = charged;
+    counter->context = charged ? bytes : 0;
     pthread_mutex_unlock(&counters_lock);
 }
 
@@ -153,11 +275,11 @@ devpool_status dp_counter_release_outside(dp_counter *counter, size_t bytes)
     return DEVPOOL_OK;
 }
 
-void dp_counter_set_limit(dp_counter *counter, size_t bytes)
+void dp_counter_set_limit(dp_counter *counter, size_t bytes, const char *origin)
 {
     pthread_mutex_lock(&counters_lock);
     counter->limit = bytes;
-    counter->origin = "devpool_limit_set";
+    counter->origin = origin;
     pthread_mutex_unlock(&counters_lock);
 }
 
@@ -165,7 +287,12 @@ dp_counter dp_counter_read(const dp_counter *counter)
 {
     pthread_mutex_lock(&counters_lock);
     dp_counter copy = *counter;
+    dp_standing now = standing_of(counter);
     pthread_mutex_unlock(&counters_lock);
+    copy.limit = now.limit;
+    copy.origin = now.origin;
+    copy.held = now.held + now.others.firm_bytes;
+    copy.peak = dp_max(copy.peak, copy.held);
     return copy;
 }
 
@@ -174,14 +301,15 @@ dp_room dp_counter_room(dp_counter *counter)
     dp_room all = {.room = SIZE_MAX};
     pthread_mutex_lock(&counters_lock);
     for (dp_counter *c = counter; c; c = c->parent) {
-        if (!c->limit)
+        dp_standing now = standing_of(c);
+        if (!now.limit)
             continue;
-        if (!all.tightest || c->limit < all.limit) {
+        if (!all.tightest || now.limit < all.limit) {
             all.tightest = c;
-            all.limit = c->limit;
+            all.limit = now.limit;
         }
-        all.room = dp_min(all.room, room_in(c));
-        all.excess = dp_max(all.excess, dp_excess(c->held, c->limit));
+        all.room = dp_min(all.room, dp_standing_room(now));
+        all.excess = dp_max(all.excess, dp_standing_excess(now));
     }
     pthread_mutex_unlock(&counters_lock);
     return all;
@@ -189,8 +317,17 @@ dp_room dp_counter_room(dp_counter *counter)
 
 void dp_counter_describe(const dp_counter *counter, char *text, size_t capacity)
 {
+    char group[DP_GROUP_NAME_MAX + 32] = "", holder[128] = "";
     dp_counter now = dp_counter_read(counter);
-    snprintf(text, capacity, "the limit of %s on %s (%s), with %s held",
-             dp_size_format(now.limit ? now.limit : SIZE_MAX).text, now.name,
-             now.origin ? now.origin : "not set", dp_size_format(now.held).text);
+    if (now.member) {
+        snprintf(group, sizeof group, " that group \"%s\" shares",
+                 dp_option_get(DP_OPTION_GROUP)->word);
+        dp_member_name_holder(now.member, holder, sizeof holder);
+    } else if (now.context) {
+        snprintf(holder, sizeof holder, ", %s of it by the context",
+                 dp_size_format(now.context).text);
+    }
+    snprintf(text, capacity, "the limit of %s%s on %s (%s), with %s held%s",
+             dp_size_format(now.limit ? now.limit : SIZE_MAX).text, group, now.name,
+             now.origin ? now.origin : "not set", dp_size_format(now.held).text, holder);
 }

@@ -5,7 +5,8 @@
 #include "ctx/device.h"
 #include <devpool/limit.h>
 
-/* One scope. Counters are never destroyed; their figures are read through dp_counter_read. */
+/* One scope. Counters are never destroyed; their figures are read through dp_counter_read. In a
+ * group, the counter just around a card, pinned or host has the same name, and is the group's. */
 typedef struct dp_counter {
     struct dp_counter *next;
     struct dp_counter *parent; /* the scope around this one */
@@ -13,6 +14,10 @@ typedef struct dp_counter {
     const char *origin; /* the variable or call that set the limit */
     size_t limit;       /* 0 for none */
     size_t held, peak, charged;
+    struct dp_member *member; /* of the group's counter */
+    const dp_device *card;    /* of a card's own counter */
+    size_t context;           /* the part of `held` that is that card's context */
+    bool has_context;
 } dp_counter;
 
 devpool_status dp_counter_of_device(const dp_device *device, dp_counter **counter);
@@ -30,9 +35,26 @@ void dp_counter_release(dp_counter *counter, size_t bytes);
 void dp_counter_note_outside(dp_counter *counter, size_t bytes);
 devpool_status dp_counter_release_outside(dp_counter *counter, size_t bytes);
 
-void dp_counter_set_limit(dp_counter *counter, size_t bytes);
+/* True if the caller is to charge the card's context, and then to say how that went. */
+bool dp_counter_begin_context(dp_counter *counter);
+void dp_counter_end_context(dp_counter *counter, bool charged, size_t bytes);
 
-/* A consistent copy. */
+/* `origin` is static. Not for a group's counter. */
+void dp_counter_set_limit(dp_counter *counter, size_t bytes, const char *origin);
+
+/* The calls below take the group's figures as they were last seen. This looks again. */
+void dp_counter_refresh(const dp_counter *counter);
+
+/* The nearest counter of the group, at or around this one, or NULL. */
+const dp_counter *dp_counter_of_group(const dp_counter *counter);
+
+/* Whether a limit at or around the counter is shared with other processes. */
+bool dp_counter_is_shared(const dp_counter *counter);
+
+/* The counters made so far, through `next`. */
+dp_counter *dp_counters(void);
+
+/* A consistent copy. A group's has what all its members hold. */
 dp_counter dp_counter_read(const dp_counter *counter);
 
 /* A counter and those around it, taken together. */
@@ -45,6 +67,7 @@ typedef struct dp_room {
 dp_room dp_counter_room(dp_counter *counter);
 
 /* "the limit of 8 GiB on gpu:0 (DEVPOOL_GPU_LIMIT), with 7.5 GiB held" */
+#define DP_REASON_MAX 352
 void dp_counter_describe(const dp_counter *counter, char *text, size_t capacity);
 
 #endif

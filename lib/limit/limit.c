@@ -1,16 +1,82 @@
 /* The public calls on limits. */
+#include "limit/limit.h"
+
 #include "core/error.h"
+#include "core/lock.h"
+#include "limit/context.h"
+#include "limit/member.h"
 #include "limit/reclaim.h"
+
+static void (*start_hook)(void);
+
+static devpool_status charge(dp_counter *counter, size_t bytes, const char *what)
+{
+    dp_counter_refresh(counter);
+    dp_room room = dp_counter_room(counter);
+    dp_counter *refuser = room.tightest;
+    dp_search search = {0};
+    for (dp_effort effort = DP_EFFORT_READY; !room.limit || bytes <= room.limit;) {
+        if (dp_counter_charge(counter, bytes, bytes, &refuser) == bytes)
+            return DEVPOOL_OK;
+        dp_room short_of = dp_counter_room(refuser);
+        size_t missing = dp_excess(bytes, short_of.room) + short_of.excess;
+        if (effort <= DP_EFFORT_ALL)
+            dp_trim_caches(refuser, NULL, missing, effort++);
+        else if (dp_search_further(&search, counter, refuser, bytes, missing))
+            effort = DP_EFFORT_READY;
+        else
+            break;
+    }
+    char reason[DP_REASON_MAX];
+    dp_counter_describe(refuser, reason, sizeof reason);
+    return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%s%s cannot be charged to %s: refused by %s",
+                   dp_size_format(bytes).text, what, counter->name, reason);
+}
+
+/* Of threads that start at once, one does this and the others go ahead. */
+static devpool_status charge_context(dp_counter *counter)
+{
+    size_t bytes = 0;
+    if (!counter->card || !dp_counter_begin_context(counter))
+        return DEVPOOL_OK;
+    devpool_status status = dp_context_size(counter->card, &bytes);
+    if (status == DEVPOOL_OK && bytes)
+        status = charge(counter, bytes, " for the context (DEVPOOL_CONTEXT_CHARGE)");
+    dp_counter_end_context(counter, status == DEVPOOL_OK, bytes);
+    return status;
+}
+
+void dp_counter_on_start(void (*hook)(void))
+{
+    start_hook = hook;
+}
+
+devpool_status dp_counter_start(dp_counter *counter)
+{
+    for (const dp_counter *c = counter; c; c = c->parent)
+        if (c->member)
+            DP_TRY(dp_member_join(c->member));
+    DP_TRY(charge_context(counter));
+    dp_background_stop_at_exit(counter->card);
+    if (start_hook)
+        start_hook();
+    return DEVPOOL_OK;
+}
 
 devpool_status devpool_limit_get(const char *scope, devpool_limit_info *info)
 {
     dp_counter *counter;
     DP_TRY(dp_counter_of_scope(scope, &counter));
+    if (counter->member) {
+        DP_TRY(dp_member_join(counter->member));
+        dp_counter_refresh(counter);
+    }
     dp_counter now = dp_counter_read(counter);
     devpool_limit_info ours = {.limit_bytes = now.limit,
                                .held_bytes = now.held,
                                .peak_held_bytes = now.peak,
-                               .charged_bytes = now.charged};
+                               .charged_bytes = now.charged,
+                               .context_bytes = now.context};
     return dp_struct_write(info, &ours, sizeof ours, "devpool_limit_info");
 }
 
@@ -18,45 +84,40 @@ devpool_status devpool_limit_set(const char *scope, size_t bytes)
 {
     dp_counter *counter;
     DP_TRY(dp_counter_of_scope(scope, &counter));
-    dp_counter_set_limit(counter, bytes);
+    if (counter->member) {
+        DP_TRY(dp_member_join(counter->member));
+        DP_TRY(dp_member_rule(counter->member, bytes));
+    } else {
+        dp_counter_set_limit(counter, bytes, "devpool_limit_set");
+    }
     for (dp_effort effort = DP_EFFORT_READY; bytes && effort <= DP_EFFORT_ALL; effort++)
         dp_trim_caches(counter, NULL, dp_excess(dp_counter_read(counter).held, bytes), effort);
     dp_notify_caches(counter);
     return DEVPOOL_OK;
 }
 
+static devpool_status own_counter(const char *scope, dp_counter **counter)
+{
+    DP_TRY(dp_counter_of_scope(scope, counter));
+    if ((*counter)->member)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "charge %s itself, which counts towards the group",
+                       (*counter)->name);
+    return DEVPOOL_OK;
+}
+
 devpool_status devpool_limit_charge(const char *scope, size_t bytes)
 {
     dp_counter *counter;
-    DP_TRY(dp_counter_of_scope(scope, &counter));
-    dp_room room = dp_counter_room(counter);
-    dp_counter *refuser = room.tightest;
-    bool could_fit = !room.limit || bytes <= room.limit;
-
-    dp_effort effort = DP_EFFORT_READY;
-    for (unsigned round = 0; could_fit && round < DP_RECLAIM_ROUNDS; round++) {
-        if (dp_counter_charge(counter, bytes, bytes, &refuser) == bytes) {
-            dp_counter_note_outside(counter, bytes);
-            return DEVPOOL_OK;
-        }
-        room = dp_counter_room(refuser);
-        size_t missing = dp_excess(bytes, room.room) + room.excess;
-        if (effort <= DP_EFFORT_ALL)
-            dp_trim_caches(refuser, NULL, missing, effort++);
-        else if (dp_call_reclaimers(refuser, missing))
-            effort = DP_EFFORT_READY;
-        else
-            break;
-    }
-    char reason[192];
-    dp_counter_describe(refuser, reason, sizeof reason);
-    return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%s cannot be charged to %s: refused by %s",
-                   dp_size_format(bytes).text, counter->name, reason);
+    DP_TRY(own_counter(scope, &counter));
+    DP_TRY(dp_counter_start(counter));
+    DP_TRY(charge(counter, bytes, ""));
+    dp_counter_note_outside(counter, bytes);
+    return DEVPOOL_OK;
 }
 
 devpool_status devpool_limit_release(const char *scope, size_t bytes)
 {
     dp_counter *counter;
-    DP_TRY(dp_counter_of_scope(scope, &counter));
+    DP_TRY(own_counter(scope, &counter));
     return dp_counter_release_outside(counter, bytes);
 }

@@ -20,6 +20,7 @@ typedef struct dp_cache {
     void (*limit_changed)(struct dp_cache *cache);
 } dp_cache;
 
+/* Also starts the cache's counter. */
 devpool_status dp_cache_add(dp_cache *cache);
 /* Waits for running callbacks. */
 void dp_cache_remove(dp_cache *cache);
@@ -35,5 +36,28 @@ bool dp_call_reclaimers(const dp_counter *scope, size_t bytes);
 
 /* Bounds the rounds, in case a reclaimer reports progress that never helps. */
 #define DP_RECLAIM_ROUNDS 4096
+
+/* One request's way through the last steps. It starts zeroed. */
+typedef struct dp_search {
+    unsigned asks, reclaims;
+    uint64_t began, deadline; /* of waiting */
+} dp_search;
+
+/* The steps after the process's own caches: asks the group to trim, calls the reclaimers, and waits
+ * as long as DEVPOOL_WAIT allows. True as soon as a request for `bytes` is worth another try.
+ * `refuser` is NULL if the device refused; reclaimers are asked for `missing`. */
+bool dp_search_further(dp_search *search, const dp_counter *counter, const dp_counter *refuser,
+                       size_t bytes, size_t missing);
+
+/* For the library's own threads. They never wait for a whole device, and do nothing once the
+ * process has begun to exit. */
+size_t dp_trim_in_background(const dp_counter *scope, size_t bytes);
+void dp_notify_in_background(const dp_counter *scope);
+
+/* The most that a callback may do on this thread. */
+dp_effort dp_most_effort(void);
+
+/* Has exit stop that work before the driver, which is already started, shuts down. */
+void dp_background_stop_at_exit(bool uses_card);
 
 #endif

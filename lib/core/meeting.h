@@ -1,0 +1,103 @@
+/* The files in DEVPOOL_DIR through which processes meet.
+ *
+ * Whoever uses a file holds a POSIX record lock in it. The kernel drops that at any kind of death,
+ * no child inherits it, and it needs no process id. So a file without locks is litter. But closing
+ * any descriptor of a file drops all the process's locks in it: never open one twice.
+ *
+ * Files are read and written with system calls, so one that is truncated cannot raise SIGBUS. The
+ * one mapping, of the bell, is touched only by the kernel. */
+#ifndef DP_CORE_MEETING_H
+#define DP_CORE_MEETING_H
+
+#include <devpool/status.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define DP_MEETING_NAME_MAX 256
+#define DP_MEETING_VERSION 1
+
+/* How every version's files begin. */
+typedef struct dp_meeting_header {
+    char magic[8];
+    uint32_t version;
+    uint32_t bell; /* a futex that counts the rings */
+} dp_meeting_header;
+
+/* A zeroed one is closed. */
+typedef struct dp_meeting {
+    bool is_open;
+    int fd;
+    uint32_t *bell;
+    dev_t device;
+    ino_t inode;
+    uid_t owner;
+} dp_meeting;
+
+/* "devpool.u1000.KIND.REST", with "g100" under DEVPOOL_UNIX_GROUP. */
+void dp_meeting_name(char name[DP_MEETING_NAME_MAX], const char *kind, const char *rest);
+
+/* The REST of a name of this kind, or NULL. */
+const char *dp_meeting_rest(const char *name, const char *kind);
+
+/* Opens a plain file that belongs to the user or Unix group in its name, and to nobody else.
+ * Errors: SYSTEM, with errno ENOENT if there is none. */
+devpool_status dp_meeting_open(const char *name, dp_meeting *file);
+
+/* Makes the file if it is missing, and takes a lock with `take_seat`, which keeps the file from
+ * being swept away. That fails with BUSY to have it tried again. */
+devpool_status dp_meeting_join(const char *name,
+                               devpool_status (*take_seat)(const dp_meeting *file, void *arg),
+                               void *arg, dp_meeting *file);
+
+void dp_meeting_close(dp_meeting *file);
+
+typedef enum dp_meeting_state {
+    DP_MEETING_GOOD,
+    DP_MEETING_REMOVED, /* it still works for those who have it open */
+    DP_MEETING_LOST     /* the program has closed the descriptor, and may have reused it */
+} dp_meeting_state;
+dp_meeting_state dp_meeting_check(const dp_meeting *file);
+
+/* The version in the header, or 0 if that is damaged. */
+uint32_t dp_meeting_version(const dp_meeting *file);
+bool dp_meeting_write_header(const dp_meeting *file);
+
+/* Records carry their length and a checksum, so a torn or damaged one is never taken as read. The
+ * caller frees the result, which has a NUL after it; NULL if there is no good record. */
+bool dp_record_write(const dp_meeting *file, off_t at, const void *bytes, size_t size);
+void *dp_record_read(const dp_meeting *file, off_t at, size_t most, size_t *size);
+/* The same for a record whose size is known. Writes `bytes` only on success. */
+bool dp_record_read_exactly(const dp_meeting *file, off_t at, void *bytes, size_t size);
+
+/* Wakes all who wait, and gives the bell's new count. */
+uint32_t dp_bell_ring(const dp_meeting *file);
+uint32_t dp_bell_read(const dp_meeting *file);
+/* Sleeps while the count is `heard`, for at most `milliseconds`. */
+void dp_bell_wait(const dp_meeting *file, uint32_t heard, long milliseconds);
+
+/* None of these waits. A length of 0 reaches to the end of all offsets. */
+bool dp_meeting_lock(const dp_meeting *file, off_t start, off_t length);
+void dp_meeting_unlock(const dp_meeting *file, off_t start, off_t length);
+
+typedef struct dp_held_lock {
+    off_t start, length;
+    pid_t pid; /* as this process sees it; 0 in another PID namespace */
+} dp_held_lock;
+/* Finds some lock of another process in the range. */
+bool dp_meeting_find_lock(const dp_meeting *file, off_t start, off_t length, dp_held_lock *found);
+
+/* Removes the file if no other process uses it. */
+bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name);
+
+/* Calls `visit` with each of devpool's names in the directory. Errors: SYSTEM. */
+devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void *arg);
+
+/* Removes unused files, except those whose names end in one of the two texts, which may be NULL. */
+void dp_meetings_sweep(const char *keep, const char *keep_too);
+
+/* A number that no other process is likely to draw. */
+uint64_t dp_random(void);
+
+#endif

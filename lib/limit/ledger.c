@@ -1,0 +1,145 @@
+#include "limit/ledger.h"
+
+#include "core/error.h"
+#include "core/size.h"
+
+#define SEAT_BITS 48
+#define SEAT_SPAN ((off_t)1 << SEAT_BITS)
+#define RULING_AT ((off_t)sizeof(dp_meeting_header))
+
+typedef struct entry {
+    unsigned seat;
+    uint64_t value;
+    pid_t pid;
+} entry;
+
+typedef void visitor(const entry *e, void *arg);
+
+static off_t place_of(dp_column column, unsigned seat)
+{
+    return ((off_t)column * DP_SEATS + seat) << SEAT_BITS;
+}
+
+/* One of the two calls makes the whole change. */
+bool dp_ledger_post(const dp_meeting *file, dp_column column, unsigned seat, uint64_t value)
+{
+    off_t start = place_of(column, seat), length = (off_t)dp_min(value, SEAT_SPAN - 2) + 1;
+    if (!dp_meeting_lock(file, start, length))
+        return false;
+    dp_meeting_unlock(file, start + length, SEAT_SPAN - length);
+    return true;
+}
+
+/* The kernel gives any one lock of a range. Only the smaller side of it is a recursive call. */
+static void scan_seats(const dp_meeting *file, dp_column column, unsigned first, unsigned end,
+                       visitor *visit, void *arg)
+{
+    dp_held_lock lock;
+    while (first < end && dp_meeting_find_lock(file, place_of(column, first),
+                                               (off_t)(end - first) << SEAT_BITS, &lock)) {
+        if (lock.start < place_of(column, first) || lock.length <= 0)
+            return; /* a sweeper's, so there are no members */
+        unsigned seat = (unsigned)((lock.start - place_of(column, 0)) >> SEAT_BITS);
+        visit(&(entry){seat, (uint64_t)lock.length - 1, lock.pid}, arg);
+        if (seat - first < end - seat) {
+            scan_seats(file, column, first, seat, visit, arg);
+            first = seat + 1;
+        } else {
+            scan_seats(file, column, seat + 1, end, visit, arg);
+            end = seat;
+        }
+    }
+}
+
+static void scan(const dp_meeting *file, dp_column column, visitor *visit, void *arg)
+{
+    scan_seats(file, column, 0, DP_SEATS, visit, arg);
+}
+
+static void add_holding(const entry *e, void *arg)
+{
+    dp_holdings *sum = arg;
+    sum->members++;
+    sum->bytes += e->value / 2;
+    sum->firm_bytes += e->value % 2 ? 0 : e->value / 2;
+}
+
+dp_holdings dp_ledger_holdings(const dp_meeting *file)
+{
+    dp_holdings sum = {0};
+    scan(file, DP_COLUMN_HELD, add_holding, &sum);
+    return sum;
+}
+
+static void keep_lowest(const entry *e, void *arg)
+{
+    size_t *lowest = arg;
+    if (e->value && (!*lowest || e->value < *lowest))
+        *lowest = e->value;
+}
+
+size_t dp_ledger_lowest_limit(const dp_meeting *file)
+{
+    size_t lowest = 0;
+    scan(file, DP_COLUMN_NAMED, keep_lowest, &lowest);
+    return lowest;
+}
+
+static void add_up(const entry *e, void *sum)
+{
+    *(size_t *)sum += e->value;
+}
+
+size_t dp_ledger_wanted(const dp_meeting *file)
+{
+    size_t sum = 0;
+    scan(file, DP_COLUMN_WANTED, add_up, &sum);
+    return sum;
+}
+
+typedef struct roll_call {
+    uint32_t ticket;
+    bool answered[DP_SEATS];
+    dp_holder largest;
+} roll_call;
+
+static void note_answer(const entry *e, void *arg)
+{
+    roll_call *call = arg;
+    call->answered[e->seat] = (int32_t)((uint32_t)e->value - call->ticket) >= 0;
+}
+
+static void keep_largest(const entry *e, void *arg)
+{
+    roll_call *call = arg;
+    if (!call->answered[e->seat] && e->value / 2 > call->largest.bytes)
+        call->largest = (dp_holder){e->value / 2, e->pid};
+}
+
+dp_holder dp_ledger_largest(const dp_meeting *file)
+{
+    roll_call call = {0};
+    scan(file, DP_COLUMN_HELD, keep_largest, &call);
+    return call.largest;
+}
+
+dp_holder dp_ledger_largest_silent(const dp_meeting *file, uint32_t ticket)
+{
+    roll_call call = {.ticket = ticket};
+    scan(file, DP_COLUMN_ANSWERED, note_answer, &call);
+    scan(file, DP_COLUMN_HELD, keep_largest, &call);
+    return call.largest;
+}
+
+bool dp_ledger_read_ruling(const dp_meeting *file, dp_ruling *ruling)
+{
+    return dp_record_read_exactly(file, RULING_AT, ruling, sizeof *ruling);
+}
+
+devpool_status dp_ledger_write_ruling(const dp_meeting *file, dp_ruling ruling)
+{
+    if ((dp_meeting_version(file) == DP_MEETING_VERSION || dp_meeting_write_header(file)) &&
+        dp_record_write(file, RULING_AT, &ruling, sizeof ruling))
+        return DEVPOOL_OK;
+    return dp_fail(DEVPOOL_ERROR_SYSTEM, "the group's file cannot be written: %m");
+}

@@ -1,0 +1,55 @@
+/* A group's account of one scope: a file in which each member has a seat.
+ *
+ * A member's figures are the lengths of record locks that it holds in the file. The kernel changes
+ * and reads each in one step, and drops them all when the member dies. Nobody ever waits for a
+ * lock, so a stopped member holds nobody up, and damage to the file's bytes cannot change a sum.
+ * The bytes hold only the bell and a limit that was set while the group ran. */
+#ifndef DP_LIMIT_LEDGER_H
+#define DP_LIMIT_LEDGER_H
+
+#include "core/meeting.h"
+
+#define DP_LEDGER_KIND "group" /* the rest of the name is SCOPE.GROUP */
+#define DP_SEATS 4096
+#define DP_MEMBER_SEATS 4000 /* the others are for the command */
+#define DP_LEDGER_MOST (((uint64_t)1 << 47) - 2)
+
+typedef enum dp_column {
+    DP_COLUMN_HELD,    /* twice the bytes, plus 1 while they are only claimed */
+    DP_COLUMN_NAMED,   /* the limit that the member names, or 0 */
+    DP_COLUMN_WANTED,  /* what it asks the others to give back */
+    DP_COLUMN_ANSWERED /* the bell's count when it last looked for such requests */
+} dp_column;
+
+/* False if another process has the seat. */
+bool dp_ledger_post(const dp_meeting *file, dp_column column, unsigned seat, uint64_t value);
+
+/* All that follows leaves the calling process out. */
+typedef struct dp_holdings {
+    unsigned members;
+    size_t bytes;
+    size_t firm_bytes; /* without the members that are in the middle of a claim */
+} dp_holdings;
+dp_holdings dp_ledger_holdings(const dp_meeting *file);
+
+/* The lowest limit that is named, or 0. */
+size_t dp_ledger_lowest_limit(const dp_meeting *file);
+size_t dp_ledger_wanted(const dp_meeting *file);
+
+typedef struct dp_holder {
+    size_t bytes; /* 0 if there is no such holder */
+    pid_t pid;    /* 0 in another PID namespace */
+} dp_holder;
+dp_holder dp_ledger_largest(const dp_meeting *file);
+/* The largest of those that have not answered the ring that gave `ticket`. */
+dp_holder dp_ledger_largest_silent(const dp_meeting *file, uint32_t ticket);
+
+/* A limit that replaces the named ones, for as long as the group has members. */
+typedef struct dp_ruling {
+    uint64_t is_set, limit;
+} dp_ruling;
+bool dp_ledger_read_ruling(const dp_meeting *file, dp_ruling *ruling);
+/* Also mends the header. Errors: SYSTEM. */
+devpool_status dp_ledger_write_ruling(const dp_meeting *file, dp_ruling ruling);
+
+#endif

@@ -1,0 +1,382 @@
+#include "limit/member.h"
+
+#include "core/error.h"
+#include "core/lock.h"
+#include "limit/reclaim.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PATIENCE_US 1000000
+/* For members that have still not answered the request before. */
+#define SHORT_PATIENCE_US 10000
+#define WATCH_PERIOD_MS 250
+
+struct dp_member {
+    dp_member *next;
+    dp_counter *counter;
+    char name[DP_MEETING_NAME_MAX];
+    const char *origin;
+    size_t named;
+    bool names_own; /* else `named` is the limit that it found when it joined */
+    bool in_use, watched, complained;
+
+    dp_meeting file;
+    unsigned seat;
+    size_t held, claimed;
+    size_t inherited; /* what a forked child holds of its parent's memory is not charged again */
+    size_t wanted;
+    uint32_t answered;
+    bool was_ignored;
+    uint32_t ignored_ticket;
+    dp_ruling ruling;
+    dp_standing seen;
+};
+
+DP_FORK_SAFE_MUTEX(members_lock, DP_LAYER_GROUP);
+static dp_member *members;
+
+static const char *group_name(void)
+{
+    return dp_option_get(DP_OPTION_GROUP)->word;
+}
+
+dp_member *dp_member_new(dp_counter *counter, const char *scope, size_t named_limit,
+                         const char *origin)
+{
+    char rest[64 + DP_GROUP_NAME_MAX];
+    dp_member *m = calloc(1, sizeof *m);
+    if (!m)
+        return NULL;
+    named_limit = dp_min(named_limit, DP_LEDGER_MOST);
+    *m = (dp_member){.counter = counter,
+                     .origin = origin,
+                     .named = named_limit,
+                     .names_own = named_limit > 0,
+                     .file.fd = -1,
+                     .seen = {.limit = named_limit, .origin = origin}};
+    snprintf(rest, sizeof rest, "%s.%s", scope, group_name());
+    dp_meeting_name(m->name, DP_LEDGER_KIND, rest);
+    pthread_mutex_lock(&members_lock);
+    m->next = members;
+    members = m;
+    pthread_mutex_unlock(&members_lock);
+    return m;
+}
+
+static uint64_t held_entry(const dp_member *m)
+{
+    return dp_min(m->held - m->inherited + m->claimed, DP_LEDGER_MOST) * 2 + (m->claimed > 0);
+}
+
+static bool post_all(const dp_member *m, const dp_meeting *file, unsigned seat)
+{
+    return dp_ledger_post(file, DP_COLUMN_HELD, seat, held_entry(m)) &&
+           dp_ledger_post(file, DP_COLUMN_NAMED, seat, m->named) &&
+           dp_ledger_post(file, DP_COLUMN_WANTED, seat, m->wanted) &&
+           dp_ledger_post(file, DP_COLUMN_ANSWERED, seat, m->answered);
+}
+
+/* Whoever sits down first has seen the file empty, and has dropped the last group's ruling. */
+static devpool_status take_seat(const dp_meeting *file, void *arg)
+{
+    dp_member *m = arg;
+    dp_held_lock lock;
+    uint32_t version = dp_meeting_version(file);
+    if (!dp_meeting_find_lock(file, 0, 0, &lock))
+        DP_TRY(dp_ledger_write_ruling(file, m->ruling));
+    else if (version && version != DP_MEETING_VERSION)
+        return dp_fail(DEVPOOL_ERROR_SYSTEM,
+                       "its members use version %u of the group's file, and devpool %s uses %d",
+                       version, devpool_version(), DP_MEETING_VERSION);
+    if (!m->named)
+        m->named = dp_ledger_lowest_limit(file);
+    m->answered = dp_bell_read(file);
+    for (unsigned seat = 0; seat < DP_MEMBER_SEATS; seat++) {
+        if (post_all(m, file, seat)) {
+            m->seat = seat;
+            return DEVPOOL_OK;
+        }
+    }
+    return DEVPOOL_ERROR_BUSY;
+}
+
+static void *watch(void *arg);
+
+/* Also after a fork, and after the file has been removed or the program has closed it. */
+static devpool_status keep_seat(dp_member *m)
+{
+    dp_meeting fresh;
+    dp_meeting_state state = dp_meeting_check(&m->file);
+    if (state == DP_MEETING_GOOD)
+        return DEVPOOL_OK;
+    if (state == DP_MEETING_LOST)
+        dp_meeting_close(&m->file);
+    DP_TRY(dp_meeting_join(m->name, take_seat, m, &fresh));
+    if (m->file.is_open)
+        dp_bell_ring(&m->file);
+    dp_meeting_close(&m->file);
+    m->file = fresh;
+    dp_bell_ring(&m->file);
+    if (!m->watched && !(m->watched = dp_thread_start("devpool-group", watch, m)))
+        dp_log(DEVPOOL_LOG_WARNING, "no thread can answer the group's requests to trim: %m");
+    return DEVPOOL_OK;
+}
+
+static void read_standing(dp_member *m)
+{
+    dp_standing *s = &m->seen;
+    if (!m->file.is_open) { /* what cannot be counted cannot be allowed */
+        s->others = (dp_holdings){.bytes = m->in_use ? s->limit : 0};
+        return;
+    }
+    dp_ledger_read_ruling(&m->file, &m->ruling);
+    size_t lowest = m->ruling.is_set ? m->ruling.limit : dp_ledger_lowest_limit(&m->file);
+    bool own_holds = !m->ruling.is_set && m->named && (!lowest || m->named <= lowest);
+    s->limit = own_holds ? m->named : lowest;
+    s->origin = m->ruling.is_set            ? "set while it ran"
+                : own_holds && m->names_own ? m->origin
+                                            : "named by another member";
+    s->others = dp_ledger_holdings(&m->file);
+}
+
+static void look(dp_member *m)
+{
+    if (m->in_use && (m->file.is_open || m->named || !m->complained))
+        keep_seat(m);
+    read_standing(m);
+}
+
+static void warn_of_difference(const dp_member *m)
+{
+    size_t theirs = m->ruling.is_set ? m->ruling.limit : dp_ledger_lowest_limit(&m->file);
+    if (m->names_own && theirs != m->named && (theirs || m->ruling.is_set))
+        dp_log(DEVPOOL_LOG_WARNING, "%s is %s, but the limit of group \"%s\" on %s is %s; %s",
+               m->origin, dp_size_format(m->named).text, group_name(), m->counter->name,
+               theirs ? dp_size_format(theirs).text : "none",
+               m->ruling.is_set ? "that was set while it ran, and stays"
+                                : "the lower one holds while a member that names it runs");
+}
+
+devpool_status dp_member_join(dp_member *m)
+{
+    devpool_status status = DEVPOOL_OK;
+    pthread_mutex_lock(&members_lock);
+    if (!m->file.is_open && (status = keep_seat(m)) == DEVPOOL_OK) {
+        read_standing(m);
+        warn_of_difference(m);
+    }
+    if (status != DEVPOOL_OK) {
+        dp_set_error("group \"%s\" cannot be joined: %s", group_name(), devpool_last_error());
+        if (!m->named) {
+            if (!m->complained)
+                dp_log(DEVPOOL_LOG_WARNING, "%s", devpool_last_error());
+            m->complained = true;
+            status = DEVPOOL_OK;
+        }
+    }
+    m->in_use |= status == DEVPOOL_OK;
+    pthread_mutex_unlock(&members_lock);
+    return status;
+}
+
+static dp_standing standing(dp_member *m, bool afresh)
+{
+    pthread_mutex_lock(&members_lock);
+    if (afresh)
+        look(m);
+    dp_standing s = m->seen;
+    s.held = m->held - m->inherited;
+    pthread_mutex_unlock(&members_lock);
+    return s;
+}
+
+dp_standing dp_member_recall(dp_member *m)
+{
+    return standing(m, false);
+}
+
+dp_standing dp_member_look(dp_member *m)
+{
+    return standing(m, true);
+}
+
+static bool post(const dp_member *m, dp_column column, uint64_t value)
+{
+    return dp_meeting_check(&m->file) != DP_MEETING_LOST &&
+           dp_ledger_post(&m->file, column, m->seat, value);
+}
+
+bool dp_member_claim(dp_member *m, size_t bytes)
+{
+    pthread_mutex_lock(&members_lock);
+    m->claimed = dp_min(bytes, DP_LEDGER_MOST);
+    bool posted = post(m, DP_COLUMN_HELD, held_entry(m));
+    if (posted)
+        m->seen.others = dp_ledger_holdings(&m->file);
+    m->seen.held = m->held - m->inherited;
+    bool fits = !m->seen.limit || (posted && bytes <= dp_standing_room(m->seen));
+    pthread_mutex_unlock(&members_lock);
+    return fits;
+}
+
+void dp_member_settle(dp_member *m, size_t held)
+{
+    pthread_mutex_lock(&members_lock);
+    m->held = held;
+    m->claimed = 0;
+    m->inherited = dp_min(m->inherited, held);
+    post(m, DP_COLUMN_HELD, held_entry(m));
+    pthread_mutex_unlock(&members_lock);
+}
+
+devpool_status dp_member_rule(dp_member *m, size_t limit)
+{
+    pthread_mutex_lock(&members_lock);
+    devpool_status status = keep_seat(m);
+    if (status == DEVPOOL_OK)
+        status = dp_ledger_write_ruling(&m->file, (dp_ruling){true, dp_min(limit, DP_LEDGER_MOST)});
+    if (status == DEVPOOL_OK) {
+        dp_bell_ring(&m->file);
+        read_standing(m);
+    }
+    pthread_mutex_unlock(&members_lock);
+    return status;
+}
+
+static bool is_ignored(const dp_member *m)
+{
+    return m->was_ignored && dp_ledger_largest_silent(&m->file, m->ignored_ticket).bytes;
+}
+
+void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
+{
+    bytes = dp_min(bytes, DP_LEDGER_MOST);
+    pthread_mutex_lock(&members_lock);
+    m->wanted += bytes;
+    bool waits = post(m, DP_COLUMN_WANTED, m->wanted);
+    uint64_t patience = waits && is_ignored(m) ? SHORT_PATIENCE_US : PATIENCE_US;
+    uint64_t deadline = dp_now_us() + patience;
+    uint32_t ticket = waits ? dp_bell_ring(&m->file) : 0;
+    size_t least = m->seen.others.bytes;
+    for (size_t pause = 50; waits; pause = dp_min(pause * 3 / 2, 2000)) {
+        pthread_mutex_unlock(&members_lock);
+        dp_sleep_us((long)(pause + dp_random() % pause));
+        pthread_mutex_lock(&members_lock);
+        bool silent = dp_ledger_largest_silent(&m->file, ticket).bytes;
+        look(m);
+        m->seen.held = m->held - m->inherited;
+        if (m->seen.others.bytes < least) { /* giving back many pages takes a while */
+            least = m->seen.others.bytes;
+            deadline = dp_now_us() + dp_max(patience, PATIENCE_US / 10);
+        }
+        waits = silent && dp_standing_room(m->seen) < enough;
+        if (waits && dp_now_us() > deadline) {
+            m->was_ignored = true;
+            m->ignored_ticket = patience == PATIENCE_US ? ticket : m->ignored_ticket;
+            break;
+        }
+    }
+    m->wanted -= bytes;
+    post(m, DP_COLUMN_WANTED, m->wanted);
+    pthread_mutex_unlock(&members_lock);
+}
+
+void dp_member_name_holder(dp_member *m, char *text, size_t capacity)
+{
+    char who[48] = "a process in another PID namespace";
+    pthread_mutex_lock(&members_lock);
+    bool has_seat = m->file.is_open, silent = is_ignored(m);
+    dp_holder holder = silent ? dp_ledger_largest_silent(&m->file, m->ignored_ticket)
+                              : dp_ledger_largest(&m->file);
+    pthread_mutex_unlock(&members_lock);
+    if (holder.pid)
+        snprintf(who, sizeof who, "process %d", (int)holder.pid);
+    if (holder.bytes)
+        snprintf(text, capacity, ", %s of it by %s%s", dp_size_format(holder.bytes).text, who,
+                 silent ? ", which did not answer" : "");
+    else
+        snprintf(text, capacity, "%s", has_seat ? "" : "; the group's file cannot be used");
+}
+
+static bool is_whole(const dp_meeting *file)
+{
+    dp_ruling ruling;
+    return dp_meeting_version(file) == DP_MEETING_VERSION && dp_ledger_read_ruling(file, &ruling);
+}
+
+static void mend(dp_member *m)
+{
+    if (dp_meeting_check(&m->file) == DP_MEETING_LOST)
+        return;
+    if (!is_whole(&m->file))
+        dp_ledger_write_ruling(&m->file, m->ruling);
+    /* The locks are gone if the program has opened and closed the file itself. */
+    if (!post_all(m, &m->file, m->seat)) {
+        dp_meeting_close(&m->file);
+        keep_seat(m);
+    }
+}
+
+/* Answers the others, and follows the limit, even while the program makes no calls. */
+static void *watch(void *arg)
+{
+    dp_member *m = arg;
+    size_t followed = 0;
+    for (bool was_over = false;;) {
+        pthread_mutex_lock(&members_lock);
+        uint32_t heard = dp_bell_read(&m->file);
+        look(m);
+        mend(m);
+        size_t wanted = dp_ledger_wanted(&m->file);
+        pthread_mutex_unlock(&members_lock);
+
+        dp_standing now = dp_member_recall(m);
+        size_t excess = dp_standing_excess(now);
+        if (wanted || excess)
+            dp_trim_in_background(m->counter, dp_max(wanted, excess));
+        if (now.limit != followed || was_over != (excess > 0))
+            dp_notify_in_background(m->counter);
+        followed = now.limit;
+        was_over = excess > 0;
+
+        pthread_mutex_lock(&members_lock);
+        m->answered = heard;
+        post(m, DP_COLUMN_ANSWERED, heard);
+        dp_meeting file = m->file;
+        pthread_mutex_unlock(&members_lock);
+        dp_bell_wait(&file, heard, WATCH_PERIOD_MS);
+    }
+    return NULL;
+}
+
+/* The child has none of the locks. It takes a seat of its own when it first grows. */
+static void leave_seats_to_parent(void)
+{
+    for (dp_member *m = members; m; m = m->next) {
+        dp_meeting_close(&m->file);
+        m->watched = m->was_ignored = false;
+        m->inherited = m->held;
+        m->wanted = 0;
+    }
+}
+
+__attribute__((constructor(DP_LAYER_GROUP))) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, leave_seats_to_parent);
+}
+
+/* The last member takes the file away. The others keep their seats until their memory is gone. */
+__attribute__((destructor(DP_LAYER_GROUP))) static void tidy_up(void)
+{
+    pthread_mutex_lock(&members_lock);
+    for (dp_member *m = members; m; m = m->next) {
+        if (dp_meeting_check(&m->file) == DP_MEETING_GOOD &&
+            dp_meeting_remove_if_unused(&m->file, m->name)) {
+            dp_meeting_close(&m->file);
+            m->in_use = false;
+            m->seen.limit = 0;
+        }
+    }
+    pthread_mutex_unlock(&members_lock);
+}
