@@ -185,9 +185,10 @@ devpool_status dp_meeting_join(const char *name,
             continue;
         }
         if (dp_meeting_find_lock(&opened, 0, 1, &lock) && !lock.length) {
-            /* A sweeper is about to remove it. If that has been stopped, its work is done for it. */
-            if (attempt == JOIN_ATTEMPTS / 2 && is_at(&opened, name))
-                unlink(path_of(name).text);
+            /* A sweeper is about to remove it. If that has been stopped, its work is done for it.
+             */
+            if (attempt == JOIN_ATTEMPTS / 2)
+                dp_meeting_remove(&opened, name);
             status = DEVPOOL_ERROR_BUSY;
         } else if ((status = take_seat(&opened, arg)) == DEVPOOL_OK && is_at(&opened, name)) {
             *file = opened;
@@ -309,7 +310,8 @@ uint32_t dp_bell_ring(const dp_meeting *file)
         return dp_bell_read(file);
     /* Those who cannot be woken still look at the count now and then. */
     uint32_t count = dp_bell_read(file) + 1;
-    return pwrite(file->fd, &count, sizeof count, offsetof(dp_meeting_header, bell)) > 0 ? count : 0;
+    return pwrite(file->fd, &count, sizeof count, offsetof(dp_meeting_header, bell)) > 0 ? count
+                                                                                         : 0;
 }
 
 void dp_bell_wait(const dp_meeting *file, uint32_t heard, long milliseconds)
@@ -347,12 +349,17 @@ bool dp_meeting_find_lock(const dp_meeting *file, off_t start, off_t length, dp_
     return true;
 }
 
+void dp_meeting_remove(const dp_meeting *file, const char *name)
+{
+    if (is_at(file, name))
+        unlink(path_of(name).text);
+}
+
 bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name)
 {
     if (!dp_meeting_lock(file, 0, 0))
         return false;
-    if (is_at(file, name))
-        unlink(path_of(name).text);
+    dp_meeting_remove(file, name);
     return true;
 }
 
@@ -362,7 +369,8 @@ devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void
     unsigned long id;
     DIR *listing = opendir(directory());
     if (!listing)
-        return dp_fail(DEVPOOL_ERROR_SYSTEM, "%.400s (DEVPOOL_DIR) cannot be read: %m", directory());
+        return dp_fail(DEVPOOL_ERROR_SYSTEM, "%.400s (DEVPOOL_DIR) cannot be read: %m",
+                       directory());
     for (const struct dirent *entry; (entry = readdir(listing));)
         if (parse_owner(entry->d_name, &is_team, &id))
             visit(entry->d_name, arg);
@@ -375,18 +383,16 @@ static bool ends_in(const char *name, const char *end)
     return end && strlen(name) >= strlen(end) && !strcmp(name + strlen(name) - strlen(end), end);
 }
 
-static void sweep(const char *name, void *arg)
+static void sweep(const char *name, void *keep)
 {
-    const char **keep = arg;
     dp_meeting file;
-    if (ends_in(name, keep[0]) || ends_in(name, keep[1]) ||
-        dp_meeting_open(name, &file) != DEVPOOL_OK)
+    if (ends_in(name, keep) || dp_meeting_open(name, &file) != DEVPOOL_OK)
         return;
     dp_meeting_remove_if_unused(&file, name);
     dp_meeting_close(&file);
 }
 
-void dp_meetings_sweep(const char *keep, const char *keep_too)
+void dp_meetings_sweep(const char *keep)
 {
-    dp_meetings_list(sweep, (const char *[]){keep, keep_too});
+    dp_meetings_list(sweep, (void *)keep);
 }

@@ -88,14 +88,16 @@ typedef struct dp_held_lock {
 /* Finds some lock of another process in the range. */
 bool dp_meeting_find_lock(const dp_meeting *file, off_t start, off_t length, dp_held_lock *found);
 
+void dp_meeting_remove(const dp_meeting *file, const char *name);
 /* Removes the file if no other process uses it. */
 bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name);
 
 /* Calls `visit` with each of devpool's names in the directory. Errors: SYSTEM. */
 devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void *arg);
 
-/* Removes unused files, except those whose names end in one of the two texts, which may be NULL. */
-void dp_meetings_sweep(const char *keep, const char *keep_too);
+/* Removes unused files, except those whose names end in `keep`, which may be NULL. Those must
+ * include all that the process has open. */
+void dp_meetings_sweep(const char *keep);
 
 /* A number that no other process is likely to draw. */
 uint64_t dp_random(void);

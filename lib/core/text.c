@@ -65,7 +65,8 @@ const char *dp_duration_parse(const char *text, uint64_t *milliseconds)
     static const struct {
         const char *name;
         double milliseconds;
-    } units[] = {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"sec", 1e3}, {"m", 6e4}, {"min", 6e4}, {"h", 36e5}};
+    } units[] = {{"", 1e3},  {"ms", 1},    {"s", 1e3}, {"sec", 1e3},
+                 {"m", 6e4}, {"min", 6e4}, {"h", 36e5}};
     double number = 0, scale = 1;
     int digits = 0;
     for (; dp_is_digit(*text); text++, digits++)

@@ -19,7 +19,7 @@ typedef struct blueprint {
     const dp_option *limit; /* may be NULL */
     size_t total;           /* what a percentage is of */
     const char *ledger;     /* for the group's counter: the scope, as all processes know it */
-    const dp_device *card;
+    const dp_device *device;
 } blueprint;
 
 static dp_counter *make(const blueprint *b)
@@ -29,7 +29,7 @@ static dp_counter *make(const blueprint *b)
         return NULL;
     snprintf(counter->name, sizeof counter->name, "%s", b->name);
     counter->parent = b->parent;
-    counter->card = b->card;
+    counter->device = b->device;
     counter->limit = b->limit ? dp_size_resolve(b->limit->size, b->total) : 0;
     counter->origin = b->limit ? b->limit->source : NULL;
     if (b->ledger &&
@@ -57,24 +57,26 @@ static devpool_status intern_in_group(blueprint b, const char *ledger, const dp_
                                       dp_counter **counter)
 {
     if (dp_option_get(DP_OPTION_GROUP)->word)
-        DP_TRY(intern((blueprint){b.name, b.parent, group_limit, b.total, ledger, NULL}, &b.parent));
+        DP_TRY(
+            intern((blueprint){b.name, b.parent, group_limit, b.total, ledger, NULL}, &b.parent));
     return intern(b, counter);
 }
 
-static devpool_status intern_on_host(const char *name, dp_counter *parent, dp_option_id own_id,
-                                     dp_option_id group_id, dp_counter **counter)
+static devpool_status intern_on_host(blueprint b, dp_option_id own_id, dp_option_id group_id,
+                                     dp_counter **counter)
 {
-    blueprint b = {.name = name, .parent = parent, .limit = dp_option_get(own_id)};
+    b.limit = dp_option_get(own_id);
     const dp_option *group_limit = dp_option_get(group_id);
     size_t free_bytes;
     if (b.limit->size.percent > 0 || group_limit->size.percent > 0)
         DP_TRY(dp_host_memory(&free_bytes, &b.total));
-    return intern_in_group(b, name, group_limit, counter);
+    return intern_in_group(b, b.name, group_limit, counter);
 }
 
 static devpool_status counter_of_host(dp_counter **counter)
 {
-    return intern_on_host("host", NULL, DP_OPTION_HOST_LIMIT, DP_OPTION_GROUP_HOST_LIMIT, counter);
+    return intern_on_host((blueprint){.name = "host"}, DP_OPTION_HOST_LIMIT,
+                          DP_OPTION_GROUP_HOST_LIMIT, counter);
 }
 
 static devpool_status counter_of_cards(const dp_runtime *runtime, dp_counter **counter)
@@ -101,12 +103,11 @@ static const dp_option *limit_of_card(dp_option_id numbered, dp_option_id each, 
 
 devpool_status dp_counter_of_device(const dp_device *device, dp_counter **counter)
 {
-    blueprint b = {.name = device->name};
+    blueprint b = {.name = device->name, .device = device};
     if (device->kind == DP_DEVICE_CARD) {
         DP_TRY(counter_of_cards(device->runtime, &b.parent));
         b.limit = limit_of_card(DP_OPTION_CARD_LIMIT, DP_OPTION_GPU_LIMIT, device->card);
         b.total = device->info.total_bytes;
-        b.card = device;
         return intern_in_group(
             b, dp_uuid_of(device).text,
             limit_of_card(DP_OPTION_GROUP_CARD_LIMIT, DP_OPTION_GROUP_GPU_LIMIT, device->card),
@@ -115,8 +116,7 @@ devpool_status dp_counter_of_device(const dp_device *device, dp_counter **counte
     if (device->context.flags & DEVPOOL_CONTEXT_HOST)
         DP_TRY(counter_of_host(&b.parent));
     if (device->kind == DP_DEVICE_PINNED)
-        return intern_on_host(device->name, b.parent, DP_OPTION_PINNED_LIMIT,
-                              DP_OPTION_GROUP_PINNED_LIMIT, counter);
+        return intern_on_host(b, DP_OPTION_PINNED_LIMIT, DP_OPTION_GROUP_PINNED_LIMIT, counter);
     return intern(b, counter);
 }
 
@@ -165,14 +165,6 @@ const dp_counter *dp_counter_of_group(const dp_counter *counter)
     while (counter && !counter->member)
         counter = counter->parent;
     return counter;
-}
-
-bool dp_counter_is_shared(const dp_counter *counter)
-{
-    for (const dp_counter *c = counter; c; c = c->parent)
-        if (c->member && dp_member_recall(c->member).limit)
-            return true;
-    return false;
 }
 
 void dp_counter_refresh(const dp_counter *counter)

@@ -15,8 +15,8 @@ typedef struct dp_counter {
     size_t limit;       /* 0 for none */
     size_t held, peak, charged;
     struct dp_member *member; /* of the group's counter */
-    const dp_device *card;    /* of a card's own counter */
-    size_t context;           /* the part of `held` that is that card's context */
+    const dp_device *device;  /* of a device's own counter */
+    size_t context;           /* the part of `held` that is a card's context */
     bool has_context;
 } dp_counter;
 
@@ -48,8 +48,10 @@ void dp_counter_refresh(const dp_counter *counter);
 /* The nearest counter of the group, at or around this one, or NULL. */
 const dp_counter *dp_counter_of_group(const dp_counter *counter);
 
-/* Whether a limit at or around the counter is shared with other processes. */
-bool dp_counter_is_shared(const dp_counter *counter);
+static inline bool dp_counter_is_card(const dp_counter *counter)
+{
+    return counter->device && counter->device->kind == DP_DEVICE_CARD;
+}
 
 /* The counters made so far, through `next`. */
 dp_counter *dp_counters(void);

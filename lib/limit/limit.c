@@ -37,9 +37,9 @@ static devpool_status charge(dp_counter *counter, size_t bytes, const char *what
 static devpool_status charge_context(dp_counter *counter)
 {
     size_t bytes = 0;
-    if (!counter->card || !dp_counter_begin_context(counter))
+    if (!dp_counter_is_card(counter) || !dp_counter_begin_context(counter))
         return DEVPOOL_OK;
-    devpool_status status = dp_context_size(counter->card, &bytes);
+    devpool_status status = dp_context_size(counter->device, &bytes);
     if (status == DEVPOOL_OK && bytes)
         status = charge(counter, bytes, " for the context (DEVPOOL_CONTEXT_CHARGE)");
     dp_counter_end_context(counter, status == DEVPOOL_OK, bytes);
@@ -57,7 +57,7 @@ devpool_status dp_counter_start(dp_counter *counter)
         if (c->member)
             DP_TRY(dp_member_join(c->member));
     DP_TRY(charge_context(counter));
-    dp_background_stop_at_exit(counter->card);
+    dp_background_stop_at_exit(counter->device && counter->device->runtime);
     if (start_hook)
         start_hook();
     return DEVPOOL_OK;

@@ -145,8 +145,7 @@ static bool ask_group(dp_search *search, const dp_counter *shared, bool refused,
     dp_standing before = dp_member_look(shared->member);
     size_t room = refused ? dp_standing_room(before) : 0;
     if (room < enough && before.others.bytes)
-        dp_member_ask(shared->member, bytes + ROUNDING - room + dp_standing_excess(before),
-                      enough);
+        dp_member_ask(shared->member, bytes + ROUNDING - room + dp_standing_excess(before), enough);
     else if (refused) /* two members claimed at once and both drew back: let one go first */
         dp_sleep_us((long)(dp_random() % 200));
     dp_standing after = dp_member_recall(shared->member);

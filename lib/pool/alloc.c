@@ -1,10 +1,14 @@
-/* The fast path. Whatever it cannot do at once goes to dp_alloc_slow or dp_free_slow. */
+/* The fast path. Whatever it cannot do at once goes to dp_alloc_slow or dp_free_slow.
+ *
+ * Each function with an `observed` parameter is compiled twice, so that a pool which nobody
+ * observes pays nothing for tags, stacks and traces. */
 #include "ctx/capture.h"
-#include "pool/hot.h"
+#include "pool/observed.h"
 
-DP_INLINE bool must_detour(const devpool_pool *pool)
+DP_INLINE bool must_detour(const devpool_pool *pool, bool observed)
 {
-    return atomic_load_explicit(&pool->detour, memory_order_relaxed) |
+    unsigned reasons = observed ? ~(unsigned)DP_DETOUR_OBSERVED : ~0u;
+    return (atomic_load_explicit(&pool->detour, memory_order_relaxed) & reasons) |
            atomic_load_explicit(&dp_captures_announced, memory_order_relaxed);
 }
 
@@ -43,50 +47,87 @@ DP_INLINE dp_lane *lock_unbound(devpool_pool *pool, devpool_stream stream)
     return lane;
 }
 
-static DP_NOINLINE devpool_status alloc_unbound(devpool_pool *pool, size_t asked,
-                                                devpool_stream stream, void **ptr)
+/* Makes a block of the front of a free range, and unlocks the pool. */
+DP_INLINE devpool_status hand_out(devpool_pool *pool, dp_range *range, size_t size, size_t asked,
+                                  devpool_stream stream, void **ptr, bool observed,
+                                  const dp_site *site)
+{
+    *ptr = (void *)range->start;
+    dp_range *block = dp_range_carve(pool, range, size);
+    dp_block_begin(pool, block, asked);
+    if (observed)
+        dp_block_observe(pool, block, site, stream);
+    dp_spin_unlock(&pool->lock);
+    return DEVPOOL_OK;
+}
+
+DP_INLINE devpool_status alloc_raw(devpool_pool *pool, size_t asked, devpool_stream stream,
+                                   void **ptr, bool observed, const dp_site *site)
 {
     size_t size = dp_round_up(asked, pool->alignment);
     dp_lane *lane = lock_unbound(pool, stream);
     if (dp_unlikely(!lane))
-        return dp_alloc_slow(pool, asked, 1, stream, ptr);
+        return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
     dp_range *range = lane->due ? NULL : find_range(pool, lane, size);
     if (dp_unlikely(!range)) {
         dp_spin_unlock(&pool->lock);
-        return dp_alloc_slow(pool, asked, 1, stream, ptr);
+        return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
     }
     dp_span reused = dp_range_recent(range, range->lane);
     reused.end = dp_min(reused.end, range->start + size);
     lane->unfenced = dp_excess(lane->unfenced, dp_span_size(reused));
     lane->balance += (int64_t)size;
+    return hand_out(pool, range, size, asked, stream, ptr, observed, site);
+}
 
-    *ptr = (void *)range->start;
-    dp_block_begin(pool, dp_range_carve(pool, range, size), asked);
-    dp_spin_unlock(&pool->lock);
-    return DEVPOOL_OK;
+static DP_NOINLINE devpool_status alloc_unbound(devpool_pool *pool, size_t asked,
+                                                devpool_stream stream, void **ptr)
+{
+    return alloc_raw(pool, asked, stream, ptr, false, NULL);
+}
+
+DP_INLINE devpool_status alloc_fast(devpool_pool *pool, size_t size, devpool_stream stream,
+                                    void **ptr, bool observed, const dp_site *site)
+{
+    if (dp_bound_chain(pool, stream)) {
+        size_t rounded = dp_round_up(size, pool->alignment);
+        dp_spin_lock(&pool->lock);
+        dp_lane *lane = dp_lane_if_bound(pool, stream);
+        dp_range *range = dp_likely(lane) ? find_range(pool, lane, rounded) : NULL;
+        if (dp_likely(range))
+            return hand_out(pool, range, rounded, size, stream, ptr, observed, site);
+        dp_spin_unlock(&pool->lock);
+        if (lane)
+            return dp_alloc_slow(pool, size, 1, stream, site, ptr);
+    }
+    return observed ? alloc_raw(pool, size, stream, ptr, true, site)
+                    : alloc_unbound(pool, size, stream, ptr);
+}
+
+DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr, bool observed)
+{
+    return pool && ptr && size - 1 < DP_SIZE_LIMIT && !must_detour(pool, observed);
+}
+
+static DP_NOINLINE devpool_status dp_alloc_detour(devpool_pool *pool, size_t size, size_t alignment,
+                                                  devpool_stream stream, void **ptr)
+{
+    if (!pool || !(pool->detour & DP_DETOUR_OBSERVED))
+        return dp_alloc_slow(pool, size, alignment, stream, NULL, ptr);
+    const dp_site *site = dp_site_here(__builtin_return_address(0));
+    devpool_status status = alignment == 1 && is_plain(pool, size, ptr, true)
+                                ? alloc_fast(pool, size, stream, ptr, true, site)
+                                : dp_alloc_slow(pool, size, alignment, stream, site, ptr);
+    dp_trace_relieve(pool->subject.trace);
+    return status;
 }
 
 devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_stream stream,
                                   void **ptr)
 {
-    if (dp_unlikely(!pool || !ptr || size - 1 >= DP_SIZE_LIMIT || must_detour(pool)))
-        return dp_alloc_slow(pool, size, 1, stream, ptr);
-    if (!dp_bound_chain(pool, stream))
-        return alloc_unbound(pool, size, stream, ptr);
-
-    size_t rounded = dp_round_up(size, pool->alignment);
-    dp_spin_lock(&pool->lock);
-    dp_lane *lane = dp_lane_if_bound(pool, stream);
-    dp_range *range = dp_likely(lane) ? find_range(pool, lane, rounded) : NULL;
-    if (dp_unlikely(!range)) {
-        dp_spin_unlock(&pool->lock);
-        return lane ? dp_alloc_slow(pool, size, 1, stream, ptr)
-                    : alloc_unbound(pool, size, stream, ptr);
-    }
-    *ptr = (void *)range->start;
-    dp_block_begin(pool, dp_range_carve(pool, range, rounded), size);
-    dp_spin_unlock(&pool->lock);
-    return DEVPOOL_OK;
+    if (dp_unlikely(!is_plain(pool, size, ptr, false)))
+        return dp_alloc_detour(pool, size, 1, stream, ptr);
+    return alloc_fast(pool, size, stream, ptr, false, NULL);
 }
 
 devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size, size_t alignment,
@@ -97,21 +138,33 @@ devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size, size_
                        alignment);
     if (pool && alignment <= pool->alignment)
         return devpool_pool_alloc(pool, size, stream, ptr);
-    return dp_alloc_slow(pool, size, alignment, stream, ptr);
+    return dp_alloc_detour(pool, size, alignment, stream, ptr);
 }
 
-static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, devpool_stream stream)
+DP_INLINE bool frees_plainly(const dp_range *block, bool observed)
+{
+    return block && !(block->flags & (observed ? ~DP_OBSERVED : ~0));
+}
+
+DP_INLINE dp_range *take_back(devpool_pool *pool, dp_range **link, devpool_stream stream,
+                              bool observed)
+{
+    return observed ? dp_block_close(pool, link, stream) : dp_block_end(pool, link);
+}
+
+DP_INLINE devpool_status free_raw(devpool_pool *pool, void *ptr, devpool_stream stream,
+                                  bool observed)
 {
     dp_lane *lane =
         stream == DEVPOOL_NO_STREAM && pool->has_streams ? NULL : lock_unbound(pool, stream);
     if (dp_unlikely(!lane))
         return dp_free_slow(pool, ptr, stream);
     dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
-    if (dp_unlikely(!*link || (*link)->flags)) {
+    if (dp_unlikely(!frees_plainly(*link, observed))) {
         dp_spin_unlock(&pool->lock);
         return dp_free_slow(pool, ptr, stream);
     }
-    dp_range *block = dp_block_end(pool, link);
+    dp_range *block = take_back(pool, link, stream, observed);
     size_t size = block->size;
     if (lane == &pool->idle) {
         dp_range_release(pool, lane, block, 0);
@@ -125,21 +178,43 @@ static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, de
     return DEVPOOL_OK;
 }
 
+static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    return free_raw(pool, ptr, stream, false);
+}
+
+DP_INLINE devpool_status free_fast(devpool_pool *pool, void *ptr, devpool_stream stream,
+                                   bool observed)
+{
+    if (dp_bound_chain(pool, stream)) {
+        dp_spin_lock(&pool->lock);
+        dp_lane *lane = dp_lane_if_bound(pool, stream);
+        dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
+        if (dp_likely(lane && frees_plainly(*link, observed))) {
+            dp_range_free_on(pool, lane, take_back(pool, link, stream, observed));
+            dp_spin_unlock(&pool->lock);
+            return DEVPOOL_OK;
+        }
+        dp_spin_unlock(&pool->lock);
+        if (lane)
+            return dp_free_slow(pool, ptr, stream);
+    }
+    return observed ? free_raw(pool, ptr, stream, true) : free_unbound(pool, ptr, stream);
+}
+
+static DP_NOINLINE devpool_status free_detour(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    if (!pool || !ptr)
+        return dp_free_slow(pool, ptr, stream);
+    devpool_status status = must_detour(pool, true) ? dp_free_slow(pool, ptr, stream)
+                                                    : free_fast(pool, ptr, stream, true);
+    dp_trace_relieve(pool->subject.trace);
+    return status;
+}
+
 devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
-    if (dp_unlikely(!pool || !ptr || must_detour(pool)))
-        return dp_free_slow(pool, ptr, stream);
-    if (!dp_bound_chain(pool, stream))
-        return free_unbound(pool, ptr, stream);
-
-    dp_spin_lock(&pool->lock);
-    dp_lane *lane = dp_lane_if_bound(pool, stream);
-    dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
-    if (dp_unlikely(!lane || !*link || (*link)->flags)) {
-        dp_spin_unlock(&pool->lock);
-        return lane ? dp_free_slow(pool, ptr, stream) : free_unbound(pool, ptr, stream);
-    }
-    dp_range_free_on(pool, lane, dp_block_end(pool, link));
-    dp_spin_unlock(&pool->lock);
-    return DEVPOOL_OK;
+    if (dp_unlikely(!pool || !ptr || must_detour(pool, false)))
+        return free_detour(pool, ptr, stream);
+    return free_fast(pool, ptr, stream, false);
 }

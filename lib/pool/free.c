@@ -1,12 +1,12 @@
 /* Frees that the fast path leaves: without a stream, in a capture, of blocks with further uses, on
  * host pools, and all that go wrong. */
-#include "pool/hot.h"
+#include "pool/observed.h"
 #include <stdlib.h>
 
 /* Frees a block after the work on `first` and `second`, either of which may be NULL, and on the
  * streams it was marked for. */
-static devpool_status hold(devpool_pool *pool, dp_range **link, dp_lane *first, dp_lane *second,
-                           uint64_t stamp)
+static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream stream,
+                           dp_lane *first, dp_lane *second, uint64_t stamp)
 {
     dp_use *first_use = first ? dp_use_new() : NULL, *second_use = second ? dp_use_new() : NULL;
     if ((first && !first_use) || (second && !second_use)) {
@@ -14,7 +14,7 @@ static devpool_status hold(devpool_pool *pool, dp_range **link, dp_lane *first, 
         free(second_use);
         return dp_fail_metadata();
     }
-    dp_range *block = dp_block_end(pool, link);
+    dp_range *block = dp_block_close(pool, link, stream);
     if (first)
         dp_use_attach(block, first_use, first);
     if (second)
@@ -33,7 +33,7 @@ static devpool_status find(devpool_pool *pool, void *ptr, dp_range ***link)
     return DEVPOOL_OK;
 }
 
-static devpool_status free_after_device(devpool_pool *pool, void *ptr)
+static devpool_status free_after_device(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
     dp_range **link;
     uint64_t tick;
@@ -44,16 +44,17 @@ static devpool_status free_after_device(devpool_pool *pool, void *ptr)
     DP_TRY(find(pool, ptr, &link));
     /* Waiting would have ruined an open capture, so the block waits instead of the caller. */
     if (status == DEVPOOL_ERROR_CAPTURE)
-        return hold(pool, link, &pool->orphans, NULL, pool->clock);
-    return hold(pool, link, NULL, NULL, tick);
+        return hold(pool, link, stream, &pool->orphans, NULL, pool->clock);
+    return hold(pool, link, stream, NULL, NULL, tick);
 }
 
-static devpool_status free_in_capture(devpool_pool *pool, dp_range **link, dp_lane *branch)
+static devpool_status free_in_capture(devpool_pool *pool, dp_range **link, dp_lane *branch,
+                                      devpool_stream stream)
 {
     dp_range *block = *link;
     bool only_graph = block->uses && block->uses->lane == branch->graph && !block->uses->next;
     if (only_graph && block->flags & DP_GRAPH_BORN && !pool->is_host) {
-        dp_uses_clear(dp_block_end(pool, link));
+        dp_uses_clear(dp_block_close(pool, link, stream));
         dp_range_release(pool, branch, block, pool->clock);
         return DEVPOOL_OK;
     }
@@ -64,7 +65,7 @@ static devpool_status free_in_capture(devpool_pool *pool, dp_range **link, dp_la
         earlier = NULL;
     else if (!earlier)
         earlier = &pool->orphans;
-    return hold(pool, link, branch->graph, earlier, pool->clock);
+    return hold(pool, link, stream, branch->graph, earlier, pool->clock);
 }
 
 static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
@@ -73,12 +74,12 @@ static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
     dp_range **link;
     DP_TRY(find(pool, ptr, &link));
     if (lane->kind == DP_LANE_BRANCH)
-        return free_in_capture(pool, link, lane);
+        return free_in_capture(pool, link, lane, stream);
     size_t size = (*link)->size;
     if ((*link)->uses || pool->is_host)
-        DP_TRY(hold(pool, link, lane, NULL, pool->clock));
+        DP_TRY(hold(pool, link, stream, lane, NULL, pool->clock));
     else
-        lane->unfenced += dp_range_free_on(pool, lane, dp_block_end(pool, link));
+        lane->unfenced += dp_range_free_on(pool, lane, dp_block_close(pool, link, stream));
     if (!lane->binds && dp_lane_should_fence(pool, lane, size))
         dp_lane_fence(pool, lane, stream);
     return DEVPOOL_OK;
@@ -89,7 +90,7 @@ static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream s
     dp_range **link;
     dp_lane *lane;
     if (stream == DEVPOOL_NO_STREAM || !pool->has_streams)
-        return free_after_device(pool, ptr);
+        return free_after_device(pool, ptr, stream);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {
         status = free_on_lane(pool, ptr, lane, stream);
@@ -97,7 +98,7 @@ static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream s
     } else if (status == DEVPOOL_ERROR_CAPTURE || status == DEVPOOL_ERROR_NO_DEVICE) {
         /* Cleaning up must work after a capture has been ruined, or the driver has shut down. */
         DP_TRY(find(pool, ptr, &link));
-        status = hold(pool, link, &pool->orphans, NULL, pool->clock);
+        status = hold(pool, link, stream, &pool->orphans, NULL, pool->clock);
     }
     return status;
 }

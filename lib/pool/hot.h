@@ -215,8 +215,8 @@ DP_INLINE bool dp_lane_should_fence(const devpool_pool *pool, dp_lane *lane, siz
         int64_t low = lane->low < lane->earlier_low ? lane->low : lane->earlier_low;
         batch = dp_min(pool->reserved / 2, (size_t)(lane->balance - low) + DP_LARGE_SIZE / 4);
     }
-    return lane->unfenced > batch || lane->due || lane->frees <= DP_YOUNG_FREES ||
-           pool->fences_every_free;
+    return lane->unfenced > dp_min(batch, pool->most_unfenced) || lane->due ||
+           lane->frees <= DP_YOUNG_FREES || pool->fences_every_free;
 }
 
 #endif

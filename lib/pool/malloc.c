@@ -204,6 +204,7 @@ devpool_status devpool_mem_get_info(size_t *free_bytes, size_t *total_bytes)
     DP_TRY(dp_pool_usable(pool));
     DP_TRY(DP_CALL(pool->device, memory_info, &card_free, &card_total));
     DP_TRY(devpool_pool_get_stats(pool, &stats));
+    dp_counter_refresh(pool->cache.counter);
     dp_room room = dp_counter_room(pool->cache.counter);
     size_t total = room.limit ? dp_min(room.limit, card_total) : card_total;
     size_t cached = dp_excess(stats.free_bytes, room.excess);
@@ -232,6 +233,15 @@ devpool_status devpool_find(const void *ptr, void **start, size_t *usable_size)
     devpool_pool *pool;
     DP_TRY(pool_of_pointer(ptr, &pool));
     return devpool_pool_find(pool, ptr, start, usable_size);
+}
+
+devpool_status devpool_tag(const void *ptr, const char *tag)
+{
+    devpool_pool *pool;
+    if (!ptr)
+        return DEVPOOL_OK;
+    DP_TRY(pool_of_pointer(ptr, &pool));
+    return devpool_pool_tag(pool, ptr, tag);
 }
 
 devpool_status devpool_device_reset(void)

@@ -1,6 +1,6 @@
 /* Making and destroying pools, and carrying them over a fork. There is no teardown at exit, so a
  * free from any exit handler finds its pool whole. */
-#include "pool/hot.h"
+#include "pool/observed.h"
 #include <stdlib.h>
 
 static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -64,6 +64,8 @@ static devpool_status set_up(devpool_pool *pool, const devpool_pool_options *opt
     pool->device_bytes = dp_min(pool->device_bytes, DP_SIZE_LIMIT / 2);
     DP_TRY(dp_policy_configure(pool, options));
     DP_TRY(dp_counter_of_device(pool->device, &pool->cache.counter));
+    /* What no fence covers cannot be given back while the program makes no calls. */
+    pool->most_unfenced = dp_counter_of_group(pool->cache.counter) ? DP_LARGE_SIZE - 1 : SIZE_MAX;
     pool->clock = 1;
     dp_lane_init(pool, &pool->idle, DP_LANE_IDLE);
     dp_lane_init(pool, &pool->holes, DP_LANE_HOLES);
@@ -96,6 +98,7 @@ devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *opt
         dispose(pool);
         return status;
     }
+    dp_pool_show(pool);
     pthread_mutex_lock(&pools_lock);
     pool->serial = ++pools_made;
     pool->next = pools;
@@ -163,6 +166,7 @@ devpool_status devpool_pool_destroy(devpool_pool *pool)
     DP_TRY(status);
 
     dp_cache_remove(&pool->cache);
+    dp_pool_hide(pool);
     pthread_mutex_lock(&pools_lock);
     devpool_pool **link = &pools;
     while (*link != pool)
@@ -184,7 +188,7 @@ static devpool_status reset(devpool_pool *pool)
         for (dp_range *range = region->first.after; range != &region->last; range = range->after) {
             if (range->state != DP_LIVE)
                 continue;
-            dp_uses_clear(dp_block_end(pool, dp_index_find(pool, range->start)));
+            dp_uses_clear(dp_block_close(pool, dp_index_find(pool, range->start), NULL));
             dp_range_release(pool, &pool->idle, range, 0);
         }
     }

@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "limit/reclaim.h"
+#include "observe/subject.h"
 #include "pool/buckets.h"
 #include <devpool/pool.h>
 
@@ -108,7 +109,8 @@ enum {
     DP_DETOUR_POLICY = 1,
     DP_DETOUR_FORKED = 2,
     DP_DETOUR_OVER_LIMIT = 4,
-    DP_DETOUR_LARGE_PAGES = 8 /* a block on them was freed under a limit */
+    DP_DETOUR_LARGE_PAGES = 8, /* a block on them was freed under a limit */
+    DP_DETOUR_OBSERVED = 16    /* alone, it leads to a copy of the fast path that takes notes */
 };
 
 #define DP_LANE_TABLE_BITS 8
@@ -135,6 +137,7 @@ struct devpool_pool {
     bool is_host;
     bool fences_every_free; /* the pool has had to wait for the whole device */
     bool has_many_streams;
+    size_t most_unfenced; /* on a raw stream */
     size_t reserved;
     dp_tally tallies[DEVPOOL_BUCKET_COUNT];
     _Atomic(dp_lane *) bound[1 << DP_LANE_TABLE_BITS];
@@ -170,6 +173,10 @@ struct devpool_pool {
     uint64_t events, device_events, stream_waits, host_waits;
 
     dp_lane idle, holes, orphans;
+
+    dp_tag_usage *tags; /* by number */
+    size_t tag_count;
+    dp_subject subject;
 };
 
 /* An allocation on the slow path. */
@@ -178,6 +185,7 @@ typedef struct dp_request {
     size_t span; /* a free range of this size will do, wherever it starts */
     int tier;
     devpool_stream stream;
+    const dp_site *site;
     dp_lane *caller;     /* the lane of `stream`, if that is in hand and not capturing */
     dp_lane *lane;       /* reused at once: a stream's, a branch or the idle one */
     dp_lane *home;       /* where memory is gathered for it: `lane`, but idle for a branch */
@@ -347,10 +355,12 @@ void dp_place_in(devpool_pool *pool, dp_request *request, dp_range *range);
 
 /* pressure.c, free.c. No lock is held. */
 devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
-                             devpool_stream stream, void **ptr);
+                             devpool_stream stream, const dp_site *site, void **ptr);
 devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream);
 
-/* stats.c. Needs only `lock`. */
+/* stats.c. These need only `lock`. Measuring is the first two together, and the limit. */
+void dp_pool_count(const devpool_pool *pool, devpool_pool_stats *stats);
+void dp_pool_walk_free(const devpool_pool *pool, devpool_pool_stats *stats);
 void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats);
 
 /* check.c. No lock is held. Returns NULL, or the invariant that is broken. */

@@ -1,6 +1,8 @@
 /* The slow path of an allocation: the steps that block or reach outside the pool, in order, and the
  * report when all have failed. */
-#include "pool/pool.h"
+#include "observe/publish.h"
+#include "observe/snapshot.h"
+#include "pool/observed.h"
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -104,25 +106,26 @@ static uint64_t count_frees(const devpool_pool *pool)
     return frees;
 }
 
-static bool call_reclaimers(devpool_pool *pool, const dp_request *request)
+static bool search_further(devpool_pool *pool, const dp_request *request, dp_search *search)
 {
     dp_pool_leave(pool);
-    bool freed = dp_call_reclaimers(short_scope(pool, request), request->span);
+    bool found = dp_search_further(search, pool->cache.counter, request->refuser, request->span,
+                                   request->span);
     dp_pool_enter(pool);
-    return freed;
+    return found;
 }
 
 static devpool_status place_under_pressure(devpool_pool *pool, dp_request *request)
 {
+    dp_search search = {0};
     devpool_status status = dp_place(pool, request);
-    for (unsigned round = 0, contended = 0;
-         status == DEVPOOL_ERROR_OUT_OF_MEMORY && round < DP_RECLAIM_ROUNDS; round++) {
+    for (unsigned contended = 0; status == DEVPOOL_ERROR_OUT_OF_MEMORY;) {
         uint64_t frees = count_frees(pool);
         status = take_steps(pool, request);
         if (status != DEVPOOL_ERROR_OUT_OF_MEMORY)
             break;
         bool slipped = count_frees(pool) != frees && pool->reserved - pool->live >= request->span;
-        if (!(slipped && contended++ < CONTENDED_ROUNDS) && !call_reclaimers(pool, request))
+        if (!(slipped && contended++ < CONTENDED_ROUNDS) && !search_further(pool, request, &search))
             break;
     }
     return status;
@@ -130,7 +133,7 @@ static devpool_status place_under_pressure(devpool_pool *pool, dp_request *reque
 
 static devpool_status report(devpool_pool *pool, const dp_request *request, bool too_large)
 {
-    char reason[256];
+    char reason[DP_REASON_MAX];
     if (request->refuser)
         dp_counter_describe(request->refuser, reason, sizeof reason);
     else if (too_large)
@@ -143,6 +146,8 @@ static devpool_status report(devpool_pool *pool, const dp_request *request, bool
     devpool_pool_stats s;
     dp_pool_measure(pool, &s);
     pool->failures++;
+    if (pool->subject.trace)
+        dp_trace_add(pool->subject.trace, DP_ACTION_FAILURE, 0, request->asked, request->stream);
     dp_set_error("%s is out of memory: asked for %s (%zu bytes), refused by %s. The pool holds %s: "
                  "%s live in %zu blocks, %s cached (%s of it stranded in partly used %s, the "
                  "largest range %s), %s waiting for streams or kept for graphs",
@@ -163,6 +168,10 @@ static bool can_never_fit(devpool_pool *pool, dp_request *request)
     if (request->size <= pool->reserved)
         return false;
     dp_room room = dp_counter_room(pool->cache.counter);
+    if (room.limit && request->size > room.limit) { /* a group's may have been raised */
+        dp_counter_refresh(pool->cache.counter);
+        room = dp_counter_room(pool->cache.counter);
+    }
     request->refuser = room.limit && request->size > room.limit ? room.tightest : NULL;
     return request->refuser ||
            (pool->device->kind == DP_DEVICE_CARD && request->size > pool->device_bytes);
@@ -181,6 +190,9 @@ static devpool_status serve(devpool_pool *pool, dp_request *request)
     devpool_status status = place_under_pressure(pool, request);
     if (status == DEVPOOL_ERROR_OUT_OF_MEMORY)
         report(pool, request, false);
+    else if (status == DEVPOOL_OK && pool->detour & DP_DETOUR_OBSERVED)
+        dp_block_observe(pool, *dp_index_find(pool, (uintptr_t)request->result), request->site,
+                         request->stream);
     /* What it took or vacated waits for this stream, whose handle may not come again. */
     if (request->caller && request->caller->due)
         dp_lane_fence(pool, request->caller, request->stream);
@@ -218,7 +230,7 @@ static devpool_status choose_lanes(devpool_pool *pool, dp_request *request, dp_l
 }
 
 devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
-                             devpool_stream stream, void **ptr)
+                             devpool_stream stream, const dp_site *site, void **ptr)
 {
     DP_TRY(dp_pool_usable(pool));
     if (!ptr)
@@ -227,7 +239,9 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
         *ptr = NULL;
         return DEVPOOL_OK;
     }
+    dp_publish_start(); /* again, in a forked child */
     dp_request request = describe(pool, size, alignment, stream);
+    request.site = site;
     dp_lane *lane;
     dp_spin_lock(&pool->lock);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
@@ -243,6 +257,8 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
     free(request.use);
     if (status == DEVPOOL_OK)
         *ptr = request.result;
+    else if (status == DEVPOOL_ERROR_OUT_OF_MEMORY)
+        dp_snapshot_out_of_memory();
     return status;
 }
 
@@ -252,6 +268,7 @@ static devpool_status grow_ahead(devpool_pool *pool, size_t bytes)
     dp_request request = describe(pool, bytes, 1, DEVPOOL_NO_STREAM);
     if (can_never_fit(pool, &request))
         return report(pool, &request, true);
+    dp_search search = {0};
     for (dp_effort effort = DP_EFFORT_READY; pool->reserved < bytes;) {
         dp_range *range;
         request.span = dp_round_up(bytes - pool->reserved, pool->granule);
@@ -264,6 +281,8 @@ static devpool_status grow_ahead(devpool_pool *pool, size_t bytes)
             DP_TRY(status);
         else if (effort <= DP_EFFORT_ALL)
             ask_other_pools(pool, &request, effort++);
+        else if (search_further(pool, &request, &search))
+            effort = DP_EFFORT_READY;
         else
             return report(pool, &request, false);
     }

@@ -23,7 +23,8 @@ enum {
     DP_HAS_USES = 1,
     DP_GRAPH_BORN = 2, /* allocated in a capture, and not marked as used on a stream since */
     DP_EXPORTED = 4,
-    DP_ON_LARGE_PAGES = 8 /* was live when a limit was set */
+    DP_ON_LARGE_PAGES = 8, /* was live when a limit was set */
+    DP_OBSERVED = 16       /* `site` is set, and the free is to be noted */
 };
 
 typedef struct dp_range {
@@ -49,6 +50,7 @@ typedef struct dp_range {
             size_t asked;
             dp_use *uses;
             uint64_t export_id;
+            const struct dp_site *site;
         };
     };
     dp_region *region;

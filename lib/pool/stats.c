@@ -28,14 +28,13 @@ static void measure_lane(const devpool_pool *pool, const dp_lane *lane, devpool_
     }
 }
 
-void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats)
+void dp_pool_count(const devpool_pool *pool, devpool_pool_stats *stats)
 {
     *stats = (devpool_pool_stats){
         .live_bytes = pool->live,
         .peak_live_bytes = pool->peak_live,
         .reserved_bytes = pool->reserved,
         .peak_reserved_bytes = pool->peak_reserved,
-        .limit_bytes = dp_counter_room(pool->cache.counter).limit,
         .pending_bytes = pool->pending,
         .live_blocks = pool->live_blocks,
         .failures = pool->failures,
@@ -56,9 +55,20 @@ void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats)
     }
     stats->hits = stats->allocations - pool->misses;
     stats->hit_rate = stats->allocations ? (double)stats->hits / (double)stats->allocations : 0;
+}
+
+void dp_pool_walk_free(const devpool_pool *pool, devpool_pool_stats *stats)
+{
     measure_lane(pool, &pool->idle, stats);
     for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
         measure_lane(pool, lane, stats);
+}
+
+void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats)
+{
+    dp_pool_count(pool, stats);
+    dp_pool_walk_free(pool, stats);
+    stats->limit_bytes = dp_counter_room(pool->cache.counter).limit;
 }
 
 devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *stats)
@@ -80,6 +90,8 @@ devpool_status devpool_pool_reset_peaks(devpool_pool *pool)
     pool->earlier_peak_live = dp_max(pool->earlier_peak_live, pool->peak_live);
     pool->peak_live = pool->live;
     pool->peak_reserved = pool->reserved;
+    for (size_t tag = 0; tag < pool->tag_count; tag++)
+        pool->tags[tag].peak_live_bytes = pool->tags[tag].live_bytes;
     dp_spin_unlock(&pool->lock);
     return DEVPOOL_OK;
 }

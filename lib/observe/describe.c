@@ -1,0 +1,131 @@
+#include "observe/describe.h"
+
+#include "limit/context.h"
+#include "observe/transfers.h"
+#include <errno.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#define FIELD(json, from, name) dp_json_number(json, #name, (from)->name)
+
+static char slurm_job[32];
+
+/* Read once, since another thread may be changing the environment later. */
+__attribute__((constructor)) static void note_job(void)
+{
+    const char *job = getenv("SLURM_JOB_ID");
+    snprintf(slurm_job, sizeof slurm_job, "%s", job ? job : "");
+}
+
+void dp_describe_process(dp_json *json)
+{
+    char name[128];
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    snprintf(name, sizeof name, "%s", program_invocation_short_name);
+    dp_json_text(json, "version", devpool_version());
+    dp_json_number(json, "time_ms", (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000);
+    dp_json_number(json, "pid", (uint64_t)getpid());
+    dp_json_text(json, "name", name);
+    dp_json_text(json, "group", dp_option_get(DP_OPTION_GROUP)->word);
+    dp_json_text(json, "slurm_job", *slurm_job ? slurm_job : NULL);
+}
+
+static void describe_buckets(dp_json *json, const devpool_pool_stats *s)
+{
+    dp_json_open(json, "buckets", '[');
+    for (int i = 0; i < DEVPOOL_BUCKET_COUNT; i++) {
+        if (!s->bucket_allocations[i] && !s->bucket_free_ranges[i])
+            continue;
+        dp_json_open(json, NULL, '{');
+        dp_json_number(json, "from_bytes", (uint64_t)1 << i);
+        dp_json_number(json, "allocations", s->bucket_allocations[i]);
+        dp_json_number(json, "live_blocks", s->bucket_live_blocks[i]);
+        dp_json_number(json, "live_bytes", s->bucket_live_bytes[i]);
+        dp_json_number(json, "free_ranges", s->bucket_free_ranges[i]);
+        dp_json_close(json, '}');
+    }
+    dp_json_close(json, ']');
+}
+
+static void describe_tags(dp_json *json, const dp_view *view)
+{
+    dp_json_open(json, "tags", '[');
+    for (size_t tag = 1; tag < view->tag_count; tag++) {
+        if (!view->tags[tag].peak_live_bytes)
+            continue;
+        dp_json_open(json, NULL, '{');
+        dp_json_text(json, "tag", dp_tag_name(tag));
+        FIELD(json, &view->tags[tag], live_bytes);
+        FIELD(json, &view->tags[tag], peak_live_bytes);
+        FIELD(json, &view->tags[tag], live_blocks);
+        dp_json_close(json, '}');
+    }
+    dp_json_close(json, ']');
+}
+
+void dp_describe_pool(dp_json *json, const dp_subject *subject, const dp_view *view)
+{
+    const devpool_pool_stats *s = &view->stats;
+    dp_json_number(json, "pool", subject->number);
+    dp_json_text(json, "device", subject->device->name);
+    dp_json_text(json, "uuid", dp_uuid_of(subject->device).text);
+    dp_json_flag(json, "simulated", subject->device->runtime == &dp_sim_runtime);
+    FIELD(json, s, live_bytes);
+    FIELD(json, s, peak_live_bytes);
+    FIELD(json, s, reserved_bytes);
+    FIELD(json, s, peak_reserved_bytes);
+    FIELD(json, s, limit_bytes);
+    FIELD(json, s, free_bytes);
+    FIELD(json, s, largest_free_bytes);
+    FIELD(json, s, stranded_bytes);
+    FIELD(json, s, pending_bytes);
+    FIELD(json, s, live_blocks);
+    FIELD(json, s, allocations);
+    FIELD(json, s, hits);
+    FIELD(json, s, failures);
+    FIELD(json, s, driver_calls);
+    FIELD(json, s, page_moves);
+    FIELD(json, s, stream_waits);
+    FIELD(json, s, host_waits);
+    dp_json_number(json, "context_bytes", dp_counter_read(subject->counter).context);
+    describe_buckets(json, s);
+    describe_tags(json, view);
+}
+
+static void describe_transfers(dp_json *json, const dp_device *device)
+{
+    dp_transfers t = dp_transfers_read(device);
+    FIELD(json, &t, uploads);
+    FIELD(json, &t, uploaded_bytes);
+    FIELD(json, &t, downloads);
+    FIELD(json, &t, downloaded_bytes);
+    FIELD(json, &t, peer_copies);
+    FIELD(json, &t, peer_bytes);
+    FIELD(json, &t, spills);
+    FIELD(json, &t, spilled_bytes);
+}
+
+void dp_describe_limits(dp_json *json)
+{
+    dp_json_open(json, "scopes", '[');
+    for (const dp_counter *counter = dp_counters(); counter; counter = counter->next) {
+        if (counter->member)
+            continue;
+        dp_counter now = dp_counter_read(counter);
+        dp_json_open(json, NULL, '{');
+        dp_json_text(json, "scope", now.name);
+        dp_json_text(json, "uuid", now.device ? dp_uuid_of(now.device).text : "");
+        dp_json_number(json, "limit_bytes", now.limit);
+        dp_json_text(json, "limit_source", now.origin);
+        dp_json_number(json, "held_bytes", now.held);
+        dp_json_number(json, "peak_held_bytes", now.peak);
+        dp_json_number(json, "charged_bytes", now.charged);
+        dp_json_number(json, "context_bytes", now.context);
+        if (now.device)
+            describe_transfers(json, now.device);
+        dp_json_close(json, '}');
+    }
+    dp_json_close(json, ']');
+}

@@ -1,0 +1,76 @@
+#include "observe/output.h"
+
+#include "core/text.h"
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+void dp_output_name(char *name, size_t capacity, const char *pattern, const char *part,
+                    unsigned attempt)
+{
+    const char *slash = strrchr(pattern, '/'), *base = slash ? slash + 1 : pattern;
+    const char *dot = strrchr(base, '.');
+    char run[16] = "";
+    if (!dot || dot == base)
+        dot = base + strlen(base);
+    if (attempt > 1)
+        snprintf(run, sizeof run, "-%u", attempt);
+    snprintf(name, capacity, "%.*s%s%d%s.%s%s", (int)(dot - pattern), pattern, *base ? "." : "",
+             (int)getpid(), run, part, dot);
+}
+
+static void begin(dp_json *json, const char *key)
+{
+    if (json->needs_comma)
+        fputc(',', json->out);
+    if (key)
+        fprintf(json->out, "\"%s\":", key);
+    json->needs_comma = true;
+}
+
+void dp_json_open(dp_json *json, const char *key, char bracket)
+{
+    begin(json, key);
+    fprintf(json->out, "%s%c", key ? "" : "\n", bracket);
+    json->needs_comma = false;
+}
+
+void dp_json_close(dp_json *json, char bracket)
+{
+    fputc(bracket, json->out);
+    json->needs_comma = true;
+}
+
+void dp_json_number(dp_json *json, const char *key, uint64_t number)
+{
+    begin(json, key);
+    fprintf(json->out, "%" PRIu64, number > INT64_MAX ? INT64_MAX : number);
+}
+
+void dp_json_flag(dp_json *json, const char *key, bool flag)
+{
+    begin(json, key);
+    fputs(flag ? "true" : "false", json->out);
+}
+
+void dp_json_address(dp_json *json, const char *key, uintptr_t address)
+{
+    begin(json, key);
+    fprintf(json->out, "\"0x%" PRIxPTR "\"", address);
+}
+
+void dp_json_text(dp_json *json, const char *key, const char *text)
+{
+    begin(json, key);
+    fputs(text ? "\"" : "null", json->out);
+    if (!text)
+        return;
+    for (size_t length; *text; text += length ? length : 1) {
+        length = dp_utf8_length(text);
+        if ((unsigned char)*text < 0x20 || *text == '"' || *text == '\\')
+            fprintf(json->out, "\\u%04x", *text);
+        else
+            fwrite(length ? text : "?", 1, length ? length : 1, json->out);
+    }
+    fputc('"', json->out);
+}

@@ -1,0 +1,228 @@
+#include "observe/publish.h"
+
+#include "core/error.h"
+#include "core/lock.h"
+#include "limit/limit.h"
+#include "observe/describe.h"
+#include "observe/orders.h"
+#include "observe/snapshot.h"
+#include "observe/trace.h"
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define PERIOD_MS 1000
+#define RECORDING_PERIOD_MS 100
+/* However often it is read, the thread rests this many times as long as it worked, and a pool's
+ * free ranges are left alone for this many times as long as their walk held it up. */
+#define REST_FACTOR 50
+#define WALK_FACTOR 500
+#define LONGEST_REST_US 200000
+
+typedef struct answer {
+    uint64_t id;
+    devpool_status status;
+    size_t released;
+    char error[DP_MESSAGE_MAX];
+} answer;
+
+/* Guards the file's making and closing. It is never held while a pool is looked at. */
+DP_FORK_SAFE_MUTEX(file_lock, DP_LAYER_OBSERVE + 1);
+static dp_meeting file;
+static char name[DP_MEETING_NAME_MAX];
+static bool exited;
+static atomic_bool started;
+
+static devpool_status take_seat(const dp_meeting *opened, void *arg)
+{
+    (void)arg;
+    return dp_meeting_lock(opened, 0, 1) ? DEVPOOL_OK : DEVPOOL_ERROR_BUSY;
+}
+
+/* Gives the file, made again if it has been removed or closed, and mended if it is damaged. */
+static dp_meeting keep_file(void)
+{
+    static bool complained;
+    pthread_mutex_lock(&file_lock);
+    if (dp_meeting_check(&file) != DP_MEETING_GOOD) {
+        dp_meeting_close(&file);
+        if (!exited && dp_option_get(DP_OPTION_PUBLISH)->number &&
+            dp_meeting_join(name, take_seat, NULL, &file) != DEVPOOL_OK && !complained) {
+            complained = true;
+            dp_log(dp_option_get(DP_OPTION_DIR)->source ? DEVPOOL_LOG_WARNING : DEVPOOL_LOG_INFO,
+                   "statistics are not published: %s", devpool_last_error());
+        }
+    } else if (take_seat(&file, NULL) == DEVPOOL_OK &&
+               dp_meeting_version(&file) != DP_MEETING_VERSION) {
+        dp_meeting_write_header(&file);
+    }
+    dp_meeting copy = file;
+    pthread_mutex_unlock(&file_lock);
+    return copy;
+}
+
+typedef struct page {
+    dp_json json;
+    dp_tag_usage *tags;
+    char *text;
+    size_t length;
+} page;
+
+static void take_free_ranges(devpool_pool_stats *stats, const devpool_pool_stats *walked)
+{
+    size_t most = dp_excess(stats->reserved_bytes, stats->live_bytes);
+    stats->free_bytes = dp_min(walked->free_bytes, most);
+    stats->largest_free_bytes = dp_min(walked->largest_free_bytes, most);
+    stats->stranded_bytes = dp_min(walked->stranded_bytes, most);
+    memcpy(stats->bucket_free_ranges, walked->bucket_free_ranges, sizeof stats->bucket_free_ranges);
+}
+
+static void print_pool(dp_subject *subject, void *arg)
+{
+    page *p = arg;
+    dp_view view = {.tags = p->tags};
+    uint64_t began = dp_now_us();
+    bool walks = began >= subject->next_walk_us;
+    subject->measure(subject, walks ? DP_DETAIL_FREE_RANGES : DP_DETAIL_COUNTS, &view);
+    if (walks) {
+        subject->walked = view.stats;
+        subject->next_walk_us = began + (dp_now_us() - began) * WALK_FACTOR;
+    } else {
+        take_free_ranges(&view.stats, &subject->walked);
+    }
+    dp_history_add(&subject->history, &view.stats);
+    dp_json_open(&p->json, NULL, '{');
+    dp_describe_pool(&p->json, subject, &view);
+    dp_json_close(&p->json, '}');
+}
+
+/* Closes the page, and writes it as a record if `status` allows. */
+static devpool_status post(page *p, devpool_status status, const dp_meeting *to, off_t at,
+                           size_t most)
+{
+    bool whole = !ferror(p->json.out);
+    if ((fclose(p->json.out) || !whole) && status == DEVPOOL_OK)
+        status = dp_fail_metadata();
+    if (status == DEVPOOL_OK && (p->length > most || dp_meeting_check(to) == DP_MEETING_LOST ||
+                                 !dp_record_write(to, at, p->text, p->length)))
+        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s do not fit in DEVPOOL_DIR",
+                         dp_size_format(p->length).text);
+    free(p->text);
+    return status;
+}
+
+static void publish(const dp_meeting *to, uint32_t heard, const answer *last)
+{
+    static dp_tag_usage tags[DP_MAX_TAGS];
+    page p = {.tags = tags};
+    if (!(p.json.out = open_memstream(&p.text, &p.length)))
+        return;
+    dp_json_open(&p.json, NULL, '{');
+    dp_json_number(&p.json, "heard", heard);
+    dp_json_open(&p.json, "answer", '{');
+    dp_json_number(&p.json, "id", last->id);
+    dp_json_number(&p.json, "status", last->status);
+    dp_json_number(&p.json, "released_bytes", last->released);
+    dp_json_text(&p.json, "error", last->error);
+    dp_json_close(&p.json, '}');
+    dp_describe_process(&p.json);
+    dp_json_open(&p.json, "pools", '[');
+    dp_subjects_visit(print_pool, &p);
+    dp_json_close(&p.json, ']');
+    dp_describe_limits(&p.json);
+    dp_json_close(&p.json, '}');
+    post(&p, DEVPOOL_OK, to, DP_STATS_AT, DP_STATS_MAX);
+}
+
+/* The snapshot goes into the shared file, so the process writes nowhere on another's behalf. */
+static devpool_status hand_over_snapshot(const dp_meeting *to)
+{
+    page p = {0};
+    if (!(p.json.out = open_memstream(&p.text, &p.length)))
+        return dp_fail_metadata();
+    return post(&p, dp_snapshot_print(p.json.out, "request", NULL), to, DP_SNAPSHOT_AT, INT32_MAX);
+}
+
+static void obey(const dp_meeting *from, answer *last)
+{
+    dp_order order;
+    if (!dp_record_read_exactly(from, DP_ORDER_AT, &order, sizeof order) || order.id == last->id)
+        return;
+    *last = (answer){.id = order.id};
+    last->status = order.kind == DP_ORDER_SNAPSHOT ? hand_over_snapshot(from)
+                                                   : dp_order_obey(&order, &last->released);
+    if (last->status != DEVPOOL_OK)
+        snprintf(last->error, sizeof last->error, "%s", devpool_last_error());
+}
+
+static bool is_recording(void)
+{
+    return dp_option_get(DP_OPTION_TRACE)->word || dp_option_get(DP_OPTION_SNAPSHOT)->word;
+}
+
+static void *serve(void *arg)
+{
+    long period = is_recording() ? RECORDING_PERIOD_MS : PERIOD_MS;
+    for (answer last = {0};;) {
+        dp_meeting now = keep_file();
+        uint32_t heard = dp_bell_read(&now);
+        obey(&now, &last);
+        uint64_t began = dp_now_us();
+        publish(&now, heard, &last);
+        uint64_t worked = dp_now_us() - began;
+        dp_traces_flush();
+        dp_sleep_us((long)dp_min(worked * REST_FACTOR, LONGEST_REST_US));
+        if (now.is_open)
+            dp_bell_wait(&now, heard, period);
+        else
+            dp_sleep_us(period * 1000);
+    }
+    return arg;
+}
+
+void dp_publish_start(void)
+{
+    char rest[48], own_group[DP_GROUP_NAME_MAX + 2], error[DP_MESSAGE_MAX];
+    if (atomic_load_explicit(&started, memory_order_relaxed) || atomic_exchange(&started, true))
+        return;
+    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
+    bool publishes = dp_option_get(DP_OPTION_PUBLISH)->number;
+    snprintf(error, sizeof error, "%s", devpool_last_error());
+    snprintf(own_group, sizeof own_group, ".%s", group ? group : "/");
+    if (publishes || group)
+        dp_meetings_sweep(own_group);
+    snprintf(rest, sizeof rest, "%d.%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
+    dp_meeting_name(name, DP_PROCESS_KIND, rest);
+    keep_file();
+    if ((publishes || is_recording()) && !dp_thread_start("devpool-stats", serve, NULL))
+        dp_log(DEVPOOL_LOG_INFO, "no thread can publish statistics: %m");
+    dp_set_error("%s", error);
+}
+
+/* A child that goes on to use the library publishes under a name of its own. */
+static void leave_file_to_parent(void)
+{
+    dp_meeting_close(&file);
+    started = false;
+}
+
+__attribute__((constructor(DP_LAYER_OBSERVE))) static void hook_in(void)
+{
+    file.fd = -1;
+    pthread_atfork(NULL, NULL, leave_file_to_parent);
+    dp_counter_on_start(dp_publish_start);
+}
+
+/* This runs after the program's exit handlers and destructors, so what they free is not a leak. */
+__attribute__((destructor(DP_LAYER_OBSERVE))) static void finish(void)
+{
+    if (started)
+        dp_snapshot_at_exit();
+    dp_traces_finish();
+    pthread_mutex_lock(&file_lock);
+    exited = true;
+    if (dp_meeting_check(&file) == DP_MEETING_GOOD)
+        dp_meeting_remove(&file, name);
+    pthread_mutex_unlock(&file_lock);
+}

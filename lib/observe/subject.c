@@ -1,0 +1,94 @@
+#include "observe/subject.h"
+
+#include "core/lock.h"
+#include "observe/trace.h"
+
+#define FIRST_PERIOD_US 100000
+
+DP_FORK_SAFE_MUTEX(subjects_lock, DP_LAYER_AROUND_POOL);
+static dp_subject *subjects;
+static uint64_t subjects_made, inherited;
+static atomic_bool observing;
+
+void dp_subject_add(dp_subject *subject)
+{
+    subject->trace = dp_trace_of(subject->device);
+    pthread_mutex_lock(&subjects_lock);
+    if (observing || subject->trace || dp_option_get(DP_OPTION_STACKS)->number)
+        subject->observe(subject);
+    subject->number = ++subjects_made;
+    dp_subject **link = &subjects;
+    while (*link)
+        link = &(*link)->next;
+    *link = subject;
+    pthread_mutex_unlock(&subjects_lock);
+}
+
+void dp_subject_remove(dp_subject *subject)
+{
+    pthread_mutex_lock(&subjects_lock);
+    dp_subject **link = &subjects;
+    while (*link != subject)
+        link = &(*link)->next;
+    *link = subject->next;
+    pthread_mutex_unlock(&subjects_lock);
+}
+
+void dp_subjects_observe(void)
+{
+    if (observing)
+        return;
+    pthread_mutex_lock(&subjects_lock);
+    for (dp_subject *subject = subjects; subject; subject = subject->next)
+        subject->observe(subject);
+    observing = true;
+    pthread_mutex_unlock(&subjects_lock);
+}
+
+void dp_subjects_visit(void (*visit)(dp_subject *subject, void *arg), void *arg)
+{
+    pthread_mutex_lock(&subjects_lock);
+    for (dp_subject *subject = subjects; subject; subject = subject->next)
+        if (subject->number > inherited || !subject->device->runtime)
+            visit(subject, arg);
+    pthread_mutex_unlock(&subjects_lock);
+}
+
+static void note_fork(void)
+{
+    inherited = subjects_made;
+}
+
+__attribute__((constructor(DP_LAYER_AROUND_POOL))) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+static struct dp_sample higher(struct dp_sample earlier, struct dp_sample later)
+{
+    return (struct dp_sample){dp_max(earlier.live_bytes, later.live_bytes),
+                              dp_max(earlier.reserved_bytes, later.reserved_bytes),
+                              later.limit_bytes};
+}
+
+void dp_history_add(dp_history *h, const devpool_pool_stats *stats)
+{
+    uint64_t now = dp_now_us();
+    struct dp_sample sample = {stats->live_bytes, stats->reserved_bytes, stats->limit_bytes};
+    if (!h->count) {
+        h->began_us = now;
+        h->period_us = FIRST_PERIOD_US;
+    }
+    for (; (now - h->began_us) / h->period_us >= DP_HISTORY; h->period_us *= 2) {
+        for (size_t i = 0; i < h->count; i++)
+            h->samples[i / 2] = i % 2 ? higher(h->samples[i / 2], h->samples[i]) : h->samples[i];
+        h->count = (h->count + 1) / 2;
+    }
+    size_t slot = (now - h->began_us) / h->period_us;
+    if (slot < h->count)
+        sample = higher(h->samples[slot], sample);
+    for (; h->count < slot; h->count++)
+        h->samples[h->count] = h->samples[h->count - 1];
+    h->samples[slot] = sample;
+    h->count = slot + 1;
+}

@@ -1,0 +1,172 @@
+#include "pool/observed.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static devpool_pool *pool_of(dp_subject *subject)
+{
+    return (devpool_pool *)((char *)subject - offsetof(devpool_pool, subject));
+}
+
+static bool make_room_for_tag(devpool_pool *pool, size_t tag)
+{
+    if (tag < pool->tag_count)
+        return true;
+    size_t count = dp_min(2 * tag + 16, DP_MAX_TAGS);
+    dp_tag_usage *tags = reallocarray(pool->tags, count, sizeof *tags);
+    if (!tags)
+        return false;
+    memset(tags + pool->tag_count, 0, (count - pool->tag_count) * sizeof *tags);
+    pool->tags = tags;
+    pool->tag_count = count;
+    return true;
+}
+
+static const dp_site *site_of(const dp_range *block)
+{
+    return block->flags & DP_OBSERVED ? block->site : NULL;
+}
+
+static void drop_site(devpool_pool *pool, const dp_range *block)
+{
+    const dp_site *site = site_of(block);
+    if (site) {
+        pool->tags[site->tag].live_bytes -= block->asked;
+        pool->tags[site->tag].live_blocks--;
+    }
+}
+
+/* Without memory for the count, the block has no site. */
+static void take_site(devpool_pool *pool, dp_range *block, const dp_site *site)
+{
+    block->flags |= DP_OBSERVED;
+    block->site = site && make_room_for_tag(pool, site->tag) ? site : NULL;
+    if (block->site) {
+        dp_tag_usage *usage = &pool->tags[site->tag];
+        usage->live_bytes += block->asked;
+        usage->live_blocks++;
+        usage->peak_live_bytes = dp_max(usage->peak_live_bytes, usage->live_bytes);
+    }
+}
+
+void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
+                      devpool_stream stream)
+{
+    take_site(pool, block, site);
+    if (pool->subject.trace)
+        dp_trace_add(pool->subject.trace, DP_ACTION_ALLOCATE, block->start, block->asked, stream);
+}
+
+void dp_block_unobserve(devpool_pool *pool, dp_range *block, devpool_stream stream)
+{
+    drop_site(pool, block);
+    block->flags &= (uint8_t)~DP_OBSERVED;
+    if (pool->subject.trace)
+        dp_trace_add(pool->subject.trace, DP_ACTION_FREE, block->start, block->asked, stream);
+}
+
+static devpool_status retag(devpool_pool *pool, const void *ptr, uint16_t tag)
+{
+    dp_range *block = dp_index_find_inside(pool, (uintptr_t)ptr);
+    if (!block)
+        return dp_fail_pointer(pool, ptr);
+    const dp_site *site = dp_site_retag(site_of(block), tag);
+    if (!site || !make_room_for_tag(pool, tag))
+        return dp_fail_metadata();
+    drop_site(pool, block);
+    take_site(pool, block, site);
+    pool->detour |= DP_DETOUR_OBSERVED;
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_pool_tag(devpool_pool *pool, const void *ptr, const char *tag)
+{
+    uint16_t number = 0;
+    DP_TRY(dp_pool_usable(pool));
+    if (tag)
+        DP_TRY(dp_tag_intern(tag, &number));
+    if (!ptr)
+        return DEVPOOL_OK;
+    dp_spin_lock(&pool->lock);
+    devpool_status status = retag(pool, ptr, number);
+    dp_spin_unlock(&pool->lock);
+    return status;
+}
+
+devpool_status devpool_pool_get_tag_stats(devpool_pool *pool, size_t index,
+                                          devpool_tag_stats *stats)
+{
+    const char *tag = dp_tag_name(index + 1);
+    if (!pool)
+        return dp_fail_null("pool");
+    if (!tag)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "there is no tag %zu", index);
+    dp_spin_lock(&pool->lock);
+    dp_tag_usage usage = index + 1 < pool->tag_count ? pool->tags[index + 1] : (dp_tag_usage){0};
+    dp_spin_unlock(&pool->lock);
+    devpool_tag_stats ours = {.live_bytes = usage.live_bytes,
+                              .peak_live_bytes = usage.peak_live_bytes,
+                              .live_blocks = usage.live_blocks};
+    snprintf(ours.tag, sizeof ours.tag, "%s", tag);
+    return dp_struct_write(stats, &ours, sizeof ours, "devpool_tag_stats");
+}
+
+/* Counts the stretches, and lists them if there is somewhere to. */
+static size_t list_stretches(const devpool_pool *pool, dp_stretch *stretches)
+{
+    size_t count = 0;
+    for (const dp_region *region = pool->regions; region; region = region->next) {
+        for (const dp_range *r = region->first.after; r != &region->last; r = r->after) {
+            dp_stretch e = {.start = r->start, .size = r->size, .kind = DP_STRETCH_PENDING};
+            if (r->state == DP_LIVE)
+                e = (dp_stretch){r->start, r->size, r->asked, site_of(r), DP_STRETCH_LIVE};
+            else if (r->state == DP_FREE ? r->lane == &pool->holes : r->state != DP_HELD)
+                continue;
+            else if (r->state == DP_FREE && r->lane->kind != DP_LANE_BRANCH)
+                e.kind = DP_STRETCH_FREE;
+            if (stretches)
+                stretches[count] = e;
+            count++;
+        }
+    }
+    return count;
+}
+
+static bool measure(dp_subject *subject, dp_detail detail, dp_view *view)
+{
+    devpool_pool *pool = pool_of(subject);
+    size_t limit = dp_counter_room(subject->counter).limit;
+    dp_spin_lock(&pool->lock);
+    dp_pool_count(pool, &view->stats);
+    if (detail >= DP_DETAIL_FREE_RANGES)
+        dp_pool_walk_free(pool, &view->stats);
+    if (view->tags && (view->tag_count = pool->tag_count))
+        memcpy(view->tags, pool->tags, pool->tag_count * sizeof *pool->tags);
+    if (detail == DP_DETAIL_STRETCHES &&
+        (view->stretches = malloc((list_stretches(pool, NULL) + 1) * sizeof *view->stretches)))
+        view->stretch_count = list_stretches(pool, view->stretches);
+    dp_spin_unlock(&pool->lock);
+    view->stats.limit_bytes = limit;
+    return detail != DP_DETAIL_STRETCHES || view->stretches;
+}
+
+static void observe(dp_subject *subject)
+{
+    pool_of(subject)->detour |= DP_DETOUR_OBSERVED;
+}
+
+void dp_pool_show(devpool_pool *pool)
+{
+    pool->subject.device = pool->device;
+    pool->subject.counter = pool->cache.counter;
+    pool->subject.measure = measure;
+    pool->subject.observe = observe;
+    dp_subject_add(&pool->subject);
+}
+
+void dp_pool_hide(devpool_pool *pool)
+{
+    dp_subject_remove(&pool->subject);
+    free(pool->tags);
+}
