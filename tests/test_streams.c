@@ -181,6 +181,30 @@ START_TEST(streams_that_never_come_back_cost_bounded_memory)
     finish(pool, card);
 }
 
+/* The old stream has made enough frees for its next ones to skip the query for its id. */
+START_TEST(a_free_on_a_new_stream_under_an_old_handle_is_safe)
+{
+    devpool_pool *pool = card_pool(4 * MIB);
+    devpool_stream old = new_stream();
+    for (int i = 0; i < 200; i++)
+        OK(devpool_pool_free(pool, alloc(pool, 1000, old), old));
+    void *blocks[] = {alloc(pool, 2 * MIB, old), alloc(pool, 2 * MIB, old)};
+    OK(runtime->stream_synchronize(old));
+    OK(runtime->stream_destroy(old));
+    for (uint64_t i = 0; i < 2; i++) {
+        devpool_stream heir = new_stream();
+        OK(work->fill(heir, blocks[i], 2 * MIB, i));
+        stall(heir);
+        OK(work->check(heir, blocks[i], 2 * MIB, i));
+        OK(devpool_pool_free(pool, blocks[i], heir));
+        OK(runtime->stream_destroy(heir));
+    }
+    devpool_stream last = new_stream();
+    overwrite(pool, 4 * MIB, last, last);
+    expect_no_faults();
+    finish(pool, card);
+}
+
 static void *write_on_own_stream(void *pool)
 {
     OK(work->select(0));
@@ -262,6 +286,7 @@ int main(void)
         {short_lived_streams_leave_nothing_behind, ANYWHERE, 2},
         {streams_that_never_come_back_cost_bounded_memory, SIM_ONLY, 0},
         {the_per_thread_stream_is_another_on_every_thread, ANYWHERE, 2},
+        {a_free_on_a_new_stream_under_an_old_handle_is_safe, ANYWHERE, 0},
         {unbinding_fences_the_stream, ANYWHERE, 0},
         {busy_streams_stay_near_the_live_peak, SIM_ONLY, 4},
     };

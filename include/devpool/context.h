@@ -72,6 +72,9 @@ typedef struct devpool_context {
     devpool_status (*page_map)(void *state, void *address, size_t size, uint64_t page);
     devpool_status (*page_enable)(void *state, void *address, size_t size);
     devpool_status (*page_unmap)(void *state, void *address, size_t size);
+
+    /* Optional: the capture id alone, if that is cheaper than `stream_identify`. */
+    devpool_status (*stream_capture)(void *state, devpool_stream stream, uint64_t *capture);
 } devpool_context;
 
 /* Adds a device. The table is copied; `state` must last as long as the process. The name is up to

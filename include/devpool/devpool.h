@@ -7,6 +7,7 @@
 #include <devpool/dlpack.h>
 #include <devpool/limit.h>
 #include <devpool/malloc.h>
+#include <devpool/observe.h>
 #include <devpool/pool.h>
 #include <devpool/queue.h>
 #include <devpool/share.h>

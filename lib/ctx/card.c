@@ -44,6 +44,14 @@ static devpool_status card_identify(void *state, devpool_stream stream, uint64_t
                       dp_stream_identify(device->runtime, stream, id, capture));
 }
 
+static devpool_status card_capture(void *state, devpool_stream stream, uint64_t *capture)
+{
+    const dp_device *device = state;
+    uint64_t id;
+    return dp_stream_is_default(stream) ? card_identify(state, stream, &id, capture)
+                                        : device->runtime->stream_capture(stream, capture);
+}
+
 static devpool_status card_stream_wait(void *state, devpool_stream stream, void *event)
 {
     RETURN_ON_CARD(stream_wait, stream, event);
@@ -160,6 +168,7 @@ devpool_status dp_card_init(dp_device *device)
         .page_map = card_page_map,
         .page_enable = card_page_enable,
         .page_unmap = card_page_unmap,
+        .stream_capture = card_capture,
     };
     return DEVPOOL_OK;
 }

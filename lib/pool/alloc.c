@@ -42,9 +42,52 @@ DP_INLINE dp_lane *lock_unbound(devpool_pool *pool, devpool_stream stream)
                     capture))
         return NULL;
     dp_spin_lock(&pool->lock);
-    if (ordered && dp_unlikely(!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id))))
+    if (!ordered)
+        return lane;
+    if (dp_unlikely(!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id)))) {
         dp_spin_unlock(&pool->lock);
+    } else if (!dp_stream_is_default(stream)) {
+        lane->stream = stream;
+        pool->by_handle[dp_lane_slot((uintptr_t)stream)] = lane;
+    }
     return lane;
+}
+
+/* As lock_unbound, for a free that needs no fence, but without asking the stream for its id: the
+ * lane is that of the stream that last had this handle.
+ *
+ * If a new stream has the handle by now, the block lands on the lane of a destroyed one, which is
+ * safe. A lane's ranges are reused in order, and fenced, only after its id has been seen again, and
+ * then its stream had the handle all along. Otherwise they wait for an event over the device. */
+DP_INLINE dp_lane *lock_presumed(devpool_pool *pool, devpool_stream stream, const void *ptr,
+                                 dp_range ***link)
+{
+    const dp_device *device = pool->device;
+    uint64_t capture;
+    if (!pool->has_streams || !device->context.stream_capture || dp_stream_is_default(stream) ||
+        pool->is_host ||
+        device->context.stream_capture(device->state, stream, &capture) != DEVPOOL_OK || capture)
+        return NULL;
+    dp_spin_lock(&pool->lock);
+    dp_lane *lane = pool->by_handle[dp_lane_slot((uintptr_t)stream)];
+    *link = dp_index_find(pool, (uintptr_t)ptr);
+    if (dp_likely(lane && lane->stream == stream && **link &&
+                  lane->unfenced + (**link)->size <= dp_lane_batch(pool, lane, (**link)->size)))
+        return lane;
+    dp_spin_unlock(&pool->lock);
+    return NULL;
+}
+
+static DP_NOINLINE void fence_if_same(devpool_pool *pool, dp_lane *lane, devpool_stream stream)
+{
+    uint64_t id = 0, capture = 0;
+    lane->holders++;
+    if (DP_CONTEXT(pool, stream_identify, stream, &id, &capture) == DEVPOOL_OK && !capture &&
+        id == lane->id)
+        dp_lane_fence(pool, lane, stream);
+    else
+        lane->due = true; /* so that it is presumed no more */
+    lane->holders--;
 }
 
 /* Makes a block of the front of a free range, and unlocks the pool. */
@@ -155,11 +198,16 @@ DP_INLINE dp_range *take_back(devpool_pool *pool, dp_range **link, devpool_strea
 DP_INLINE devpool_status free_raw(devpool_pool *pool, void *ptr, devpool_stream stream,
                                   bool observed)
 {
-    dp_lane *lane =
-        stream == DEVPOOL_NO_STREAM && pool->has_streams ? NULL : lock_unbound(pool, stream);
-    if (dp_unlikely(!lane))
+    if (stream == DEVPOOL_NO_STREAM && pool->has_streams)
         return dp_free_slow(pool, ptr, stream);
-    dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
+    dp_range **link;
+    dp_lane *lane = lock_presumed(pool, stream, ptr, &link);
+    bool presumed = lane != NULL;
+    if (!presumed) {
+        if (dp_unlikely(!(lane = lock_unbound(pool, stream))))
+            return dp_free_slow(pool, ptr, stream);
+        link = dp_index_find(pool, (uintptr_t)ptr);
+    }
     if (dp_unlikely(!frees_plainly(*link, observed))) {
         dp_spin_unlock(&pool->lock);
         return dp_free_slow(pool, ptr, stream);
@@ -171,7 +219,10 @@ DP_INLINE devpool_status free_raw(devpool_pool *pool, void *ptr, devpool_stream 
     } else {
         lane->unfenced += dp_range_free_on(pool, lane, block);
         /* If the fence fails, the block is still free; it only waits for a later one. */
-        if (!lane->binds && dp_lane_should_fence(pool, lane, size))
+        bool fence = !lane->binds && dp_lane_should_fence(pool, lane, size);
+        if (fence && presumed)
+            fence_if_same(pool, lane, stream);
+        else if (fence)
             dp_lane_fence(pool, lane, stream);
     }
     dp_spin_unlock(&pool->lock);

@@ -196,27 +196,38 @@ DP_INLINE size_t dp_range_free_on(devpool_pool *pool, dp_lane *lane, dp_range *b
 /* A raw stream's lowest balance is kept for one to two windows of this many frees. */
 #define DP_LOW_WINDOW 256
 
-/* Notes a free on a raw stream, and tells whether to fence while its handle is in hand.
+/* The only stream of a small pool still gets batches of this size. */
+#define DP_LEAST_BATCH (16 * DP_MIB)
+
+/* How much a raw stream may leave unfenced once it has freed `size` more.
  *
  * An event costs as much as several calls, so frees are fenced in batches. But what is unfenced
  * when the stream goes quiet is lost to the others. A stream that holds far more than its recent
  * low will be back to free it; as it nears that low, its work is ending, and the batches shrink. */
+DP_INLINE size_t dp_lane_batch(const devpool_pool *pool, const dp_lane *lane, size_t size)
+{
+    if (dp_unlikely(lane->due || lane->frees < DP_YOUNG_FREES || pool->fences_every_free))
+        return 0;
+    size_t batch = dp_max(pool->reserved / 8, DP_LEAST_BATCH);
+    if (pool->has_many_streams) {
+        int64_t low = lane->low < lane->earlier_low ? lane->low : lane->earlier_low;
+        size_t above = lane->balance > low ? dp_excess((size_t)(lane->balance - low), size) : 0;
+        batch = dp_min(pool->reserved / 2, above + DP_LARGE_SIZE / 4);
+    }
+    return dp_min(batch, pool->most_unfenced);
+}
+
+/* Notes a free on a raw stream, and tells whether to fence while its handle is in hand. */
 DP_INLINE bool dp_lane_should_fence(const devpool_pool *pool, dp_lane *lane, size_t size)
 {
+    size_t batch = dp_lane_batch(pool, lane, size);
     lane->balance -= (int64_t)size;
     if (dp_unlikely(++lane->frees % DP_LOW_WINDOW == 0)) {
         lane->earlier_low = lane->low;
         lane->low = lane->balance;
     }
     lane->low = lane->balance < lane->low ? lane->balance : lane->low;
-
-    size_t batch = pool->reserved / 8;
-    if (pool->has_many_streams) {
-        int64_t low = lane->low < lane->earlier_low ? lane->low : lane->earlier_low;
-        batch = dp_min(pool->reserved / 2, (size_t)(lane->balance - low) + DP_LARGE_SIZE / 4);
-    }
-    return lane->unfenced > dp_min(batch, pool->most_unfenced) || lane->due ||
-           lane->frees <= DP_YOUNG_FREES || pool->fences_every_free;
+    return lane->unfenced > batch || !batch;
 }
 
 #endif

@@ -167,6 +167,9 @@ static void delete_lane(devpool_pool *pool, dp_lane *lane)
         link = &(*link)->next_by_id;
     if (*link)
         *link = lane->next_by_id;
+    link = &pool->by_handle[dp_lane_slot((uintptr_t)lane->stream)];
+    if (*link == lane)
+        *link = NULL;
     if (lane->graph)
         lane->graph->holders--;
     if (lane->hold)

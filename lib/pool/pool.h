@@ -142,6 +142,7 @@ struct devpool_pool {
     dp_tally tallies[DEVPOOL_BUCKET_COUNT];
     _Atomic(dp_lane *) bound[1 << DP_LANE_TABLE_BITS];
     dp_lane *by_id[1 << DP_LANE_TABLE_BITS];
+    dp_lane *by_handle[1 << DP_LANE_TABLE_BITS]; /* the raw stream last identified under it */
 
     pthread_mutex_t slow;
     devpool_pool *next, *next_default;
@@ -230,9 +231,11 @@ static inline void dp_pool_add_reserved(devpool_pool *pool, size_t bytes)
     pool->peak_reserved = dp_max(pool->peak_reserved, pool->reserved);
 }
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): `range` is being declared */
 #define DP_EACH_RANGE(range, lane, tier)                                                           \
     for (dp_range *range = dp_buckets_first(&(lane)->buckets[tier], 0); range;                     \
          (range) = dp_buckets_next(&(lane)->buckets[tier], range))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* pool.c. No lock is held. */
 devpool_status dp_pool_usable(const devpool_pool *pool);

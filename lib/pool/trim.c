@@ -139,7 +139,7 @@ static void limit_changed(dp_cache *cache)
         for (dp_range *range = region->first.after; range != &region->last; range = range->after)
             if (range->state == DP_LIVE && range->tier == DP_LARGE && region->slots)
                 range->flags |= DP_ON_LARGE_PAGES;
-    dp_pool_follow_limit(pool, replace ? DP_EFFORT_ALL : DP_EFFORT_READY);
+    dp_pool_follow_limit(pool, replace ? dp_most_effort() : DP_EFFORT_READY);
     dp_pool_leave(pool);
 }
 
