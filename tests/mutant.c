@@ -8,6 +8,7 @@ static fence_kind missing;
 
 static struct mapping {
     void *address;
+    size_t size;
     uint64_t page;
 } mappings[4096];
 
@@ -65,16 +66,16 @@ static devpool_status move_at_once(void *state, void *address, size_t size, uint
         slot = m->address ? slot : m;
     }
     EXPECT(slot);
-    *slot = (struct mapping){address, page};
+    *slot = (struct mapping){address, size, page};
     return real.page_map(state, address, size, page);
 }
 
 static devpool_status unmap_if_mapped(void *state, void *address, size_t size)
 {
     for (struct mapping *m = mappings; m < mappings + COUNT(mappings); m++) {
-        if (m->address == address) {
+        if (m->address && (uintptr_t)m->address - (uintptr_t)address < size) {
+            real.page_unmap(state, m->address, m->size);
             m->address = NULL;
-            return real.page_unmap(state, address, size);
         }
     }
     return DEVPOOL_OK;

@@ -63,7 +63,8 @@ typedef struct devpool_context {
     void (*graph_release)(void *state, void *hold);
 
     /* Pages. Sizes and addresses are multiples of `page_size`, a power of two. A page may be
-     * mapped at several addresses at once. `page_enable` makes newly mapped pages usable. */
+     * mapped at several addresses at once. `page_enable` makes newly mapped pages usable. It and
+     * `page_unmap` may cover several whole, adjacent mappings. */
     size_t page_size;
     devpool_status (*address_reserve)(void *state, size_t size, void **address);
     devpool_status (*address_free)(void *state, void *address, size_t size);

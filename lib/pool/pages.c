@@ -116,15 +116,19 @@ void dp_range_retire(devpool_pool *pool, dp_range *range)
     pool->retired = range;
 }
 
+/* A retired range is mapped from its start, and only partly if growing into it failed. */
 static devpool_status unmap_range(devpool_pool *pool, const dp_range *range)
 {
-    dp_region *region = range->region;
-    uintptr_t end = dp_range_end(range);
-    dp_page *page;
-    for (uintptr_t at = range->start; (page = dp_page_within(pool, region, &at, end));
-         at += page->size) {
-        DP_TRY(DP_MEMORY_CALL(pool, page_unmap, (void *)at, page->size));
+    const dp_region *region = range->region;
+    uintptr_t end = range->start;
+    while (end < dp_range_end(range) && *slot_at(pool, region, end))
+        end += (*slot_at(pool, region, end))->size;
+    if (end > range->start)
+        DP_TRY(DP_MEMORY_CALL(pool, page_unmap, (void *)range->start, end - range->start));
+    for (uintptr_t at = range->start; at < end;) {
+        dp_page *page = *slot_at(pool, region, at);
         *slot_at(pool, region, at) = NULL;
+        at += page->size;
         if (--page->mappings == 0)
             loosen(pool, page);
     }
