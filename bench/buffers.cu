@@ -232,6 +232,9 @@ void idle_acquires(devpool_buffer *one)
            pair(DEVPOOL_DEVICE, DEVPOOL_READ, 0));
     printf(", %.0f to write\n", pair(DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, 0));
     printf("  two buffers in turn: %.0f ns\n", pair(DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, 1));
+    printf("  1000 ranges in turn: %.0f ns\n", each([&](int i) {
+               with(two[1], DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, i % 1000, 1, [](unsigned *) {});
+           }));
     printf("  on the host: %.0f ns\n", pair(DEVPOOL_HOST, DEVPOOL_READ_WRITE, 1));
     check(cudaEventDestroy(event));
     check(devpool_buffer_destroy(two[1]));

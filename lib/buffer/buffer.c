@@ -7,8 +7,8 @@
 
 devpool_status dp_storage_reserve(dp_storage *storage)
 {
-    dp_states *states = &storage->states;
-    DP_TRY(DP_ARRAY_RESERVE(states->runs, states->capacity, states->count + DP_SPARE_RUNS));
+    if (dp_unlikely(storage->states.spare_count < DP_SPARE_RUNS))
+        DP_TRY(dp_states_reserve(&storage->states));
     for (int side = 0; side < 2; side++)
         if (storage->blocks[side])
             DP_TRY(dp_block_reserve(storage->blocks[side], storage->hold_count));
@@ -154,7 +154,6 @@ static devpool_status set_up(dp_storage *storage, const char *name,
     DP_TRY(choose_pools(storage, host, options));
     DP_TRY(dp_spill_start());
     DP_TRY(dp_storage_reserve(storage));
-    dp_states_extend(&storage->states, storage->size);
     return options->workspace ? dp_workspace_take_in(options->workspace, storage) : DEVPOOL_OK;
 }
 
@@ -252,7 +251,7 @@ void dp_storage_unref(dp_storage *storage)
     dp_storage_clear(storage);
     pthread_mutex_destroy(&storage->lock);
     pthread_cond_destroy(&storage->released);
-    free(storage->states.runs);
+    dp_states_free(&storage->states);
     free(storage->holds);
     free(storage);
 }

@@ -55,7 +55,6 @@ static devpool_status expand(const devpool_buffer *buffer, size_t length, devpoo
     }
     DP_TRY(status);
     storage->size = size;
-    dp_states_extend(&storage->states, size);
     return DEVPOOL_OK;
 }
 

@@ -1,4 +1,4 @@
-/* Which bytes of a buffer are current where: a sorted array of runs that cover it. */
+/* Which bytes of a buffer are current where: runs that cover it, in a list and a search tree. */
 #ifndef DP_BUFFER_STATE_H
 #define DP_BUFFER_STATE_H
 
@@ -53,22 +53,27 @@ static inline bool dp_filter_passes(dp_filter filter, unsigned state)
     return (state & (filter.with | filter.without)) == filter.with;
 }
 
-/* Starts where the one before it ends. Neighbours differ in state. */
+/* Ends where the next one starts. Neighbours differ in state. The last has no end: what lies past
+ * the buffer is zero, ready for it to expand. */
 typedef struct dp_run {
-    size_t end;
+    size_t start;
     unsigned state;
+    struct dp_run *next;
+    struct dp_run *children[2];
 } dp_run;
 
-typedef struct dp_states {
-    dp_run *runs;
-    size_t count, capacity;
-} dp_states;
-
-/* A change or an extension needs room for this many more runs. */
+/* A change takes at most this many spare runs. */
 #define DP_SPARE_RUNS 2
 
-/* Adds zeros up to `size`. */
-void dp_states_extend(dp_states *states, size_t size);
+typedef struct dp_states {
+    dp_run *root;
+    dp_run *spares[DP_SPARE_RUNS];
+    size_t spare_count;
+} dp_states;
+
+/* Makes sure of the spare runs, and of a first one that is all zeros. Errors: OUT_OF_MEMORY. */
+devpool_status dp_states_reserve(dp_states *states);
+void dp_states_free(dp_states *states);
 
 /* Gives the bytes of `extent` that pass the filter the state (state & keep) | add. */
 void dp_states_change(dp_states *states, dp_extent extent, dp_filter filter, unsigned keep,
@@ -95,8 +100,10 @@ dp_walk dp_walk_start(const dp_states *states, dp_extent extent, dp_filter filte
 static inline bool dp_walk_next(dp_walk *walk)
 {
     while (walk->part.end < walk->end) {
-        walk->part = (dp_extent){walk->part.end, dp_min(walk->run->end, walk->end)};
-        walk->state = walk->run++->state;
+        const dp_run *next = walk->run->next;
+        walk->part = (dp_extent){walk->part.end, next ? dp_min(next->start, walk->end) : walk->end};
+        walk->state = walk->run->state;
+        walk->run = next;
         if (dp_filter_passes(walk->filter, walk->state))
             return true;
     }

@@ -2,7 +2,7 @@
 #include "buffer/block.h"
 
 /* Past this many, each queue's reads become one touch, and so do its writes. */
-#define MANY_TOUCHES 64
+#define MANY_TOUCHES 32
 
 static bool covers(const dp_touch *newer, const dp_touch *older)
 {
@@ -39,8 +39,11 @@ void dp_block_touch(dp_block *block, dp_extent extent, bool writes, dp_mark mark
     size_t kept = 0;
     for (size_t i = 0; i < block->touch_count; i++) {
         const dp_touch *touch = &block->touches[i];
-        if (!covers(&added, touch) && !dp_mark_done(touch->mark))
-            block->touches[kept++] = *touch;
+        if (covers(&added, touch) || dp_mark_done(touch->mark))
+            continue;
+        if (kept != i)
+            block->touches[kept] = *touch;
+        kept++;
     }
     block->touch_count = kept;
     if (dp_unlikely(kept >= MANY_TOUCHES))
@@ -57,8 +60,8 @@ static bool is_followed(const dp_touch *touch, const devpool_queue *queue)
 static bool is_hazard(const dp_touch *touch, dp_extent extent, bool writes,
                       const devpool_queue *queue)
 {
-    return (writes || touch->writes) && dp_overlap(touch->extent, extent) &&
-           !is_followed(touch, queue);
+    return !is_followed(touch, queue) && (writes || touch->writes) &&
+           dp_overlap(touch->extent, extent);
 }
 
 dp_touch *dp_block_hazard(dp_block *block, dp_extent extent, bool writes,

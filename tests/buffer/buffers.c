@@ -83,6 +83,27 @@ START_TEST(only_what_changed_is_copied)
 }
 END_TEST
 
+START_TEST(neighbouring_changes_become_one_copy)
+{
+    enum {
+        LENGTH = 1 << 17,
+        STEP = 77777
+    };
+    begin(0);
+    devpool_buffer *buffer = new_buffer(LENGTH);
+    check_on(DEVICE, buffer, 0, NULL);
+    for (size_t i = 0; i < LENGTH; i++) {
+        if (i == LENGTH / 2)
+            ck_assert_uint_eq(info_of(buffer).stale_bytes[DEVICE], LENGTH / 2);
+        set_part(HOST, buffer, i * STEP % LENGTH, 1, 1, NULL);
+    }
+    check_on(DEVICE, buffer, 1, NULL);
+    ck_assert_uint_eq(info_of(buffer).uploads, 1);
+    OK(devpool_buffer_destroy(buffer));
+    end();
+}
+END_TEST
+
 START_TEST(sides_come_on_first_use_and_zeros_are_never_copied)
 {
     begin(0);
@@ -494,6 +515,7 @@ int main(void)
         {device_writes_are_downloaded_and_never_uploaded, ANYWHERE, 2},
         {borrowed_memory_is_checked_and_never_freed, ANYWHERE, 2},
         {only_what_changed_is_copied, ANYWHERE, 0},
+        {neighbouring_changes_become_one_copy, SIM_ONLY, 0},
         {sides_come_on_first_use_and_zeros_are_never_copied, ANYWHERE, 0},
         {work_on_one_queue_records_no_event, ANYWHERE, 0},
         {the_host_waits_only_for_what_it_touches, ANYWHERE, 0},
