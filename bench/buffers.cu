@@ -7,6 +7,8 @@
 #include <cstring>
 #include <devpool/buffer.h>
 #include <devpool/limit.h>
+#include <devpool/malloc.h>
+#include <functional>
 #include <vector>
 
 namespace
@@ -59,6 +61,15 @@ __global__ void verify(const unsigned *data, size_t count, unsigned first, unsig
             atomicAdd(&wrong_on_card, 1);
 }
 
+__global__ void stay_busy(uint64_t nanoseconds)
+{
+    uint64_t start, now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+    do
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    while (now - start < nanoseconds);
+}
+
 void expect_nothing_wrong()
 {
     unsigned long long wrong;
@@ -67,26 +78,33 @@ void expect_nothing_wrong()
     expect(wrong == 0, "a kernel read wrong data");
 }
 
-// The median time of `run`, which must itself wait for its work. The first run is not counted.
-template <typename Prepare, typename Run> double seconds(Prepare prepare, Run run)
-{
-    std::vector<double> times;
-    for (int i = 0; i <= repeats; i++) {
-        prepare();
-        check(cudaDeviceSynchronize());
-        auto start = std::chrono::steady_clock::now();
-        run();
-        std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-        if (i)
-            times.push_back(taken.count());
-    }
-    std::sort(times.begin(), times.end());
-    return times[times.size() / 2];
-}
+// `run` must itself wait for its work. `prepare` is not timed.
+struct Task {
+    std::function<void()> run, prepare = [] {};
+};
 
-template <typename Run> double seconds(Run run)
+// The median seconds of each task. They take turns, since a link's rate drifts on a shared machine.
+// The first round is not counted.
+std::vector<double> race(const std::vector<Task> &tasks)
 {
-    return seconds([] {}, run);
+    std::vector<std::vector<double>> times(tasks.size());
+    for (int round = 0; round <= repeats; round++) {
+        for (size_t i = 0; i < tasks.size(); i++) {
+            tasks[i].prepare();
+            check(cudaDeviceSynchronize());
+            auto start = std::chrono::steady_clock::now();
+            tasks[i].run();
+            std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+            if (round)
+                times[i].push_back(taken.count());
+        }
+    }
+    std::vector<double> medians;
+    for (auto &each : times) {
+        std::sort(each.begin(), each.end());
+        medians.push_back(each[each.size() / 2]);
+    }
+    return medians;
 }
 
 template <typename Use>
@@ -118,43 +136,51 @@ devpool_buffer_info info_of(devpool_buffer *buffer)
     return info;
 }
 
-// Seconds for `large` bytes of cudaMallocHost memory: one way, the other, and both at once.
-struct Link {
-    double up, down, both;
+enum Way {
+    UP = 1,
+    DOWN = 2,
+    BOTH = 3
 };
 
-Link measure_link()
-{
-    void *host[2], *device[2];
+// Plain copies of `large` bytes, with cudaMallocHost's memory and with devpool's pinned memory.
+struct Link {
+    void *host[2][2], *device[2];
     cudaStream_t second;
-    check(cudaStreamCreateWithFlags(&second, cudaStreamNonBlocking));
-    for (int i = 0; i < 2; i++) {
-        check(cudaMallocHost(&host[i], large));
-        check(cudaMalloc(&device[i], large));
-        check(cudaMemset(device[i], 1, large));
-        memset(host[i], 1, large);
+
+    Link()
+    {
+        check(cudaStreamCreateWithFlags(&second, cudaStreamNonBlocking));
+        for (int i = 0; i < 2; i++) {
+            check(cudaMallocHost(&host[0][i], large));
+            check(devpool_malloc_host(&host[1][i], large));
+            check(cudaMalloc(&device[i], large));
+            check(cudaMemset(device[i], 1, large));
+            memset(host[0][i], 1, large);
+            memset(host[1][i], 1, large);
+        }
     }
-    auto copy = [&](bool up, bool down) {
-        return seconds([&] {
-            if (up)
-                check(cudaMemcpyAsync(device[0], host[0], large, cudaMemcpyHostToDevice, stream));
-            if (down)
-                check(cudaMemcpyAsync(host[1], device[1], large, cudaMemcpyDeviceToHost, second));
-            check(cudaStreamSynchronize(stream));
-            check(cudaStreamSynchronize(second));
-        });
-    };
-    Link link{copy(true, false), copy(false, true), copy(true, true)};
-    for (int i = 0; i < 2; i++) {
-        check(cudaFreeHost(host[i]));
-        check(cudaFree(device[i]));
+
+    void copy(void *const *memory, Way way) const
+    {
+        if (way & UP)
+            check(cudaMemcpyAsync(device[0], memory[0], large, cudaMemcpyHostToDevice, stream));
+        if (way & DOWN)
+            check(cudaMemcpyAsync(memory[1], device[1], large, cudaMemcpyDeviceToHost, second));
+        check(cudaStreamSynchronize(stream));
+        check(cudaStreamSynchronize(second));
     }
-    check(cudaStreamDestroy(second));
-    printf("cudaMemcpyAsync of %zu MiB, pinned: %.1f GB/s up, %.1f down, %.1f in all both ways\n",
-           large >> 20, large / link.up / 1e9, large / link.down / 1e9,
-           2 * large / link.both / 1e9);
-    return link;
-}
+
+    // The tasks' times, and last that of the faster plain copy.
+    std::vector<double> race_with(Way way, std::vector<Task> tasks) const
+    {
+        for (auto &memory : host)
+            tasks.push_back({[&] { copy(memory, way); }});
+        std::vector<double> times = race(tasks);
+        times.end()[-2] = std::min(times.end()[-2], times.back());
+        times.pop_back();
+        return times;
+    }
+};
 
 void sync_to_device(devpool_buffer *buffer)
 {
@@ -166,22 +192,28 @@ void whole_syncs(devpool_buffer *buffer, const Link &link)
 {
     size_t length = large / 4;
     unsigned added = 0;
-    double up = seconds(
-        [&] { with(buffer, DEVPOOL_HOST, DEVPOOL_READ_WRITE, 0, length, [](unsigned *) {}); },
-        [&] { sync_to_device(buffer); });
-    double down = seconds(
-        [&] {
-            with(buffer, DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, 0, length,
-                 [&](unsigned *data) { add<<<1024, 256, 0, stream>>>(data, length); });
-            added++;
-        },
-        [&] { check(devpool_buffer_sync(buffer, DEVPOOL_HOST, DEVPOOL_READ, queue)); });
+    auto write_on_host = [&] {
+        with(buffer, DEVPOOL_HOST, DEVPOOL_READ_WRITE, 0, length, [](unsigned *) {});
+    };
+    auto write_on_device = [&] {
+        with(buffer, DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, 0, length,
+             [&](unsigned *data) { add<<<1024, 256, 0, stream>>>(data, length); });
+        added++;
+    };
+    auto sync_to_host = [&] {
+        check(devpool_buffer_sync(buffer, DEVPOOL_HOST, DEVPOOL_READ, queue));
+    };
+    auto report = [](const char *way, const std::vector<double> &times) {
+        printf("sync of %zu MiB %s: %.1f GB/s, %.1f%% of cudaMemcpyAsync (%.1f GB/s)\n",
+               large >> 20, way, large / times[0] / 1e9, 100 * times[1] / times[0],
+               large / times[1] / 1e9);
+    };
+    report("up", link.race_with(UP, {{[&] { sync_to_device(buffer); }, write_on_host}}));
+    report("down", link.race_with(DOWN, {{sync_to_host, write_on_device}}));
     with(buffer, DEVPOOL_HOST, DEVPOOL_READ, 0, length, [&](unsigned *data) {
         for (size_t i = 0; i < length; i++)
             expect(data[i] == i + added, "the host read wrong data");
     });
-    printf("whole sync: %.1f GB/s up (%.1f%% of that), %.1f down (%.1f%%)\n", large / up / 1e9,
-           100 * link.up / up, large / down / 1e9, 100 * link.down / down);
 }
 
 void scattered_sync(devpool_buffer *buffer, const Link &link)
@@ -190,22 +222,21 @@ void scattered_sync(devpool_buffer *buffer, const Link &link)
     size_t stride = large / 4 / ranges, count = stride / 100;
     unsigned value = 0;
     auto offset = [&](size_t i) { return i * stride + i * 7919 % (stride - count); };
+    auto scatter = [&] {
+        value++;
+        for (size_t i = 0; i < ranges; i++)
+            with(buffer, DEVPOOL_HOST, DEVPOOL_WRITE, offset(i), count,
+                 [&](unsigned *data) { std::fill_n(data, count, value); });
+    };
     uint64_t before = info_of(buffer).uploaded_bytes;
-    double time = seconds(
-        [&] {
-            value++;
-            for (size_t i = 0; i < ranges; i++)
-                with(buffer, DEVPOOL_HOST, DEVPOOL_WRITE, offset(i), count,
-                     [&](unsigned *data) { std::fill_n(data, count, value); });
-        },
-        [&] { sync_to_device(buffer); });
+    auto times = link.race_with(UP, {{[&] { sync_to_device(buffer); }, scatter}});
     for (size_t i = 0; i < ranges; i++)
         with(buffer, DEVPOOL_DEVICE, DEVPOOL_READ, offset(i), count,
              [&](unsigned *data) { verify<<<64, 256, 0, stream>>>(data, count, value, 0); });
     expect_nothing_wrong();
     printf("1%% in %zu ranges: %.2f MiB in %.0f us, %.1f times as fast as a whole copy (%.1f ms)\n",
-           ranges, double(info_of(buffer).uploaded_bytes - before) / value / (1 << 20), time * 1e6,
-           link.up / time, link.up * 1e3);
+           ranges, double(info_of(buffer).uploaded_bytes - before) / value / (1 << 20),
+           times[0] * 1e6, times[1] / times[0], times[1] * 1e3);
 }
 
 void idle_acquires(devpool_buffer *one)
@@ -213,29 +244,32 @@ void idle_acquires(devpool_buffer *one)
     devpool_buffer *two[] = {one, counting_buffer(1024, 0)};
     cudaEvent_t event;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    auto each = [&](auto call) {
-        return seconds([&] {
-                   for (int i = 0; i < calls; i++)
-                       call(i);
-               }) /
-               calls * 1e9;
+    std::vector<const char *> names;
+    std::vector<Task> tasks;
+    auto enter = [&](const char *name, auto call) {
+        names.push_back(name);
+        tasks.push_back({[call] {
+            for (int i = 0; i < calls; i++)
+                call(i);
+        }});
     };
-    auto pair = [&](devpool_side side, unsigned access, int mask) {
-        return each([&](int i) {
-            void *data;
-            check(devpool_buffer_acquire(two[i & mask], side, access, queue, &data));
-            check(devpool_buffer_release(two[i & mask], data, queue));
-        });
+    auto pair = [&](devpool_buffer *buffer, devpool_side side, unsigned access) {
+        void *data;
+        check(devpool_buffer_acquire(buffer, side, access, queue, &data));
+        check(devpool_buffer_release(buffer, data, queue));
     };
-    printf("cudaEventRecord: %.0f ns\n", each([&](int) { check(cudaEventRecord(event, stream)); }));
-    printf("acquire and release on the device, one buffer: %.0f ns to read",
-           pair(DEVPOOL_DEVICE, DEVPOOL_READ, 0));
-    printf(", %.0f to write\n", pair(DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, 0));
-    printf("  two buffers in turn: %.0f ns\n", pair(DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, 1));
-    printf("  1000 ranges in turn: %.0f ns\n", each([&](int i) {
-               with(two[1], DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, i % 1000, 1, [](unsigned *) {});
-           }));
-    printf("  on the host: %.0f ns\n", pair(DEVPOOL_HOST, DEVPOOL_READ_WRITE, 1));
+    enter("cudaEventRecord", [&](int) { check(cudaEventRecord(event, stream)); });
+    enter("acquire and release, to read", [&](int) { pair(one, DEVPOOL_DEVICE, DEVPOOL_READ); });
+    enter("  to write", [&](int) { pair(one, DEVPOOL_DEVICE, DEVPOOL_READ_WRITE); });
+    enter("  two buffers in turn",
+          [&](int i) { pair(two[i & 1], DEVPOOL_DEVICE, DEVPOOL_READ_WRITE); });
+    enter("  1000 ranges in turn", [&](int i) {
+        with(one, DEVPOOL_DEVICE, DEVPOOL_READ_WRITE, i % 1000 * 2, 1, [](unsigned *) {});
+    });
+    enter("  on the host", [&](int) { pair(two[1], DEVPOOL_HOST, DEVPOOL_READ_WRITE); });
+    auto times = race(tasks);
+    for (size_t i = 0; i < times.size(); i++)
+        printf("%s: %.0f ns\n", names[i], times[i] / calls * 1e9);
     check(cudaEventDestroy(event));
     check(devpool_buffer_destroy(two[1]));
 }
@@ -249,7 +283,7 @@ void out_of_core(const Link &link)
     check(devpool_limit_set("gpu:0", large));
     for (size_t c = 0; c < chunks.size(); c++)
         chunks[c] = counting_buffer(length, unsigned(c));
-    auto pass = [&](bool writes, bool prefetches) {
+    auto pass = [&](bool writes, uint64_t work_ns, bool prefetches) {
         for (size_t c = 0; c < chunks.size(); c++) {
             with(chunks[c], DEVPOOL_DEVICE, writes ? DEVPOOL_READ_WRITE : DEVPOOL_READ, 0, length,
                  [&](unsigned *data) {
@@ -257,6 +291,8 @@ void out_of_core(const Link &link)
                          add<<<1024, 256, 0, stream>>>(data, length);
                      else
                          verify<<<1024, 256, 0, stream>>>(data, length, unsigned(c) + added, 1);
+                     if (work_ns)
+                         stay_busy<<<1, 1, 0, stream>>>(work_ns);
                  });
             if (prefetches)
                 check(devpool_buffer_prefetch(chunks[(c + 1) % chunks.size()], nullptr));
@@ -264,26 +300,25 @@ void out_of_core(const Link &link)
         added += writes;
         check(cudaDeviceSynchronize());
     };
-    auto moved = [&](uint64_t devpool_buffer_info::*bytes) {
-        double sum = 0;
+    auto uploaded = [&] {
+        uint64_t sum = 0;
         for (auto chunk : chunks)
-            sum += double(info_of(chunk).*bytes);
+            sum += info_of(chunk).uploaded_bytes;
         return sum;
     };
-    printf("%zu MiB under a limit of %zu MiB:\n", 4 * large >> 20, large >> 20);
+    printf("%zu MiB under a limit of %zu MiB, GB/s each way:\n", 4 * large >> 20, large >> 20);
     for (bool writes : {true, false}) {
-        for (bool prefetches : {true, false}) {
-            pass(writes, prefetches);
-            double up = -moved(&devpool_buffer_info::uploaded_bytes);
-            double down = -moved(&devpool_buffer_info::downloaded_bytes);
-            double time = seconds([&] { pass(writes, prefetches); });
-            up = (up + moved(&devpool_buffer_info::uploaded_bytes)) / (repeats + 1) / time;
-            down = (down + moved(&devpool_buffer_info::downloaded_bytes)) / (repeats + 1) / time;
-            printf("  %s, %s: %.1f GB/s up and %.1f down, %.0f%% of the link %s\n",
+        for (uint64_t work_ns : {0, 1000000}) {
+            pass(writes, 0, false);
+            uint64_t before = uploaded();
+            auto times =
+                link.race_with(writes ? BOTH : UP, {{[&] { pass(writes, work_ns, true); }},
+                                                    {[&] { pass(writes, work_ns, false); }}});
+            double bytes = double(uploaded() - before) / 2 / (repeats + 1), rate = large / times[2];
+            printf("  %s, %s: %.1f with prefetch (%.0f%% of the link's %.1f), %.1f without\n",
                    writes ? "read and written" : "only read",
-                   prefetches ? "with prefetch" : "without prefetch", up / 1e9, down / 1e9,
-                   100 * up / large * (writes ? link.both : link.up),
-                   writes ? "both ways" : "one way");
+                   work_ns ? "1 ms of work a chunk" : "a short kernel", bytes / times[0] / 1e9,
+                   100 * bytes / times[0] / rate, rate / 1e9, bytes / times[1] / 1e9);
         }
     }
     expect_nothing_wrong();
@@ -311,7 +346,7 @@ int main(int argc, char **argv)
     printf("%s\n", card.name);
     check(devpool_copy_to_symbol(addend, sizeof one, &one, sizeof one, queue));
 
-    Link link = measure_link();
+    Link link;
     devpool_buffer *buffer = counting_buffer(large / 4, 0);
     whole_syncs(buffer, link);
     scattered_sync(buffer, link);
