@@ -79,6 +79,22 @@ START_TEST(memory_grown_ahead_is_shared_with_no_wait)
     finish(pool, card);
 }
 
+START_TEST(a_small_block_is_not_worth_a_wait)
+{
+    devpool_pool *pool = card_pool(0);
+    devpool_stream first = stream_on(pool, true), second = stream_on(pool, true);
+    OK(devpool_pool_grow(pool, 2 * GIB));
+    free_while_in_use(pool, 512 * MIB, first);
+    void *small[4];
+    for (int i = 0; i < 4; i++)
+        small[i] = alloc(pool, 512 * KIB, first);
+    for (int i = 0; i < 4; i++)
+        OK(devpool_pool_free(pool, small[i], first));
+    overwrite(pool, 1000, second, second);
+    EXPECT(is_idle(second) && stats_of(pool).stream_waits == 0);
+    finish(pool, card);
+}
+
 START_TEST(an_allocation_with_no_stream_takes_only_completed_memory)
 {
     devpool_pool *pool = card_pool(64 * MIB);
@@ -287,6 +303,7 @@ int main(void)
         {streams_that_never_come_back_cost_bounded_memory, SIM_ONLY, 0},
         {the_per_thread_stream_is_another_on_every_thread, ANYWHERE, 2},
         {a_free_on_a_new_stream_under_an_old_handle_is_safe, ANYWHERE, 0},
+        {a_small_block_is_not_worth_a_wait, SIM_ONLY, 0},
         {unbinding_fences_the_stream, ANYWHERE, 0},
         {busy_streams_stay_near_the_live_peak, SIM_ONLY, 4},
     };

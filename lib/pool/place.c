@@ -154,6 +154,16 @@ static bool poll_briefly(devpool_pool *pool, dp_request *request)
     return polled && gather_and_fit(pool, request, request->tier);
 }
 
+/* A wait on another stream is a high price for a small block, so the pool first spends a little. */
+static bool spends_on_small(devpool_pool *pool, const dp_request *request)
+{
+    size_t step = dp_max(pool->granule, 2 * DP_MIB);
+    bool spends =
+        request->tier == DP_SMALL && pool->spent_on_small + step <= live_peak(pool, request) / 128;
+    pool->spent_on_small += spends ? step : 0;
+    return spends;
+}
+
 static bool reuse_from_others(devpool_pool *pool, dp_request *request)
 {
     if (may_wait(pool, request) ? take(pool, request) : poll_briefly(pool, request))
@@ -266,10 +276,10 @@ devpool_status dp_place(devpool_pool *pool, dp_request *request)
     if (fit(pool, request, request->tier))
         return DEVPOOL_OK;
     dp_pool_collect(pool, request->lane, request->tier);
-    bool shared = far_past_peak(pool, request);
     begin_turn(pool, request);
     if (gather_and_fit(pool, request, request->tier))
         return DEVPOOL_OK;
+    bool shared = far_past_peak(pool, request) && !spends_on_small(pool, request);
     if (shared && reuse_from_others(pool, request))
         return DEVPOOL_OK;
 

@@ -166,6 +166,7 @@ struct devpool_pool {
     dp_page *loose_pages; /* mapped nowhere, and ready to be released */
     size_t large_pages;   /* how many are larger than the granule */
     size_t pending;
+    size_t spent_on_small; /* growth past the peak that spared small blocks a wait */
     struct dp_slab *slabs;
     dp_fence *spare_fences;
 
