@@ -17,7 +17,7 @@ static bool has_gpu(void)
     int cards, status = 1;
     pid_t child = fork();
     if (child == 0)
-        _exit(dp_cuda_runtime.start(&cards) != DEVPOOL_OK);
+        _exit(dp_gpu_runtime.start(&cards) != DEVPOOL_OK);
     waitpid(child, &status, 0);
     return status == 0;
 }
@@ -34,7 +34,7 @@ int run_tests(const char *name, const test_case *cases, size_t count)
         }
         card = "gpu:0";
         work = &dp_cuda_workload;
-        runtime = &dp_cuda_runtime;
+        runtime = &dp_gpu_runtime;
     }
     Suite *suite = suite_create(name);
     for (size_t i = 0; i < count; i++) {

@@ -25,7 +25,7 @@ static import *imports;
 
 static devpool_status find_card(const dp_ticket *ticket, dp_device **device)
 {
-    const dp_runtime *runtime = ticket->simulated ? &dp_sim_runtime : &dp_cuda_runtime;
+    const dp_runtime *runtime = ticket->simulated ? &dp_sim_runtime : &dp_gpu_runtime;
     int cards;
     DP_TRY(dp_runtime_start(runtime, &cards));
     for (int card = 0; card < cards; card++) {
