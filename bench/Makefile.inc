@@ -3,6 +3,10 @@ bench_worker_SOURCES = bench/worker.c bench/peers/peer.h
 bench_worker_CPPFLAGS = $(tool_cppflags)
 bench_worker_LDADD = $(tool_ldadd)
 
+noinst_PROGRAMS += bench/observing
+bench_observing_CPPFLAGS = $(tool_cppflags)
+bench_observing_LDADD = lib/libinternal.la
+
 if HAVE_CUDART
 noinst_LTLIBRARIES += bench/cuda_peers.la
 bench_cuda_peers_la_SOURCES = bench/peers/cuda.c

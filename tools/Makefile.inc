@@ -7,6 +7,7 @@ tools_libtools_la_CPPFLAGS = $(tool_cppflags)
 tools_libtools_la_SOURCES = \
 	tools/cli/clock.h \
 	tools/cli/command.c tools/cli/command.h \
+	tools/cli/grid.c tools/cli/grid.h \
 	tools/cli/json.c tools/cli/json.h \
 	tools/cli/message.c tools/cli/message.h \
 	tools/io/input.c tools/io/input.h \
@@ -29,7 +30,51 @@ devpool_CPPFLAGS = $(tool_cppflags)
 devpool_LDADD = $(tool_ldadd) $(JEMALLOC_LIBS)
 devpool_SOURCES = \
 	tools/commands/commands.h \
+	tools/commands/completion.c \
 	tools/commands/config.c \
 	tools/commands/devices.c \
+	tools/commands/leaks.c \
+	tools/commands/limit.c \
+	tools/commands/manual.c \
 	tools/commands/replay.c \
-	tools/main.c
+	tools/commands/report.c \
+	tools/commands/snapshot.c \
+	tools/commands/stats.c \
+	tools/commands/top.c \
+	tools/commands/trim.c \
+	tools/main.c \
+	tools/report/model.c tools/report/model.h \
+	tools/report/of_snapshot.c \
+	tools/report/of_trace.c \
+	tools/service/census.c tools/service/census.h \
+	tools/service/prometheus.c tools/service/prometheus.h \
+	tools/service/steer.c tools/service/steer.h \
+	tools/service/tables.c tools/service/tables.h \
+	tools/snapshot/owners.c tools/snapshot/owners.h \
+	tools/snapshot/read.c tools/snapshot/read.h \
+	tools/snapshot/symbols.c tools/snapshot/symbols.h
+
+# The report's page is compiled in, as a list of bytes.
+report_page = tools/report/page.html tools/report/page.js
+tools/report/page.inc: $(report_page)
+	@$(MKDIR_P) tools/report
+	$(AM_V_GEN)sed -e '/^@SCRIPT@$$/{r $(top_srcdir)/tools/report/page.js' -e 'd;}' \
+	    $(top_srcdir)/tools/report/page.html | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' >$@
+tools/commands/devpool-report.$(OBJEXT): tools/report/page.inc
+BUILT_SOURCES += tools/report/page.inc
+
+# The command describes itself.
+nodist_man1_MANS = devpool.1
+bashcompletiondir = $(datadir)/bash-completion/completions
+zshcompletiondir = $(datadir)/zsh/site-functions
+bashcompletion_DATA = completions/devpool
+zshcompletion_DATA = completions/_devpool
+devpool.1: devpool$(EXEEXT)
+	$(AM_V_GEN)./devpool manual >$@.tmp && mv $@.tmp $@
+completions/devpool: devpool$(EXEEXT)
+	$(AM_V_GEN)$(MKDIR_P) completions && ./devpool completion bash >$@.tmp && mv $@.tmp $@
+completions/_devpool: devpool$(EXEEXT)
+	$(AM_V_GEN)$(MKDIR_P) completions && ./devpool completion zsh >$@.tmp && mv $@.tmp $@
+
+EXTRA_DIST += $(report_page)
+CLEANFILES += tools/report/page.inc devpool.1 completions/devpool completions/_devpool

@@ -4,13 +4,27 @@
 #include <errno.h>
 #include <string.h>
 
-static const command *const commands[] = {&replay_command, &devices_command, &config_command, NULL};
+const command *const commands[] = {
+    &stats_command,
+    &top_command,
+    &limit_command,
+    &trim_command,
+    &snapshot_command,
+    &leaks_command,
+    &report_command,
+    &replay_command,
+    &devices_command,
+    &config_command,
+    &completion_command,
+    &manual_command,
+    NULL,
+};
 
 static void help(FILE *to)
 {
     fputs("Usage: devpool COMMAND [OPTIONS]\n\nA pooled GPU memory allocator.\n\nCommands:\n", to);
     for (const command *const *cmd = commands; *cmd; cmd++)
-        fprintf(to, "  %-10s%s\n", (*cmd)->name, (*cmd)->summary);
+        fprintf(to, "  %-12s%s\n", (*cmd)->name, (*cmd)->summary);
     fputs("\n'devpool COMMAND --help' describes one; 'devpool --version' gives the version.\n"
           "Exit status: 0 success, 1 out of memory, 2 bad usage or input, 3 any other failure.\n",
           to);

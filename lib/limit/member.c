@@ -369,7 +369,10 @@ __attribute__((constructor(DP_LAYER_GROUP))) static void watch_forks(void)
 /* The last member takes the file away. The others keep their seats until their memory is gone. */
 __attribute__((destructor(DP_LAYER_GROUP))) static void tidy_up(void)
 {
-    pthread_mutex_lock(&members_lock);
+    /* A signal handler may have called exit with the lock held. */
+    for (int tries = 0; pthread_mutex_trylock(&members_lock); dp_sleep_us(1000))
+        if (++tries == 100)
+            return;
     for (dp_member *m = members; m; m = m->next) {
         if (dp_meeting_check(&m->file) == DP_MEETING_GOOD &&
             dp_meeting_remove_if_unused(&m->file, m->name)) {

@@ -1,8 +1,12 @@
 #include "observe/output.h"
 
+#include "core/error.h"
+#include "core/meeting.h"
 #include "core/text.h"
 #include <inttypes.h>
+#include <limits.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 void dp_output_name(char *name, size_t capacity, const char *pattern, const char *part,
@@ -17,6 +21,25 @@ void dp_output_name(char *name, size_t capacity, const char *pattern, const char
         snprintf(run, sizeof run, "-%u", attempt);
     snprintf(name, capacity, "%.*s%s%d%s.%s%s", (int)(dot - pattern), pattern, *base ? "." : "",
              (int)getpid(), run, part, dot);
+}
+
+devpool_status dp_output_write(const char *path, dp_printer *print, const void *arg)
+{
+    char draft[PATH_MAX + 32];
+    struct stat about;
+    bool exists = !lstat(path, &about), in_place = exists && !S_ISREG(about.st_mode);
+    snprintf(draft, sizeof draft, "%s.%08" PRIx32 ".tmp", path, (uint32_t)dp_random());
+    FILE *out = in_place ? fopen(path, "we") : fopen(draft, "wxe");
+    if (out && exists && !in_place)
+        fchmod(fileno(out), about.st_mode & 0777);
+    devpool_status status = out ? print(out, arg) : DEVPOOL_OK;
+    bool written = out && !ferror(out);
+    written = out && !fclose(out) && written;
+    if (status == DEVPOOL_OK && (!written || (!in_place && rename(draft, path))))
+        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%.400s cannot be written: %m", path);
+    if (status != DEVPOOL_OK && !in_place)
+        unlink(draft);
+    return status;
 }
 
 static void begin(dp_json *json, const char *key)

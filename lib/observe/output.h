@@ -1,7 +1,8 @@
-/* Naming the files that a process writes about itself, and writing JSON. */
+/* Naming and writing the files that tell about a process, and writing JSON. */
 #ifndef DP_OBSERVE_OUTPUT_H
 #define DP_OBSERVE_OUTPUT_H
 
+#include <devpool/status.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -10,6 +11,11 @@
  * exists, as when each run in a container has the same PID. */
 void dp_output_name(char *name, size_t capacity, const char *pattern, const char *part,
                     unsigned attempt);
+
+/* Has `print` write a file, which is replaced in one step and only once it is whole. A pipe, a
+ * device or a link is written through. Errors: SYSTEM, and those of `print`. */
+typedef devpool_status dp_printer(FILE *out, const void *arg);
+devpool_status dp_output_write(const char *path, dp_printer *print, const void *arg);
 
 /* Errors are left for ferror. Nothing depends on the locale. A key is NULL inside an array. */
 typedef struct dp_json {

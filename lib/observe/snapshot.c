@@ -1,10 +1,8 @@
 #include "observe/snapshot.h"
 
 #include "core/error.h"
-#include "core/meeting.h"
 #include "observe/describe.h"
 #include "observe/frames.h"
-#include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -119,22 +117,15 @@ devpool_status dp_snapshot_print(FILE *out, const char *reason, const char *erro
     return whole ? DEVPOOL_OK : dp_fail_metadata();
 }
 
+static devpool_status print_file(FILE *out, const void *arg)
+{
+    const char *const *why = arg;
+    return dp_snapshot_print(out, why[0], why[1]);
+}
+
 static devpool_status write_file(const char *path, const char *reason, const char *error)
 {
-    char draft[PATH_MAX + 32];
-    struct stat about;
-    /* A pipe, a device or a link is written through, not replaced. */
-    bool in_place = !lstat(path, &about) && !S_ISREG(about.st_mode);
-    snprintf(draft, sizeof draft, "%s.%08" PRIx32 ".tmp", path, (uint32_t)dp_random());
-    FILE *out = in_place ? fopen(path, "we") : fopen(draft, "wxe");
-    devpool_status status = out ? dp_snapshot_print(out, reason, error) : DEVPOOL_OK;
-    bool written = out && !ferror(out);
-    written = out && !fclose(out) && written;
-    if (status == DEVPOOL_OK && (!written || (!in_place && rename(draft, path))))
-        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "the snapshot %.400s cannot be written: %m", path);
-    if (status != DEVPOOL_OK && out && !in_place)
-        unlink(draft);
-    return status;
+    return dp_output_write(path, print_file, (const char *[]){reason, error});
 }
 
 devpool_status devpool_snapshot_write(const char *path)

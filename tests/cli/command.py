@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build"))
 EXAMPLE_TRACE = ROOT / "examples/traces/llama_generate.csv.xz"
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
 MIB = 1 << 20
+# Means something to HTML, JSON, metrics and terminals, and ends in a byte that is not UTF-8.
+NASTY = '</script><img src=x onerror=alert(1)>"\\\x1b[2J\x9b\u20ac\udcff'
 
 
 @dataclass
@@ -47,6 +51,13 @@ def replay(log: str | bytes, *args: object, status: int = 0, **variables: str) -
     """On sim:0, unless the arguments name another device."""
     command = ("replay", "-", "--device", "sim:0", "--json", *args)
     return devpool(*command, stdin=log, status=status, **variables)
+
+
+def eventually(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def row(action: str, pointer: int, size: int, stream: int = 0, thread: int = 1) -> str:

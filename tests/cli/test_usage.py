@@ -1,12 +1,14 @@
 """Help, and command lines that are wrong."""
 
 import re
+import shutil
 import subprocess
 
 import pytest
 from command import BUILD, ROOT, devpool
 
-COMMANDS = ("replay", "devices", "config")
+WITH_JSON = ("stats", "limit", "trim", "leaks", "report", "replay", "devices", "config")
+COMMANDS = (*WITH_JSON, "top", "snapshot", "completion", "manual")
 
 
 def test_help_lists_every_command() -> None:
@@ -19,7 +21,7 @@ def test_every_flag_has_help_and_is_in_the_manual(name: str) -> None:
     text = devpool(name, "--help").out
     assert text == devpool("help", name).out
     flags = re.findall(r"^  (--[a-z-]+)", text, re.M)
-    assert "--json" in flags
+    assert ("--json" in flags) == (name in WITH_JSON)
     manual = (ROOT / "docs/command.md").read_text()
     assert [flag for flag in flags if f"`{flag}" not in manual] == []
 
@@ -53,6 +55,14 @@ def test_version() -> None:
         ("replay missing.csv --device cpu", "missing.csv: No such file"),
         ("replay / --device cpu", "Is a directory"),
         ("config --json --markdown", "not both"),
+        ("stats --interval 1s", "needs --output"),
+        ("stats --json --prometheus", "not both"),
+        ("top --interval soon", "--interval 'soon'"),
+        ("limit 8G", "either a PID or --group"),
+        ("limit 1 lots", "the size 'lots'"),
+        ("trim 1 --group a", "either a PID or --group"),
+        ("leaks missing.json", "missing.json: No such file"),
+        ("completion csh", "bash or zsh"),
         ("devices gpu", "unexpected argument"),
     ],
 )
@@ -75,3 +85,37 @@ def test_output_that_cannot_be_written_is_a_failure() -> None:
         done = subprocess.run([BUILD / "devpool", "config"], stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 3
     assert b"standard output" in done.stderr
+
+
+def test_the_page_of_options_is_current() -> None:
+    assert devpool("config", "--markdown").out in (ROOT / "docs/options.md").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("mandoc"), reason="mandoc is not installed")
+def test_the_man_page_is_clean_and_whole() -> None:
+    source = devpool("manual").out
+    lint = subprocess.run(["mandoc", "-Tlint"], input=source, capture_output=True, text=True)
+    assert [line for line in lint.stdout.splitlines() if not re.search("date|80 bytes", line)] == []
+    assert all(f".SS devpool {name}" in source for name in COMMANDS) and "DEVPOOL_WAIT" in source
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"),
+    [
+        ("re", "report replay"),
+        ("stats --p", "--prometheus"),
+        ("replay --streams ''", "bound raw"),
+        ("replay job", ""),
+    ],
+)
+def test_bash_completes(line: str, offers: str) -> None:
+    call = f"COMP_WORDS=(devpool {line}); COMP_CWORD={len(line.split())}; _devpool"
+    script = f'{devpool("completion", "bash").out}\n{call}; echo "${{COMPREPLY[*]}}"'
+    assert subprocess.check_output(["bash", "-c", script], text=True).strip() == offers
+
+
+@pytest.mark.skipif(not shutil.which("zsh"), reason="zsh is not installed")
+def test_zsh_gets_each_flag() -> None:
+    setup = '_arguments() { print -l -- "$@" }; words=(devpool replay -); CURRENT=3\n'
+    script = setup + devpool("completion", "zsh").out
+    assert ":(bound raw)" in subprocess.check_output(["zsh", "-fc", script], text=True)

@@ -1,5 +1,6 @@
 #include "cli/command.h"
 #include "cli/message.h"
+#include "core/text.h"
 #include "io/number.h"
 #include <assert.h>
 #include <getopt.h>
@@ -104,6 +105,26 @@ bool flag_number(const arguments *args, int index, uint64_t min, uint64_t max, u
     }
     *value = number;
     return true;
+}
+
+bool flag_time(const arguments *args, int index, uint64_t min, uint64_t *milliseconds)
+{
+    const char *text = args->flags[index];
+    char clean[32] = "";
+    if (!text)
+        return true;
+    dp_text_clean(text, clean, sizeof clean);
+    const char *problem = dp_duration_parse(clean, milliseconds);
+    if (!problem && *milliseconds >= min)
+        return true;
+    command_complain(args->command, "--%s '%s': %s", args->command->flags[index].name, text,
+                     problem ? problem : "it is too short");
+    return false;
+}
+
+devpool_status write_result(const char *path, dp_printer *print, const void *arg)
+{
+    return strcmp(path, "-") == 0 ? print(stdout, arg) : dp_output_write(path, print, arg);
 }
 
 int command_failed(devpool_status status)

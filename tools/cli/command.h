@@ -3,6 +3,7 @@
 #define TOOLS_CLI_COMMAND_H
 
 #include "core/error.h"
+#include "observe/output.h"
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -42,6 +43,7 @@ typedef struct command {
     int max_operands;
     const flag *flags;
     int flag_count;
+    bool takes_pid;                    /* for completion: its first operand is a process */
     int (*run)(const arguments *args); /* gives the exit status */
 } command;
 
@@ -57,6 +59,12 @@ void command_complain(const command *cmd, const char *format, ...) DP_PRINTF(2);
 /* Reads a flag's whole number, leaving `value` alone if the flag is absent. Complains and returns
  * false if it is bad. */
 bool flag_number(const arguments *args, int index, uint64_t min, uint64_t max, uint64_t *value);
+
+/* The same for a time such as "500ms" or "15s", of at least `min` milliseconds. */
+bool flag_time(const arguments *args, int index, uint64_t min, uint64_t *milliseconds);
+
+/* Writes a command's result to a file as dp_output_write does, or for "-" to standard output. */
+devpool_status write_result(const char *path, dp_printer *print, const void *arg);
 
 /* Prints the last error, and gives the exit status for `status`. */
 int command_failed(devpool_status status);

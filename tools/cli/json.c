@@ -1,5 +1,4 @@
 #include "cli/json.h"
-#include "cli/command.h"
 #include "cli/message.h"
 #include <stdlib.h>
 #include <string.h>
@@ -10,12 +9,7 @@
 /* A report with keys silently missing would be worse than none. */
 static void *allocate_or_exit(size_t size)
 {
-    void *memory = malloc(size);
-    if (!memory) {
-        message("no host memory for the JSON output");
-        exit(EXIT_NO_MEMORY);
-    }
-    return memory;
+    return resize_or_exit(NULL, 1, size);
 }
 
 json_t *json_report(void)
@@ -52,10 +46,39 @@ void json_put(json_t *object, const char *key, json_t *value)
     json_object_set_new(object, key, value);
 }
 
+uint64_t count_at(const json_t *object, const char *key)
+{
+    json_int_t number = json_integer_value(json_object_get(object, key));
+    return number > 0 ? (uint64_t)number : 0;
+}
+
+const char *text_at(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+void json_sort(json_t *array, int (*compare)(const void *, const void *))
+{
+    size_t count = json_array_size(array);
+    json_t **items = resize_or_exit(NULL, count, sizeof *items);
+    for (size_t i = 0; i < count; i++)
+        items[i] = json_incref(json_array_get(array, i));
+    qsort(items, count, sizeof *items, compare);
+    for (size_t i = 0; i < count; i++)
+        json_array_set_new(array, i, items[i]);
+    free(items);
+}
+
+void json_write(const json_t *report, int indent, FILE *to)
+{
+    json_dumpf(report, to, JSON_INDENT(indent) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
+    fputc('\n', to);
+}
+
 void json_print(json_t *report, int indent)
 {
     progress_clear();
-    json_dumpf(report, stdout, JSON_INDENT(indent) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
-    putchar('\n');
+    json_write(report, indent, stdout);
     json_decref(report);
 }

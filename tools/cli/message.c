@@ -1,7 +1,7 @@
 #include "cli/message.h"
 #include "cli/clock.h"
-#include <stdbool.h>
-#include <stdio.h>
+#include "cli/command.h"
+#include <stdlib.h>
 #include <unistd.h>
 
 #define QUIET_NS 1000000000u
@@ -34,6 +34,16 @@ void message(const char *format, ...)
     va_start(values, format);
     vmessage(format, values);
     va_end(values);
+}
+
+void *resize_or_exit(void *items, size_t count, size_t size)
+{
+    void *memory = reallocarray(items, count ? count : 1, size);
+    if (!memory) {
+        message("no host memory for the output");
+        exit(EXIT_NO_MEMORY);
+    }
+    return memory;
 }
 
 void progress(const char *format, ...)

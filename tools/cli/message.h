@@ -14,6 +14,9 @@ void vmessage(const char *format, va_list values) __attribute__((format(printf, 
 void progress(const char *format, ...) DP_PRINTF(1);
 void progress_clear(void);
 
+/* reallocarray, for output that would be wrong with a part missing. */
+void *resize_or_exit(void *items, size_t count, size_t size);
+
 /* For printf("%s", printable(name).text). */
 typedef struct printable_text {
     char text[1024];

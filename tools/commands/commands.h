@@ -4,8 +4,20 @@
 
 #include "cli/command.h"
 
+extern const command completion_command;
 extern const command config_command;
 extern const command devices_command;
+extern const command leaks_command;
+extern const command limit_command;
+extern const command manual_command;
 extern const command replay_command;
+extern const command report_command;
+extern const command snapshot_command;
+extern const command stats_command;
+extern const command top_command;
+extern const command trim_command;
+
+/* All of them, as help lists them, and then NULL. */
+extern const command *const commands[];
 
 #endif

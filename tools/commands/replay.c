@@ -1,7 +1,6 @@
 #include "cli/message.h"
 #include "commands/commands.h"
 #include "replay/summary.h"
-#include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -63,33 +62,12 @@ static devpool_status open_device(const char *name, dp_device **device, size_t *
     return dp_device_total(*device, total_bytes);
 }
 
-static void show_reading(uint64_t line)
-{
-    progress("reading the trace: line %" PRIu64, line);
-}
-
 static void show_replaying(const replay_options *options, size_t pass, size_t events_done)
 {
     bool limited = options->limit_bytes;
     progress("replaying%s%s: pass %zu of %zu, %zu%%", limited ? " under " : "",
              limited ? dp_size_format(options->limit_bytes).text : "", pass + 1, options->passes,
              100 * events_done / options->trace->event_count);
-}
-
-static void warn_about(const trace *t)
-{
-    if (t->truncated_at)
-        message("warning: the trace is cut short at line %" PRIu64 "; replaying what comes before",
-                t->truncated_at);
-    if (t->failed_allocations)
-        message("warning: failed allocations in the trace, not replayed: %zu",
-                t->failed_allocations);
-    if (t->unknown_frees)
-        message("warning: frees of unknown pointers in the trace, not replayed: %zu",
-                t->unknown_frees);
-    if (t->missing_frees)
-        message("warning: pointers allocated again while live, taken as freed first: %zu",
-                t->missing_frees);
 }
 
 static int report(const arguments *args, const replay_options *options, const replay_result *result)
@@ -131,10 +109,9 @@ static int run(const arguments *args)
     size_t total_bytes = 0;
     devpool_status status = open_device(args->flags[DEVICE], &options.device, &total_bytes);
     if (status == DEVPOOL_OK)
-        status = trace_read_rmm(args->operands[0], show_reading, &loaded);
+        status = replay_load(args->operands[0], &loaded);
     if (status != DEVPOOL_OK)
         return command_failed(status);
-    warn_about(&loaded);
 
     replay_result result;
     options.limit_bytes = dp_size_resolve(limit, total_bytes);

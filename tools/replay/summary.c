@@ -119,3 +119,31 @@ void replay_print(const char *path, const replay_options *options, const replay_
     if (options->verify)
         printf(LABEL "every block kept its contents\n", "verified");
 }
+
+static void show_reading(uint64_t line)
+{
+    progress("reading the trace: line %" PRIu64, line);
+}
+
+static void warn_about(const trace *t)
+{
+    if (t->truncated_at)
+        message("warning: the trace is cut short at line %" PRIu64 "; replaying what comes before",
+                t->truncated_at);
+    if (t->failed_allocations)
+        message("warning: failed allocations in the trace, not replayed: %zu",
+                t->failed_allocations);
+    if (t->unknown_frees)
+        message("warning: frees of unknown pointers in the trace, not replayed: %zu",
+                t->unknown_frees);
+    if (t->missing_frees)
+        message("warning: pointers allocated again while live, taken as freed first: %zu",
+                t->missing_frees);
+}
+
+devpool_status replay_load(const char *path, trace *loaded)
+{
+    DP_TRY(trace_read_rmm(path, show_reading, loaded));
+    warn_about(loaded);
+    return DEVPOOL_OK;
+}

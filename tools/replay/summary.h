@@ -13,4 +13,7 @@ void replay_print(const char *path, const replay_options *options, const replay_
 /* One line of that summary: a size, and its ratio to the peak of live bytes. */
 void replay_print_size(const char *label, size_t bytes, const trace *t);
 
+/* Reads a trace, with progress, and warns of the rows that cannot be replayed. */
+devpool_status replay_load(const char *path, trace *loaded);
+
 #endif

@@ -1,0 +1,102 @@
+"""`devpool report`: its data, and its page in a real browser."""
+
+import json
+import shutil
+import subprocess
+from urllib.parse import unquote
+
+import pytest
+from command import EXAMPLE_TRACE, HEADER, MIB, NASTY, devpool, row
+
+TRACE = HEADER + "".join(
+    [
+        row("allocate", 1, 8 * MIB),
+        row("allocate", 2, 40 * MIB, stream=7),
+        row("free", 1, 8 * MIB),
+        row("allocate", 3, 2 * MIB),
+    ]
+)
+
+# Runs after the page's own script, and leaves what it finds where --dump-dom shows it.
+PROBE = """<script>
+const hover = (element) => {
+  const box = element.getBoundingClientRect();
+  element.dispatchEvent(new PointerEvent("pointermove",
+    {bubbles: true, clientX: box.left + box.width / 2, clientY: box.top + 1}));
+  return document.getElementById("tip").textContent;
+};
+const all = (selector) => [...document.querySelectorAll(selector)];
+const found = {
+  text: document.body.innerText, foreign: all("main img, main script").length,
+  live: all(".live")[0].getBBox().height, reserved: all(".reserved")[0].getBBox().height,
+  limits: all(".limit").length, pieces: all(".map rect").length,
+  chart: hover(all(".chart")[0]), piece: hover(all(".map rect")[0]),
+  requests: performance.getEntriesByType("resource").length,
+};
+document.body.textContent = "FOUND" + encodeURIComponent(JSON.stringify(found)) + "FOUND";
+</script>"""
+
+
+def in_browser(page, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("chromium is not installed")
+    path = tmp_path / "probed.html"
+    path.write_text(page + PROBE)
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+    dom = subprocess.check_output(
+        [browser, *flags, f"--user-data-dir={tmp_path}/profile", "--dump-dom", path.as_uri()],
+        stderr=subprocess.DEVNULL,
+        text=True,
+        timeout=120,
+    )
+    return json.loads(unquote(dom.split("FOUND")[1]))
+
+
+def test_a_trace_is_drawn_at_its_peak():
+    (section,) = devpool("report", "-", "--json", "--limit", "64M", stdin=TRACE).json["sections"]
+    points = section["chart"]["points"]
+    assert [point[0] // MIB for point in points] == [8, 48, 40, 42]
+    assert all(live <= reserved <= limit == 64 * MIB for live, reserved, limit in points)
+    assert section["chart"]["mark"] == 1
+    assert [owner["live_bytes"] for owner in section["owners"]] == [40 * MIB, 8 * MIB]
+    assert sorted(piece[1:3] for piece in section["map"]["pieces"]) == [[8 * MIB, 1], [40 * MIB, 0]]
+
+
+def test_a_trace_that_does_not_fit_is_drawn_up_to_there():
+    outcome = devpool("report", "-", "--json", "--limit", "44M", stdin=TRACE)
+    assert "does not fit" in outcome.err and "44 MiB" in outcome.json["notes"][-1]
+    assert outcome.json["sections"][0]["chart"]["mark_label"] == "out of memory"
+
+
+def test_the_page_stays_small_and_keeps_a_brief_peak():
+    rows = [row("allocate", i, 256 << i % 7) for i in range(1, 100_000)]
+    rows[70_001:70_001] = [row("allocate", 1 << 40, 99 << 30), row("free", 1 << 40, 99 << 30)]
+    trace = HEADER + "".join(rows[:70_001] + rows[70_003:])
+    assert len(devpool("report", "-", "--output", "-", stdin=trace).out) < 300_000
+    (section,) = devpool("report", "-", "--json", stdin=HEADER + "".join(rows)).json["sections"]
+    assert max(point[0] for point in section["chart"]["points"]) > 99 << 30
+
+
+def test_the_input_is_never_replaced(tmp_path):
+    path = tmp_path / "job.csv"
+    path.write_text(TRACE)
+    assert "replace the input" in devpool("report", path, "--output", path, status=2).err
+
+
+def test_a_trace_in_a_browser(tmp_path):
+    page = devpool("report", EXAMPLE_TRACE, "--limit", "20G", "--output", "-").out
+    found = in_browser(page, tmp_path)
+    assert 0 < found["live"] <= found["reserved"] and found["limits"] == 1
+    assert found["pieces"] > 20 and found["requests"] == 0
+    assert "limit 20 GiB" in found["chart"] and " at 0x" in found["piece"]
+    assert "simulated" in found["text"] and "Largest owners" in found["text"]
+
+
+def test_a_snapshot_in_a_browser_keeps_text_as_text(host, tmp_path):
+    path = tmp_path / "<img src=x>.json"
+    puppet = host.start(DEVPOOL_STACKS="on")
+    puppet.do(f"push {NASTY}", f"weights {4 * MIB}", f"snapshot {path}")
+    found = in_browser(devpool("report", path, "--output", "-").out, tmp_path)
+    assert found["foreign"] == 0 and path.name in found["text"]
+    assert NASTY.replace("\udcff", "?") in found["piece"] and "make_tensor" in found["text"]

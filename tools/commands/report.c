@@ -1,0 +1,115 @@
+#include "cli/message.h"
+#include "commands/commands.h"
+#include "report/model.h"
+#include "snapshot/read.h"
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum {
+    OUTPUT,
+    LIMIT,
+    JSON,
+    FLAG_COUNT
+};
+
+static const flag flags[] = {
+    [OUTPUT] = {"output", "FILE", "the page, or - (default: the input's name with .html)", NULL},
+    [LIMIT] = {"limit", "SIZE", "replay a trace under this limit", NULL},
+    [JSON] = {"json", NULL, "print the page's data as one JSON object instead", NULL},
+};
+
+static const unsigned char page[] = {
+#include "tools/report/page.inc"
+    0};
+
+/* Inside a script element only '<' can mean anything, and in JSON it occurs only in strings. */
+static int write_escaped(const char *text, size_t size, void *to)
+{
+    for (size_t i = 0; i < size; i++) {
+        if (text[i] == '<')
+            fputs("\\u003c", to);
+        else
+            fputc(text[i], to);
+    }
+    return 0;
+}
+
+static devpool_status print_page(FILE *to, const void *model)
+{
+    static const char marker[] = "@DATA@";
+    const char *start = (const char *)page, *place = strstr(start, marker);
+    fwrite(start, 1, (size_t)(place - start), to);
+    json_dump_callback(model, write_escaped, to, JSON_COMPACT | JSON_ENSURE_ASCII);
+    fputs(place + strlen(marker), to);
+    return DEVPOOL_OK;
+}
+
+static devpool_status print_json(FILE *to, const void *model)
+{
+    json_write(model, 0, to);
+    return DEVPOOL_OK;
+}
+
+/* "runs/job.csv.xz" gives "job.html". */
+static void name_after(const char *input, char *name, size_t capacity)
+{
+    static const char *const endings[] = {".xz", ".gz", ".csv", ".json"};
+    const char *slash = strrchr(input, '/'), *base = slash ? slash + 1 : input;
+    size_t length = strlen(base);
+    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++) {
+        size_t size = strlen(endings[i]);
+        if (length > size && strncmp(base + length - size, endings[i], size) == 0)
+            length -= size;
+    }
+    snprintf(name, capacity, "%.*s.html", (int)length, strcmp(input, "-") == 0 ? "report" : base);
+}
+
+static bool is_same_file(const char *a, const char *b)
+{
+    struct stat x, y;
+    return stat(a, &x) == 0 && stat(b, &y) == 0 && S_ISREG(x.st_mode) && x.st_dev == y.st_dev &&
+           x.st_ino == y.st_ino;
+}
+
+static int run(const arguments *args)
+{
+    const char *path = args->operands[0], *output = args->flags[OUTPUT];
+    char name[512];
+    dp_size limit;
+    bool is_snapshot = snapshot_is_likely(path);
+    const char *problem = args->flags[LIMIT] ? dp_size_parse(args->flags[LIMIT], &limit) : NULL;
+    if (problem || (args->flags[LIMIT] && is_snapshot))
+        return usage_error(args->command, "--limit '%s': %s", args->flags[LIMIT],
+                           problem ? problem : "a snapshot has its own limit");
+    name_after(path, name, sizeof name);
+    if (!output)
+        output = args->flags[JSON] ? "-" : name;
+    if (is_same_file(path, output))
+        return usage_error(args->command, "--output would replace the input");
+
+    json_t *model = model_new(path);
+    devpool_status status = is_snapshot
+                                ? model_of_snapshot(model, path)
+                                : model_of_trace(model, path, args->flags[LIMIT] ? &limit : NULL);
+    progress_clear();
+    if (status == DEVPOOL_OK)
+        status = write_result(output, args->flags[JSON] ? print_json : print_page, model);
+    json_decref(model);
+    if (status == DEVPOOL_OK && output == name)
+        message("wrote %s", name);
+    return status == DEVPOOL_OK ? EXIT_OK : command_failed(status);
+}
+
+const command report_command = {
+    .name = "report",
+    .summary = "Draw a trace or a snapshot as one HTML page",
+    .details = "The page shows memory over time, a map of the addresses and the largest owners,\n"
+               "and needs no network. A trace is replayed on a simulated card.",
+    .operands = "FILE",
+    .min_operands = 1,
+    .max_operands = 1,
+    .flags = flags,
+    .flag_count = FLAG_COUNT,
+    .run = run,
+};

@@ -1,0 +1,92 @@
+/* A snapshot's report: one section for each pool. */
+#include "cli/message.h"
+#include "report/model.h"
+#include "snapshot/owners.h"
+#include "snapshot/read.h"
+#include "snapshot/symbols.h"
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define MAX_POOLS 64
+
+static void add_history(json_t *section, const json_t *pool)
+{
+    json_t *points = json_array();
+    EACH_AT (sample, pool, "history") {
+        json_int_t live, reserved, limit;
+        if (sample_at < MODEL_MAX_POINTS &&
+            json_unpack(sample, "[III]", &live, &reserved, &limit) == 0)
+            json_array_append_new(points, json_pack("[III]", live, reserved, limit));
+    }
+    model_chart(section, points, (double)count_at(pool, "history_period_ms") / 1000, "seconds",
+                dp_excess(json_array_size(points), 1), "snapshot");
+}
+
+static void add_map(json_t *section, const json_t *snapshot, const json_t *pool)
+{
+    static const char *const lists[] = {"blocks", "free", "pending"};
+    json_t *owners = json_object(), **of_site = owners_add(owners, snapshot, pool, "");
+    json_t *ranked = owners_rank(owners);
+    model_range *ranges = NULL;
+    size_t count = 0;
+    for (int i = 0; i < 3; i++) {
+        ranges = resize_or_exit(ranges, count + json_array_size(json_object_get(pool, lists[i])),
+                                sizeof *ranges);
+        EACH_AT (item, pool, lists[i])
+            ranges[count++] = (model_range){address_at(item, "address"), count_at(item, "size"),
+                                            i ? NULL : of_site[owners_site_of(item)],
+                                            i == 1 ? MODEL_FREE : MODEL_PENDING};
+    }
+    model_map(section, "Addresses at the snapshot", ranges, count, ranked);
+    free(ranges);
+    free(of_site);
+    json_decref(ranked);
+    json_decref(owners);
+}
+
+static void add_pool(json_t *model, const json_t *snapshot, const json_t *pool)
+{
+    char title[96];
+    snprintf(title, sizeof title, "%.32s%s, pool %" PRIu64, text_at(pool, "device"),
+             json_is_true(json_object_get(pool, "simulated")) ? " (simulated)" : "",
+             count_at(pool, "pool"));
+    json_t *section = model_section(model, title);
+    uint64_t limit = count_at(pool, "limit_bytes");
+    model_size_fact(section, "Live", count_at(pool, "live_bytes"));
+    model_size_fact(section, "Peak live", count_at(pool, "peak_live_bytes"));
+    model_size_fact(section, "Reserved", count_at(pool, "reserved_bytes"));
+    model_size_fact(section, "Peak reserved", count_at(pool, "peak_reserved_bytes"));
+    model_fact(section, "Limit", "%s", limit ? dp_size_format(limit).text : "none");
+    model_fact(section, "Failures", "%" PRIu64, count_at(pool, "failures"));
+    add_history(section, pool);
+    add_map(section, snapshot, pool);
+}
+
+static int largest_first(const void *a, const void *b)
+{
+    uint64_t x = count_at(*(json_t *const *)a, "reserved_bytes");
+    uint64_t y = count_at(*(json_t *const *)b, "reserved_bytes");
+    return (x < y) - (x > y);
+}
+
+devpool_status model_of_snapshot(json_t *model, const char *path)
+{
+    json_t *snapshot;
+    DP_TRY(snapshot_read(path, &snapshot));
+    symbols_name_sites(snapshot);
+    json_t *pools = json_object_get(snapshot, "pools");
+    model_note(model,
+               "A snapshot of %.128s, process %" PRIu64
+               " (reason: %.32s). Its history is sampled, so it may miss short peaks.",
+               text_at(snapshot, "name"), count_at(snapshot, "pid"), text_at(snapshot, "reason"));
+    if (*text_at(snapshot, "error"))
+        model_note(model, "%s", text_at(snapshot, "error"));
+    if (!json_array_size(pools) || json_array_size(pools) > MAX_POOLS)
+        model_note(model, "It had %zu pools; at most %d are shown.", json_array_size(pools),
+                   MAX_POOLS);
+    json_sort(pools, largest_first);
+    for (size_t i = 0; i < dp_min(json_array_size(pools), MAX_POOLS); i++)
+        add_pool(model, snapshot, json_array_get(pools, i));
+    json_decref(snapshot);
+    return DEVPOOL_OK;
+}

@@ -1,0 +1,181 @@
+// Draws the model that model.h describes. Its text reaches the page only as text nodes.
+"use strict";
+
+const WIDTH = 1050;
+const FREE = -1, PENDING = -2;
+const COLOURS = ["#2a6fd0", "#e8862e", "#2f9e6e", "#c4508f", "#7d5fd0", "#c9a800", "#27a5b8",
+                 "#a8642f", "#86a832", "#d9594c"];
+const OTHERS = "#6f7f99";
+const tip = document.getElementById("tip");
+
+function fill(element, parent, attributes, text) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  if (text !== undefined) element.textContent = text;
+  return parent.appendChild(element);
+}
+
+function html(parent, name, text, attributes = {}) {
+  return fill(document.createElement(name), parent, attributes, text);
+}
+
+function svg(parent, name, attributes, text) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", name), parent, attributes, text);
+}
+
+function size(bytes) {
+  const step = bytes < 1024 ? 0 : Math.min(6, Math.floor(Math.log2(bytes) / 10));
+  return `${Number((bytes / 1024 ** step).toFixed(2))} ${step ? " KMGTPE"[step] + "i" : ""}B`;
+}
+
+const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 1 });
+
+function colourOf(owner) {
+  if (owner < 0) return owner === FREE ? "var(--free)" : "var(--pending)";
+  return COLOURS[owner] ?? OTHERS;
+}
+
+function swatch(parent, colour) {
+  html(parent, "span", "", { class: "swatch", style: `background: ${colour}` });
+}
+
+function legend(parent, entries) {
+  const line = html(parent, "p");
+  for (const [label, colour] of entries) {
+    const key = html(line, "span", undefined, { class: "key" });
+    swatch(key, colour);
+    key.append(label);
+  }
+}
+
+// `describe` gives the text for a pointer event, or nothing.
+function explainOnHover(element, describe) {
+  element.addEventListener("pointermove", (event) => {
+    const text = describe(event);
+    tip.hidden = !text;
+    tip.textContent = text ?? "";
+    tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
+    tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight)}px`;
+  });
+  element.addEventListener("pointerleave", () => { tip.hidden = true; });
+}
+
+function drawChart(parent, { points, step, unit, mark, mark_label: markLabel }) {
+  if (!points.length) return;
+  const left = 70, top = 18, bottom = 218, right = WIDTH - 30;
+  const most = Math.max(1024, ...points.flat());
+  const tick = 2 ** Math.ceil(Math.log2(most / 6)), ceiling = most * 1.04;
+  const x = (i) => left + (right - left) * i / points.length;
+  const y = (bytes) => bottom - (bottom - top) * bytes / ceiling;
+  const limited = points.some((point) => point[2]);
+
+  html(parent, "h3", "Memory over time");
+  legend(parent, [["live", "var(--live)"], ["reserved", "var(--reserved)"],
+                  ...(limited ? [["limit", "var(--limit)"]] : [])]);
+  const chart = svg(parent, "svg", { class: "chart", viewBox: `0 0 ${WIDTH} ${bottom + 22}`,
+                                     role: "img", "aria-label": "Live and reserved bytes over time" });
+  for (let bytes = 0; bytes <= ceiling; bytes += tick) {
+    svg(chart, "path", { d: `M${left} ${y(bytes)}H${right}`, stroke: "var(--rule)" });
+    svg(chart, "text", { x: left - 8, y: y(bytes) + 4, "text-anchor": "end" }, size(bytes));
+  }
+  for (const [column, name] of [[1, "reserved"], [0, "live"]]) {
+    const steps = points.map((point, i) => `V${y(point[column])}H${x(i + 1)}`).join("");
+    svg(chart, "path", { class: name, d: `M${left} ${bottom}${steps}V${bottom}Z`, fill: `var(--${name})` });
+  }
+  if (limited) {
+    const d = points.map((point, i) => point[2] ? `M${x(i)} ${y(point[2])}H${x(i + 1)}` : "").join("");
+    svg(chart, "path", { class: "limit", d, stroke: "var(--limit)", "stroke-width": 2 });
+  }
+
+  const span = points.length * step || 1, decade = 10 ** Math.floor(Math.log10(span / 4));
+  const stride = Math.max(step, decade * [1, 2, 5, 10].find((factor) => span / decade / factor <= 8));
+  for (let at = 0; at <= span; at += stride) {
+    svg(chart, "text", { x: left + (right - left) * at / span, y: bottom + 17, "text-anchor": "middle" },
+        at ? number(at) : `0 ${unit}`);
+  }
+  const marked = x(Math.min(mark + 0.5, points.length));
+  svg(chart, "path", { d: `M${marked} ${top - 4}V${bottom}`, stroke: "var(--ink)", "stroke-dasharray": "3 3" });
+  svg(chart, "text", { x: Math.min(marked, WIDTH - 50), y: top - 8, "text-anchor": "middle" }, markLabel);
+
+  explainOnHover(chart, (event) => {
+    const box = chart.getBoundingClientRect();
+    const i = Math.floor(((event.clientX - box.left) * WIDTH / box.width - left) / (right - left) * points.length);
+    const point = points[i];
+    return point && `From ${number(i * step)} ${unit}, at most\nlive ${size(point[0])}\n` +
+      `reserved ${size(point[1])}${point[2] ? `\nlimit ${size(point[2])}` : ""}`;
+  });
+}
+
+function describePiece([address, bytes, owner, ranges, live, gap], owners) {
+  const name = owner === FREE ? "free" : owner === PENDING ? "waiting for a stream or graph"
+    : owners[owner].name;
+  return `${size(bytes)} at ${address}\n` +
+    (ranges > 1 ? `${number(ranges)} small ranges, ${size(live)} of them live\nmostly: ${name}` : name) +
+    (gap ? `\nafter ${size(gap)} of addresses with no memory` : "");
+}
+
+// The addresses run like lines of text. Those with no memory take no room, and leave a mark.
+function drawMap(parent, { title, pieces }, owners) {
+  const total = pieces.reduce((sum, piece) => sum + piece[1], 0);
+  if (!total) return;
+  const rows = 8, height = 20, perRow = total / rows, described = new Map();
+  html(parent, "h3", title);
+  legend(parent, [["free", colourOf(FREE)], ["waiting", colourOf(PENDING)],
+                  [`live, in its owner's colour. A row is ${size(perRow)}; a tall mark is a gap.`, COLOURS[0]]]);
+  const map = svg(parent, "svg", { class: "map", viewBox: `0 0 ${WIDTH} ${rows * height}`, role: "img",
+                                   "aria-label": title });
+  let start = 0;
+  for (const piece of pieces) {
+    const [, bytes, owner, , live, gap] = piece, end = start + bytes;
+    for (let row = Math.floor(start / perRow); row < rows && row * perRow < end; row++) {
+      const from = Math.max(start / perRow - row, 0) * WIDTH, to = Math.min(end / perRow - row, 1) * WIDTH;
+      const box = { x: from, y: row * height + 1, width: Math.max(0, to - from - (to - from > 4 ? 0.6 : 0)),
+                    height: height - 3 };
+      const share = live ? 0.3 + 0.7 * live / bytes : 1;
+      described.set(svg(map, "rect", { ...box, fill: colourOf(owner), "fill-opacity": share }), piece);
+      if (gap && start >= row * perRow)
+        svg(map, "path", { d: `M${from} ${row * height}v${height - 1}`, stroke: "var(--ink)" });
+    }
+    start = end;
+  }
+  explainOnHover(map, ({ target }) => described.has(target) ? describePiece(described.get(target), owners) : null);
+}
+
+function drawOwners(parent, owners) {
+  if (!owners.length) return;
+  const total = owners.reduce((sum, owner) => sum + owner.live_bytes, 0) || 1;
+  html(parent, "h3", "Largest owners");
+  const table = html(parent, "table"), head = html(html(table, "thead"), "tr"), body = html(table, "tbody");
+  for (const title of ["Owner", "Blocks", "Live", "Share"]) html(head, "th", title);
+  owners.forEach((owner, rank) => {
+    const row = html(body, "tr"), cell = html(row, "td");
+    const details = owner.stack.length ? html(cell, "details") : null;
+    const label = details ? html(details, "summary") : cell;
+    swatch(label, colourOf(rank));
+    label.append(owner.name);
+    if (details) html(details, "pre", owner.stack.join("\n"));
+    html(row, "td", number(owner.live_blocks));
+    html(row, "td", size(owner.live_bytes));
+    html(row, "td", `${(100 * owner.live_bytes / total).toFixed(1)}%`);
+  });
+}
+
+function draw(model, main) {
+  document.title = `${model.title} - devpool report`;
+  html(main, "h1", model.title);
+  for (const note of model.notes) html(main, "p", note);
+  for (const { title, facts, chart, map, owners = [] } of model.sections) {
+    const section = html(main, "section");
+    html(section, "h2", title);
+    const list = html(section, "dl");
+    for (const [label, text] of facts) {
+      const fact = html(list, "div");
+      html(fact, "dt", label);
+      html(fact, "dd", text);
+    }
+    if (chart) drawChart(section, chart);
+    if (map) drawMap(section, map, owners);
+    drawOwners(section, owners);
+  }
+}
+
+draw(JSON.parse(document.getElementById("data").textContent), document.querySelector("main"));

@@ -1,0 +1,23 @@
+/* Finding the processes and groups in DEVPOOL_DIR. Nothing read there is trusted. */
+#ifndef TOOLS_SERVICE_CENSUS_H
+#define TOOLS_SERVICE_CENSUS_H
+
+#include "cli/json.h"
+#include "core/meeting.h"
+
+/* The living processes whose files can be opened, by rising pid. Each has "file", "id", "pid",
+ * "uid" and "user". `target` is a pid or an id, or NULL for all. Removes the files of the dead.
+ * Errors: CONFIG, SYSTEM, INVALID (there is no such process). */
+devpool_status census_processes(const char *target, json_t **processes);
+
+/* One entry for each scope of each group, with "file", "owner", "name", "scope" and its figures. */
+devpool_status census_groups(json_t **groups);
+void census_measure_group(json_t *group, const dp_meeting *file);
+
+/* What a process has last published, or NULL. */
+json_t *census_read(const dp_meeting *file);
+
+/* The object that `devpool stats --json` prints. Gives the processes a moment to publish afresh. */
+devpool_status census_take(const char *target, json_t **report);
+
+#endif

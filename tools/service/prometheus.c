@@ -1,0 +1,166 @@
+#include "service/prometheus.h"
+#include "core/error.h"
+#include <inttypes.h>
+#include <stdbool.h>
+#include <string.h>
+
+typedef enum level {
+    PROCESS,
+    POOL,
+    BUCKET,
+    TAG,
+    SCOPE,
+    GROUP
+} level;
+
+/* A name that ends in "_total" is a counter's. */
+typedef struct metric {
+    level of;
+    const char *name, *key, *help;
+} metric;
+
+static const metric metrics[] = {
+    {PROCESS, "responsive", "responsive", "1 if the process answered; else its figures are old."},
+    {POOL, "live_bytes", "live_bytes", "The requested sizes of the live blocks."},
+    {POOL, "peak_live_bytes", "peak_live_bytes", "The most that was live."},
+    {POOL, "reserved_bytes", "reserved_bytes", "Physical memory that the pool holds."},
+    {POOL, "peak_reserved_bytes", "peak_reserved_bytes", "The most that the pool has held."},
+    {POOL, "limit_bytes", "limit_bytes", "The tightest limit over the pool; 0 for none."},
+    {POOL, "free_bytes", "free_bytes", "Cached in free ranges."},
+    {POOL, "pending_bytes", "pending_bytes", "Freed, but waiting for streams or kept for graphs."},
+    {POOL, "live_blocks", "live_blocks", "Live blocks."},
+    {POOL, "hit_ratio", "hit_rate", "The share of allocations that were hits."},
+    {POOL, "fragmentation_ratio", "fragmentation",
+     "The share of the reserved memory that is free but cannot be given back."},
+    {POOL, "allocations_total", "allocations", "Allocations."},
+    {POOL, "hits_total", "hits", "Allocations that neither grew the pool nor moved a page."},
+    {POOL, "failures_total", "failures", "Allocations that were refused."},
+    {POOL, "page_moves_total", "page_moves", "Pages mapped at a new address."},
+    {POOL, "driver_calls_total", "driver_calls", "Calls that took, mapped or returned memory."},
+    {BUCKET, "bucket_live_bytes", "live_bytes", "Live in blocks from this size up to twice that."},
+    {BUCKET, "bucket_live_blocks", "live_blocks", "Live blocks from this size up to twice that."},
+    {BUCKET, "bucket_allocations_total", "allocations",
+     "Allocations from this size to twice that."},
+    {TAG, "tag_live_bytes", "live_bytes", "Live under the tag."},
+    {TAG, "tag_peak_live_bytes", "peak_live_bytes", "The most that was live under the tag."},
+    {SCOPE, "scope_held_bytes", "held_bytes", "All that counts against the scope's limit."},
+    {SCOPE, "scope_limit_bytes", "limit_bytes", "The process's own limit; 0 for none."},
+    {SCOPE, "context_bytes", "context_bytes", "Charged for the process's context on the card."},
+    {SCOPE, "charged_bytes", "charged_bytes", "Charged for memory from outside the pools."},
+    {SCOPE, "uploads_total", "uploads", "Buffers' copies from the host."},
+    {SCOPE, "uploaded_bytes_total", "uploaded_bytes", "The size of those copies."},
+    {SCOPE, "downloads_total", "downloads", "Buffers' copies to the host."},
+    {SCOPE, "downloaded_bytes_total", "downloaded_bytes", "The size of those copies."},
+    {SCOPE, "peer_copies_total", "peer_copies", "Buffers' copies from a device."},
+    {SCOPE, "peer_bytes_total", "peer_bytes", "The size of those copies."},
+    {SCOPE, "spills_total", "spills", "Buffers that gave up their device memory."},
+    {SCOPE, "spilled_bytes_total", "spilled_bytes", "The memory that they gave up."},
+    {GROUP, "group_held_bytes", "held_bytes", "What the group's members hold together."},
+    {GROUP, "group_limit_bytes", "limit_bytes", "The group's limit; 0 for none."},
+    {GROUP, "group_members", "members", "The group's members."},
+};
+
+typedef struct writer {
+    FILE *to;
+    const metric *metric;
+    bool introduced;
+    const json_t *process, *pool;
+    char separator;
+} writer;
+
+static void label(writer *w, const char *name, const json_t *object, const char *key)
+{
+    fprintf(w->to, "%c%s=\"", w->separator, name);
+    w->separator = ',';
+    if (json_is_integer(json_object_get(object, key)))
+        fprintf(w->to, "%" PRIu64, count_at(object, key));
+    for (const unsigned char *c = (const unsigned char *)text_at(object, key); *c; c++) {
+        bool is_c1 = c[0] == 0xc2 && c[1] < 0xa0;
+        c += is_c1;
+        /* The format has no escape for control characters, and two tags must stay two. */
+        if (*c == '\\' || *c == '"' || *c == '\n')
+            fprintf(w->to, "\\%c", *c == '\n' ? 'n' : *c);
+        else if (*c < 0x20 || *c == 0x7f || is_c1)
+            fprintf(w->to, "\\\\x%02x", *c);
+        else
+            fputc(*c, w->to);
+    }
+    fputc('"', w->to);
+}
+
+static void print_labels(writer *w, const json_t *item)
+{
+    level of = w->metric->of;
+    w->separator = '{';
+    if (of == GROUP) {
+        label(w, "group", item, "name");
+        label(w, "owner", item, "owner");
+        label(w, "scope", item, "scope");
+        label(w, "uuid", strchr(text_at(item, "scope"), '-') ? item : NULL, "scope");
+        return;
+    }
+    static const char *const of_process[] = {"pid", "id", "name", "user", "group", "slurm_job"};
+    for (size_t i = 0; i < sizeof of_process / sizeof *of_process; i++)
+        label(w, of_process[i], w->process, of_process[i]);
+    if (of == SCOPE) {
+        label(w, "scope", item, "scope");
+        label(w, "uuid", item, "uuid");
+    } else if (of != PROCESS) {
+        label(w, "pool", w->pool, "pool");
+        label(w, "device", w->pool, "device");
+        label(w, "uuid", w->pool, "uuid");
+    }
+    if (of == BUCKET)
+        label(w, "from_bytes", item, "from_bytes");
+    if (of == TAG)
+        label(w, "tag", item, "tag");
+}
+
+static void print_sample(writer *w, level of, const json_t *item)
+{
+    const metric *m = w->metric;
+    const json_t *value = json_object_get(item, m->key);
+    if (m->of != of || !value)
+        return;
+    if (!w->introduced)
+        fprintf(w->to, "# HELP devpool_%s %s\n# TYPE devpool_%s %s\n", m->name, m->help, m->name,
+                strstr(m->name, "_total") ? "counter" : "gauge");
+    w->introduced = true;
+    fprintf(w->to, "devpool_%s", m->name);
+    print_labels(w, item);
+    if (json_is_real(value))
+        fprintf(w->to, "} %.6g\n", json_real_value(value));
+    else
+        fprintf(w->to, "} %" PRIu64 "\n", json_is_true(value) ? 1 : count_at(item, m->key));
+}
+
+static void print_process(writer *w, const json_t *process)
+{
+    w->process = process;
+    print_sample(w, PROCESS, process);
+    EACH_AT (scope, process, "scopes")
+        print_sample(w, SCOPE, scope);
+    EACH_AT (pool, process, "pools") {
+        w->pool = pool;
+        print_sample(w, POOL, pool);
+        EACH_AT (bucket, pool, "buckets")
+            print_sample(w, BUCKET, bucket);
+        EACH_AT (tag, pool, "tags")
+            print_sample(w, TAG, tag);
+    }
+}
+
+void prometheus_print(const json_t *report, FILE *to)
+{
+    fprintf(to,
+            "# HELP devpool_processes Processes that publish statistics.\n"
+            "# TYPE devpool_processes gauge\ndevpool_processes %zu\n",
+            json_array_size(json_object_get(report, "processes")));
+    for (size_t i = 0; i < sizeof metrics / sizeof *metrics; i++) {
+        writer w = {.to = to, .metric = &metrics[i]};
+        EACH_AT (process, report, "processes")
+            print_process(&w, process);
+        EACH_AT (group, report, "groups")
+            print_sample(&w, GROUP, group);
+    }
+}
