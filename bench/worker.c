@@ -120,7 +120,7 @@ static devpool_status start(int argc, char **argv, replay_options *options, allo
     DP_TRY(dp_device_get(argv[1], &options->device));
     const dp_device *device = options->device;
     DP_TRY(dp_device_total(device, &total_bytes));
-    if (device->runtime == &dp_cuda_runtime)
+    if (device->runtime == &dp_gpu_runtime)
         DP_TRY(dp_cuda_workload.select(device->card));
     if (argc > 2)
         DP_TRY(load(argv[2], argv[3], device->card, calls));

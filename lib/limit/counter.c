@@ -128,7 +128,7 @@ static devpool_status counter_of_own_scope(const char *scope, dp_counter **count
     if (!strcmp(name, "host"))
         return counter_of_host(counter);
     if (!strcmp(name, "gpu:all") || !strcmp(name, "sim:all"))
-        return counter_of_cards(*name == 'g' ? &dp_cuda_runtime : &dp_sim_runtime, counter);
+        return counter_of_cards(*name == 'g' ? &dp_gpu_runtime : &dp_sim_runtime, counter);
     DP_TRY(dp_device_get(scope, &device));
     return dp_counter_of_device(device, counter);
 }

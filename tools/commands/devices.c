@@ -87,7 +87,7 @@ static int run(const arguments *args)
     int cards;
     if (report)
         json_print(report, 2);
-    else if (dp_runtime_start(&dp_cuda_runtime, &cards) != DEVPOOL_OK)
+    else if (dp_runtime_start(&dp_gpu_runtime, &cards) != DEVPOOL_OK)
         printf("\nNote: %s\n", printable(devpool_last_error()).text);
     return EXIT_OK;
 }
