@@ -103,7 +103,7 @@ static inline bool dp_walk_next(dp_walk *walk)
         const dp_run *next = walk->run->next;
         walk->part = (dp_extent){walk->part.end, next ? dp_min(next->start, walk->end) : walk->end};
         walk->state = walk->run->state;
-        walk->run = next;
+        walk->run = next ? next : walk->run;
         if (dp_filter_passes(walk->filter, walk->state))
             return true;
     }

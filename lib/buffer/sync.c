@@ -95,7 +95,9 @@ static devpool_status bring_by_queue(dp_storage *storage, devpool_side side, dp_
         if (from)
             dp_block_touch(from, work.parts[i], false, mark);
     }
-    storage->blocks[DEVPOOL_DEVICE]->in_demand = true;
+    to->in_demand = true;
+    if (from)
+        from->in_demand = true;
     DP_TRY(status);
     return dp_mark_fence(mark);
 }
