@@ -98,35 +98,37 @@ size_t dp_ledger_wanted(const dp_meeting *file)
 }
 
 typedef struct roll_call {
-    uint32_t ticket;
-    bool answered[DP_SEATS];
+    const uint32_t *ticket, *excuse;
+    uint32_t bell, answers[DP_SEATS];
     dp_holder largest;
 } roll_call;
 
 static void note_answer(const entry *e, void *arg)
 {
-    roll_call *call = arg;
-    call->answered[e->seat] = (int32_t)((uint32_t)e->value - call->ticket) >= 0;
+    ((roll_call *)arg)->answers[e->seat] = (uint32_t)e->value;
+}
+
+/* An answer from before damage to the bell can be any number, so it must not be past the bell. */
+static bool has_answered(const roll_call *call, unsigned seat, uint32_t ticket)
+{
+    return call->answers[seat] - ticket <= call->bell - ticket;
 }
 
 static void keep_largest(const entry *e, void *arg)
 {
     roll_call *call = arg;
-    if (!call->answered[e->seat] && e->value / 2 > call->largest.bytes)
+    if ((call->ticket && has_answered(call, e->seat, *call->ticket)) ||
+        (call->excuse && !has_answered(call, e->seat, *call->excuse)))
+        return;
+    if (e->value / 2 > call->largest.bytes)
         call->largest = (dp_holder){e->value / 2, e->pid};
 }
 
-dp_holder dp_ledger_largest(const dp_meeting *file)
+dp_holder dp_ledger_largest(const dp_meeting *file, const uint32_t *ticket, const uint32_t *excuse)
 {
-    roll_call call = {0};
-    scan(file, DP_COLUMN_HELD, keep_largest, &call);
-    return call.largest;
-}
-
-dp_holder dp_ledger_largest_silent(const dp_meeting *file, uint32_t ticket)
-{
-    roll_call call = {.ticket = ticket};
+    roll_call call = {.ticket = ticket, .excuse = excuse};
     scan(file, DP_COLUMN_ANSWERED, note_answer, &call);
+    call.bell = dp_bell_read(file);
     scan(file, DP_COLUMN_HELD, keep_largest, &call);
     return call.largest;
 }

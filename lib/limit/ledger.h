@@ -40,9 +40,9 @@ typedef struct dp_holder {
     size_t bytes; /* 0 if there is no such holder */
     pid_t pid;    /* 0 in another PID namespace */
 } dp_holder;
-dp_holder dp_ledger_largest(const dp_meeting *file);
-/* The largest of those that have not answered the ring that gave `ticket`. */
-dp_holder dp_ledger_largest_silent(const dp_meeting *file, uint32_t ticket);
+/* The largest holder. With `ticket`, only of those that have not answered the ring that gave it;
+ * with `excuse`, only of those that did answer that earlier ring. */
+dp_holder dp_ledger_largest(const dp_meeting *file, const uint32_t *ticket, const uint32_t *excuse);
 
 /* A limit that replaces the named ones, for as long as the group has members. */
 typedef struct dp_ruling {

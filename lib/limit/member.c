@@ -244,9 +244,10 @@ devpool_status dp_member_rule(dp_member *m, size_t limit)
     return status;
 }
 
-static bool is_ignored(const dp_member *m)
+/* The last request that some member did not answer in time, or NULL. */
+static const uint32_t *ignored_request(const dp_member *m)
 {
-    return m->was_ignored && dp_ledger_largest_silent(&m->file, m->ignored_ticket).bytes;
+    return m->was_ignored ? &m->ignored_ticket : NULL;
 }
 
 void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
@@ -255,25 +256,25 @@ void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
     pthread_mutex_lock(&members_lock);
     m->wanted += bytes;
     bool waits = post(m, DP_COLUMN_WANTED, m->wanted);
-    uint64_t patience = waits && is_ignored(m) ? SHORT_PATIENCE_US : PATIENCE_US;
-    uint64_t deadline = dp_now_us() + patience;
+    uint64_t last_news = dp_now_us();
     uint32_t ticket = waits ? dp_bell_ring(&m->file) : 0;
     size_t least = m->seen.others.bytes;
     for (size_t pause = 50; waits; pause = dp_min(pause * 3 / 2, 2000)) {
         pthread_mutex_unlock(&members_lock);
         dp_sleep_us((long)(pause + dp_random() % pause));
         pthread_mutex_lock(&members_lock);
-        bool silent = dp_ledger_largest_silent(&m->file, ticket).bytes;
+        uint64_t waited = dp_now_us() - last_news;
+        const uint32_t *excuse = waited > SHORT_PATIENCE_US ? ignored_request(m) : NULL;
+        bool silent = dp_ledger_largest(&m->file, &ticket, excuse).bytes;
         look(m);
         m->seen.held = m->held - m->inherited;
+        waits = silent && dp_standing_room(m->seen) < enough;
         if (m->seen.others.bytes < least) { /* giving back many pages takes a while */
             least = m->seen.others.bytes;
-            deadline = dp_now_us() + dp_max(patience, PATIENCE_US / 10);
-        }
-        waits = silent && dp_standing_room(m->seen) < enough;
-        if (waits && dp_now_us() > deadline) {
+            last_news = dp_now_us();
+        } else if (waits && waited > PATIENCE_US) {
             m->was_ignored = true;
-            m->ignored_ticket = patience == PATIENCE_US ? ticket : m->ignored_ticket;
+            m->ignored_ticket = ticket;
             break;
         }
     }
@@ -286,9 +287,10 @@ void dp_member_name_holder(dp_member *m, char *text, size_t capacity)
 {
     char who[48] = "a process in another PID namespace";
     pthread_mutex_lock(&members_lock);
-    bool has_seat = m->file.is_open, silent = is_ignored(m);
-    dp_holder holder = silent ? dp_ledger_largest_silent(&m->file, m->ignored_ticket)
-                              : dp_ledger_largest(&m->file);
+    dp_holder holder = dp_ledger_largest(&m->file, ignored_request(m), NULL);
+    bool has_seat = m->file.is_open, silent = m->was_ignored && holder.bytes;
+    if (!holder.bytes)
+        holder = dp_ledger_largest(&m->file, NULL, NULL);
     pthread_mutex_unlock(&members_lock);
     if (holder.pid)
         snprintf(who, sizeof who, "process %d", (int)holder.pid);

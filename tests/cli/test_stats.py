@@ -220,8 +220,9 @@ def test_processes_in_pid_namespaces_go_by_their_outer_pid(host):
     host.run("trim", report["processes"][0]["pid"])
 
 
-@pytest.mark.skipif(b"__tsan" in (BUILD / "devpool").read_bytes(), reason="no thread after a fork")
 def test_a_forked_child_publishes_for_itself(host):
+    if "-fsanitize=thread" in (BUILD / "Makefile").read_text():
+        pytest.skip("ThreadSanitizer allows no thread after a fork")
     puppet = host.start("cpu").do("weights 1", "fork", f"weights {64 * MIB}")
     processes = host.run("stats", "--json").json["processes"]
     live = {p["pid"] == puppet.pid: p["pools"][0]["live_bytes"] for p in processes}

@@ -138,6 +138,23 @@ START_TEST(a_stopped_member_blocks_nobody_and_is_named)
 }
 END_TEST
 
+START_TEST(a_slow_member_is_waited_for_beside_a_stopped_one)
+{
+    share("1G");
+    peer stopped = start_peer(NULL), slow = start_peer(NULL), needy = start_peer(NULL);
+    OK(ask(&stopped, TAKE, 100 * MIB));
+    EXPECT(!kill(stopped.pid, SIGSTOP) && waitpid(stopped.pid, NULL, WUNTRACED) == stopped.pid);
+    EXPECT(ask(&needy, TAKE, GIB) == REFUSED);
+    OK(ask(&slow, TAKE, 800 * MIB));
+    OK(ask(&slow, DROP, 0));
+    EXPECT(!kill(slow.pid, SIGSTOP) && waitpid(slow.pid, NULL, WUNTRACED) == slow.pid);
+    tell(&needy, TAKE, 800 * MIB);
+    dp_sleep_us(100000);
+    EXPECT(!kill(slow.pid, SIGCONT));
+    OK(hear(&needy));
+}
+END_TEST
+
 START_TEST(an_allocation_can_wait_for_memory)
 {
     share("1G");
@@ -394,6 +411,7 @@ int main(void)
         {a_killed_member_gives_its_share_back, SIM_ONLY, 3},
         {a_killed_member_gives_its_share_back, ANYWHERE, 0},
         {a_stopped_member_blocks_nobody_and_is_named, ANYWHERE, 0},
+        {a_slow_member_is_waited_for_beside_a_stopped_one, SIM_ONLY, 0},
         {an_allocation_can_wait_for_memory, SIM_ONLY, 0},
         {a_limit_binds_though_the_first_member_named_none, SIM_ONLY, 0},
         {the_lowest_named_limit_holds_while_its_member_runs, SIM_ONLY, 0},

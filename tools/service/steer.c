@@ -160,7 +160,7 @@ static devpool_status steer_ledger(json_t *group, const dp_order *order, uint64_
         dp_holder silent;
         uint32_t ticket = dp_bell_ring(&file);
         deadline = dp_max(deadline, dp_now_us() + 250000);
-        while ((silent = dp_ledger_largest_silent(&file, ticket)).bytes && dp_now_us() < deadline)
+        while ((silent = dp_ledger_largest(&file, &ticket, NULL)).bytes && dp_now_us() < deadline)
             dp_sleep_us(POLL_US);
         if (silent.bytes)
             message("warning: process %d, which holds %s, did not answer", (int)silent.pid,
