@@ -1,4 +1,4 @@
-tool_cppflags = $(AM_CPPFLAGS) -I$(top_srcdir)/tools $(TOOL_CFLAGS)
+tool_cppflags = $(AM_CPPFLAGS) -I$(top_srcdir)/tools -I$(top_builddir) $(TOOL_CFLAGS)
 tool_ldadd = tools/libtools.la lib/libworkload.la lib/libinternal.la $(TOOL_LIBS)
 
 # What the command shares with the benchmark.

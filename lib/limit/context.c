@@ -29,7 +29,7 @@ dp_uuid_text dp_uuid_of(const dp_device *device)
     dp_uuid_text out = {""};
     if (device->kind != DP_DEVICE_CARD)
         return out;
-    strcpy(out.text, device->runtime == &dp_sim_runtime ? "SIM" : "GPU");
+    memcpy(out.text, device->runtime == &dp_sim_runtime ? "SIM" : "GPU", 4);
     const unsigned char *byte = device->info.uuid;
     char *end = out.text + 3;
     for (const char *shape = "-xxxx-xx-xx-xx-xxxxxx"; *shape; shape++)

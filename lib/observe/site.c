@@ -59,8 +59,10 @@ static devpool_status add_tag(const char *text, uint16_t *tag)
     if (tag_count + 1 == DP_MAX_TAGS)
         return dp_fail(DEVPOOL_ERROR_INVALID, "a process can have at most %d different tags",
                        DP_MAX_TAGS - 1);
-    if (!(tag_names[tag_count + 1] = strdup(text)))
+    const char *name = strdup(text);
+    if (!name)
         return dp_fail_metadata();
+    tag_names[tag_count + 1] = name;
     tag_slots[slot] = *tag = ++tag_count;
     return DEVPOOL_OK;
 }
@@ -133,7 +135,8 @@ static dp_site *add_site(const dp_site *key, void *const *frames)
         site->script = memcpy((char *)site->frames + frame_bytes, key->script, script_bytes);
     site->number = site_count++;
     site->next = chains[key->hash % CHAINS];
-    return chains[key->hash % CHAINS] = site;
+    chains[key->hash % CHAINS] = site;
+    return site;
 }
 
 static const dp_site *intern(uint16_t tag, void *const *frames, size_t frame_count,

@@ -13,7 +13,7 @@
 #define KEPT __attribute__((noinline))
 
 static devpool_pool *pool;
-static void *blocks[1 << 18];
+static void *blocks[64];
 static size_t count;
 
 static inline __attribute__((always_inline)) devpool_status make_tensor(size_t size)
@@ -90,10 +90,7 @@ static devpool_status obey(const char *verb, const char *text, const char *devic
         return devpool_pool_free(pool, blocks[--count], NULL);
     if (!strcmp(verb, "pinned"))
         return devpool_malloc_host(&(void *){0}, size);
-    if (!strcmp(verb, "many")) {
-        for (size_t i = 0; i < size; i++)
-            load_weights(256);
-    } else if (!strcmp(verb, "churn")) {
+    if (!strcmp(verb, "churn")) {
         churn_on_threads();
     } else if (!strcmp(verb, "script")) {
         devpool_set_stack_hook(script_stack);

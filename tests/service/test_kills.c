@@ -21,8 +21,8 @@ static unsigned self;
 
 static void count(size_t bytes, bool taken)
 {
-    uint64_t step = (uint64_t)(bytes / MIB) << 8 * self, sum = 0;
-    uint64_t all = taken ? (truth->mebibytes += step) : (truth->mebibytes -= step);
+    uint64_t step = (taken ? bytes / MIB : -(bytes / MIB)) << 8 * self, sum = 0;
+    uint64_t all = atomic_fetch_add(&truth->mebibytes, step) + step;
     for (; all; all >>= 8)
         sum += all & DOOMED ? 0 : all & 0xff;
     for (uint64_t seen = truth->highest; sum > seen;)

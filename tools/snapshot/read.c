@@ -127,6 +127,10 @@ static devpool_status check(const char *name, const json_t *root)
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "%s is not a snapshot; 'devpool snapshot' and DEVPOOL_SNAPSHOT write those",
                        name);
+    if (!json_is_integer(json_object_get(root, "format_version")))
+        return dp_fail(DEVPOOL_ERROR_INVALID,
+                       "%s: format_version is not a whole number in plain digits, without quotes",
+                       name);
     if (!is_below(root, "format_version", DP_SNAPSHOT_VERSION + 1))
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "%s: devpool %s reads format_version %d, not this one", name,
