@@ -20,16 +20,18 @@ devpool_status dp_states_reserve(dp_states *states)
 /* The run that holds the byte at `offset`. */
 static dp_run *find(const dp_states *states, size_t offset)
 {
-    dp_run *found = states->root;
-    for (dp_run *run = found; run; run = run->children[run->start <= offset])
+    dp_run *found = states->root, *run = found;
+    do {
         if (run->start <= offset)
             found = run;
+        run = run->children[run->start <= offset];
+    } while (run);
     return found;
 }
 
 void dp_states_free(dp_states *states)
 {
-    for (dp_run *run = find(states, 0), *next; run; run = next) {
+    for (dp_run *run = states->root ? find(states, 0) : NULL, *next; run; run = next) {
         next = run->next;
         free(run);
     }
