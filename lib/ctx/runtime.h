@@ -128,7 +128,6 @@ static inline devpool_status dp_stream_identify(const dp_runtime *runtime, devpo
 /* Without a toolkit at build time, or its driver at run time, `start` fails with NO_DEVICE. */
 extern dp_runtime dp_gpu_runtime;
 extern const dp_runtime dp_sim_runtime;
-#define dp_cuda_runtime dp_gpu_runtime
 
 /* What dp_gpu_runtime is filled from. */
 extern const dp_runtime dp_cuda_table, dp_hip_table;
