@@ -186,9 +186,10 @@ static devpool_status reset(devpool_pool *pool)
             lane->done = UINT64_MAX;
     for (dp_region *region = pool->regions; region; region = region->next) {
         for (dp_range *range = region->first.after; range != &region->last; range = range->after) {
-            if (range->state != DP_LIVE)
+            dp_range **link = dp_index_find(pool, range->start);
+            if (!*link)
                 continue;
-            dp_uses_clear(dp_block_close(pool, dp_index_find(pool, range->start), NULL));
+            dp_uses_clear(dp_block_close(pool, link, NULL));
             dp_range_release(pool, &pool->idle, range, 0);
         }
     }
