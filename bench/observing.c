@@ -2,7 +2,9 @@
  *
  * One process for each setting runs the same calls, and they take short turns on one core. A time
  * is the mean over a whole turn, so it includes every hold-up; the table has the median turn, and
- * the median of its ratio to the first setting's turn in the same round. */
+ * the median of its ratio to the first setting's turn in the same round. Where a process's memory
+ * happens to lie changes its speed by several percent, so the processes are replaced every few
+ * rounds, and the first setting is run twice to show what is left of that. */
 #include "cli/clock.h"
 #include "core/lock.h"
 #include "core/meeting.h"
@@ -18,6 +20,8 @@
 #define BLOCKS 2048
 #define TURN_NS 20000000
 #define MAX_ROUNDS 1000
+#define ROUNDS_PER_PROCESS 5
+#define WARM_UP_ROUNDS 3
 #define TARGET 1.05
 
 typedef struct setting {
@@ -31,6 +35,7 @@ static char directory[] = "/dev/shm/devpool-bench-XXXXXX", trace[64];
 
 static setting settings[] = {
     {.label = "publishing off", .variable = "DEVPOOL_PUBLISH", .value = "off"},
+    {.label = "publishing off, again", .variable = "DEVPOOL_PUBLISH", .value = "off"},
     {.label = "publishing on", .has_target = true},
     {.label = "on, and read 100 times a second", .read = true, .has_target = true},
     {.label = "in a tag's scope", .tagged = true},
@@ -112,7 +117,7 @@ static double median_of(double *values, size_t count)
     return values[count / 2];
 }
 
-static void remove_directory(void)
+static void remove_files(void)
 {
     glob_t files;
     snprintf(trace, sizeof trace, "%s/*", directory);
@@ -121,15 +126,12 @@ static void remove_directory(void)
             unlink(files.gl_pathv[i]);
         globfree(&files);
     }
-    rmdir(directory);
 }
 
-int main(int argc, char **argv)
+/* Runs the rounds from `first` up to `end` in new processes. False if one of them failed. */
+static bool run_rounds(const char *device, size_t first, size_t end)
 {
-    const char *device = argc > 1 ? argv[1] : "gpu:0";
-    size_t rounds = dp_min(dp_max(argc > 2 ? strtoul(argv[2], NULL, 10) : 60, 1), MAX_ROUNDS);
-    int core = sched_getcpu(), missed = 0;
-    need(mkdtemp(directory) && !setenv("DEVPOOL_DIR", directory, 1));
+    int core = sched_getcpu();
     snprintf(trace, sizeof trace, "%s/trace.csv", directory);
     for (setting *s = settings; s < settings_end; s++) {
         need(!pipe(s->go) && !pipe(s->done));
@@ -138,17 +140,34 @@ int main(int argc, char **argv)
         close(s->done[1]);
     }
     bool alive = true;
-    for (size_t round = 0; alive && round < rounds + 3; round++) {
-        size_t at = dp_excess(round, 3); /* the first rounds warm up */
+    for (size_t round = first; alive && round < end + WARM_UP_ROUNDS; round++) {
+        size_t at = dp_max(first, dp_excess(round, WARM_UP_ROUNDS));
         for (setting *s = settings; alive && s < settings_end; s++) {
             alive = write(s->go[1], "\1", 1) == 1 &&
                     read(s->done[0], &s->ns[at], sizeof(double)) == sizeof(double);
             s->ratio[at] = s->ns[at] / settings->ns[at];
         }
     }
-    for (setting *s = settings; s < settings_end; s++)
+    for (setting *s = settings; s < settings_end; s++) {
         need(write(s->go[1], "", 1) == 1 && wait(NULL) > 0);
-    remove_directory();
+        close(s->go[0]);
+        close(s->go[1]);
+        close(s->done[0]);
+    }
+    remove_files();
+    return alive;
+}
+
+int main(int argc, char **argv)
+{
+    const char *device = argc > 1 ? argv[1] : "gpu:0";
+    size_t rounds = dp_min(dp_max(argc > 2 ? strtoul(argv[2], NULL, 10) : 100, 1), MAX_ROUNDS);
+    int missed = 0;
+    bool alive = true;
+    need(mkdtemp(directory) && !setenv("DEVPOOL_DIR", directory, 1));
+    for (size_t first = 0; alive && first < rounds; first += ROUNDS_PER_PROCESS)
+        alive = run_rounds(device, first, dp_min(rounds, first + ROUNDS_PER_PROCESS));
+    rmdir(directory);
     if (!alive)
         return 3;
 
