@@ -32,6 +32,12 @@ include lib/Makefile.inc
 include tools/Makefile.inc
 include tests/Makefile.inc
 include tests/cli/Makefile.inc
+include tests/plan/Makefile.inc
+include tests/runner/Makefile.inc
+include tests/preload/Makefile.inc
+include tests/hardening/Makefile.inc
+include tests/torch/Makefile.inc
+include python/Makefile.inc
 include examples/Makefile.inc
 include bench/Makefile.inc
 

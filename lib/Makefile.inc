@@ -93,3 +93,6 @@ endif
 
 include lib/observe/Makefile.inc
 include lib/buffer/Makefile.inc
+include lib/plan/planner.inc
+include lib/plan/runner.inc
+include lib/preload/Makefile.inc

@@ -78,3 +78,6 @@ completions/_devpool: devpool$(EXEEXT)
 
 EXTRA_DIST += $(report_page)
 CLEANFILES += tools/report/page.inc devpool.1 completions/devpool completions/_devpool
+
+include tools/plan/Makefile.inc
+include tools/run/Makefile.inc

@@ -5,6 +5,7 @@
 #include <string.h>
 
 const command *const commands[] = {
+    &run_command,
     &stats_command,
     &top_command,
     &limit_command,
@@ -13,6 +14,7 @@ const command *const commands[] = {
     &leaks_command,
     &report_command,
     &replay_command,
+    &plan_command,
     &devices_command,
     &config_command,
     &completion_command,

@@ -267,6 +267,12 @@ static entry table[DP_OPTION_COUNT] = {
         parse_sim_memory, "The size of each simulated card. The last one repeats."),
     [DP_OPTION_SIM_SEED] = OPTION("SIM_SEED", "1", "number", parse_number,
         "Seeds the order in which simulated streams run."),
+    [DP_OPTION_GUARD] = OPTION("GUARD", "off", "on|off", parse_switch,
+        "For debugging: put guard bytes around blocks, and poison freed ones."),
+    [DP_OPTION_TORCH] = OPTION("TORCH", "off", "on|off", parse_switch,
+        "Set by devpool run --torch: Python processes make devpool PyTorch's allocator."),
+    [DP_OPTION_CACHE_DIR] = OPTION("CACHE_DIR", "none", "directory", parse_path,
+        "Where the PyTorch adapter is built, in place of ~/.cache/devpool."),
     [DP_OPTION_LOG] = OPTION("LOG", "warning", "off|error|warning|info", parse_choice,
         "Which messages reach the log hook."),
 };

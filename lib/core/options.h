@@ -50,6 +50,9 @@ typedef enum dp_option_id {
     DP_OPTION_SIM_CARDS,
     DP_OPTION_SIM_MEMORY,
     DP_OPTION_SIM_SEED,
+    DP_OPTION_GUARD,
+    DP_OPTION_TORCH,
+    DP_OPTION_CACHE_DIR,
     DP_OPTION_LOG,
     DP_OPTION_COUNT
 } dp_option_id;

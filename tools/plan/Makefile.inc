@@ -1,0 +1,1 @@
+devpool_SOURCES += tools/commands/plan.c
