@@ -1,0 +1,66 @@
+"""A pooled GPU memory allocator.
+
+The adapters are the modules devpool.torch, devpool.cupy, devpool.numba and devpool.rmm. Each has
+an install(). A device is "cpu", "pinned", "gpu:N" or "sim:N", and None is the current GPU.
+"""
+
+import importlib
+from types import ModuleType
+
+from . import _native
+from ._errors import (
+    BusyError,
+    ConfigError,
+    Error,
+    InvalidError,
+    NoDeviceError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ._limits import Limit, get_limit, set_limit
+from ._observe import snapshot, tag
+from ._pools import Device, Stats, TagStats, devices, reset_peaks, stats, tag_stats, trim
+
+__version__: str = _native.library.devpool_version().decode()
+
+__all__ = [
+    "BusyError",
+    "ConfigError",
+    "Device",
+    "Error",
+    "InvalidError",
+    "Limit",
+    "NoDeviceError",
+    "OutOfMemoryError",
+    "Stats",
+    "TagStats",
+    "UnsupportedError",
+    "devices",
+    "get_include",
+    "get_library",
+    "get_limit",
+    "reset_peaks",
+    "set_limit",
+    "snapshot",
+    "stats",
+    "tag",
+    "tag_stats",
+    "trim",
+]
+
+
+def get_include() -> str:
+    """The folder with the C and C++ headers, for building an extension."""
+    return str(_native.include_dir)
+
+
+def get_library() -> str:
+    """The libdevpool that this process uses, for linking an extension."""
+    return str(_native.library_path)
+
+
+def __getattr__(name: str) -> ModuleType:
+    # An adapter imports its framework, so it is loaded when first named.
+    if name in ("cupy", "numba", "rmm", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

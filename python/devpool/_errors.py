@@ -1,0 +1,57 @@
+"""The library's statuses as exceptions."""
+
+
+class Error(RuntimeError):
+    """A call failed, and changed nothing. `status` is its devpool_status."""
+
+    status = 0
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A limit or the device refused."""
+
+    status = 1
+
+
+class InvalidError(Error, ValueError):
+    """An argument is bad."""
+
+    status = 2
+
+
+class ConfigError(Error):
+    """An environment variable cannot be read."""
+
+    status = 4
+
+
+class NoDeviceError(Error):
+    """There is no such device."""
+
+    status = 5
+
+
+class UnsupportedError(Error):
+    """The device or the data does not allow this."""
+
+    status = 6
+
+
+class BusyError(Error, BufferError):
+    """The object is in use."""
+
+    status = 10
+
+
+def error_of(status: int, message: str) -> Error:
+    kinds = (
+        OutOfMemoryError,
+        InvalidError,
+        ConfigError,
+        NoDeviceError,
+        UnsupportedError,
+        BusyError,
+    )
+    error = next((kind for kind in kinds if kind.status == status), Error)(message)
+    error.status = status
+    return error
