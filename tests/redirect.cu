@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cuda_runtime.h>
+#include <devpool/limit.h>
 
 #define EXPECT(condition)                                                                          \
     if (!(condition)) {                                                                            \
@@ -61,6 +62,13 @@ static void compute()
     OK(cudaGetLastError());
 }
 
+static size_t free_the_block(void *block, const char *, size_t bytes)
+{
+    OK(cudaFree(*static_cast<void **>(block)));
+    return bytes;
+}
+
+// rapidsai/rmm#316
 static void run_out()
 {
     void *all, *more;
@@ -70,7 +78,13 @@ static void run_out()
     OK(cudaMalloc(&all, total));
     EXPECT(cudaMalloc(&more, 1) == cudaErrorMemoryAllocation);
     OK(cudaGetLastError());
-    OK(cudaFree(all));
+
+    // The same request succeeds on the retry that follows a reclaimer.
+    EXPECT(devpool_reclaimer_add(free_the_block, &all) == DEVPOOL_OK);
+    OK(cudaMalloc(&more, 1));
+    OK(cudaGetLastError());
+    EXPECT(devpool_reclaimer_remove(free_the_block, &all) == DEVPOOL_OK);
+    OK(cudaFree(more));
 }
 
 int main()

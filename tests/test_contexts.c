@@ -103,6 +103,7 @@ START_TEST(blocks_keep_their_bytes_under_every_policy)
         blocks_keep_their_bytes(_i, policy);
 }
 
+/* rapidsai/rmm#1156 */
 START_TEST(bad_use_is_an_error_and_changes_nothing)
 {
     static const size_t huge[] = {SIZE_MAX, SIZE_MAX - 3, (size_t)1 << 63, SIZE_MAX - MIB};
@@ -144,11 +145,13 @@ START_TEST(bad_use_is_an_error_and_changes_nothing)
     }
 }
 
+/* rapidsai/rmm#1957, rapidsai/rmm#1664 */
 START_TEST(a_limit_can_be_met_exactly_and_cached_memory_makes_way)
 {
     devpool_pool *pool = set_up(_i, DEVPOOL_POLICY_SPLIT);
     void *blocks[8], *ptr;
     OK(devpool_limit_set(device, 64 * MIB));
+    OK(devpool_pool_grow(pool, 2 * MIB));
     for (int i = 0; i < 8; i++)
         blocks[i] = alloc(pool, 8 * MIB, NULL);
     FAILS(devpool_pool_alloc(pool, 8 * MIB, NULL, &ptr), OUT_OF_MEMORY, "limit of 64 MiB");
@@ -249,6 +252,7 @@ START_TEST(sixteen_threads_never_pass_the_limit)
     finish(pools[0], device);
 }
 
+/* NVIDIA/cudf#10395 */
 START_TEST(a_backend_that_rounds_up_stays_within_the_limit)
 {
     devpool_pool *pool = set_up(COUNT(setups) - 1, DEVPOOL_POLICY_SPLIT + _i);
@@ -300,6 +304,7 @@ START_TEST(pinned_memory_without_a_gpu_says_that_it_is_pageable)
     FAILS(devpool_malloc((void **)&ptr, 1), NO_DEVICE, "there is no GPU");
 }
 
+/* pytorch/pytorch#95823 */
 START_TEST(a_large_pinned_block_is_held_tightly)
 {
     devpool_pool *pool = set_up(2, DEVPOOL_POLICY_SPLIT);

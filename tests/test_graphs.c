@@ -83,7 +83,8 @@ START_TEST(streams_that_join_a_capture_keep_apart)
     finish(pool, card);
 }
 
-/* A block from before the capture is freed in it, or marked for it and freed outside. */
+/* A block from before the capture is freed in it, or marked for it and freed outside.
+ * pytorch/pytorch#193982 */
 START_TEST(a_block_that_a_graph_reads_is_not_reused)
 {
     devpool_pool *pool = card_pool(0);
@@ -105,6 +106,7 @@ START_TEST(a_block_that_a_graph_reads_is_not_reused)
     finish(pool, card);
 }
 
+/* pytorch/pytorch#159594 */
 START_TEST(a_capture_gets_cached_memory_under_a_limit)
 {
     devpool_pool *pool = card_pool(256 * MIB);

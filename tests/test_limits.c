@@ -30,6 +30,7 @@ START_TEST(variables_set_the_limits)
     alloc(cpu, 4 * MIB, NULL);
 }
 
+/* cupy/cupy#7678 */
 START_TEST(a_cached_block_makes_way_for_a_larger_one)
 {
     devpool_pool *pool = card_pool(GIB);
@@ -44,7 +45,8 @@ START_TEST(a_cached_block_makes_way_for_a_larger_one)
     finish(pool, card);
 }
 
-/* The other pool's memory is short under a limit, or on the card itself. */
+/* The other pool's memory is short under a limit, or on the card itself.
+ * pytorch/pytorch#159674 */
 START_TEST(another_pool_gives_up_its_cache)
 {
     if (_i)

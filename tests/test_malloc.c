@@ -49,6 +49,7 @@ START_TEST(the_counterparts_need_no_set_up)
     EXPECT(free_bytes == GIB);
 }
 
+/* rapidsai/rmm#1306 */
 START_TEST(blocks_find_their_card_whichever_is_current)
 {
     setenv("DEVPOOL_SIM_CARDS", "2", 1);
@@ -76,6 +77,7 @@ START_TEST(blocks_find_their_card_whichever_is_current)
     ck_assert_uint_eq(limit_of("sim:all").held_bytes, 0);
 }
 
+/* rapidsai/rmm#1405 */
 START_TEST(an_unused_card_gets_no_call)
 {
     setenv("DEVPOOL_SIM_CARDS", "2", 1);
@@ -128,6 +130,7 @@ static void free_at_exit(void)
         _exit(3);
 }
 
+/* rapidsai/rmm#2366 */
 START_TEST(a_free_from_an_exit_handler_works)
 {
     for (int round = 0; round < 3; round++) {

@@ -121,6 +121,7 @@ START_TEST(refused_addresses_are_no_failure)
     ck_assert_int_eq(dp_sim_read(0).objects, 0);
 }
 
+/* NVIDIA/cuda-python#771 */
 START_TEST(a_repeated_round_grows_the_pool_once)
 {
     devpool_pool *pool = card_pool(0);

@@ -38,7 +38,8 @@ static void import_and_write(int channel, bool unprivileged)
     EXPECT(write(channel, &byte, 1) == 1);
 }
 
-/* Pages, with an exporter that cannot be traced and an importer with no privileges; or segments. */
+/* Pages, with an exporter that cannot be traced and an importer with no privileges; or segments.
+ * pytorch/pytorch#165685 */
 START_TEST(another_process_sees_the_same_bytes)
 {
     int channel[2], status = -1;

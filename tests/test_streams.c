@@ -118,7 +118,8 @@ START_TEST(a_free_with_no_stream_waits_for_every_stream)
     finish(pool, card);
 }
 
-/* The mark comes before the work, on a stream that is raw, bound, or destroyed before the free. */
+/* The mark comes before the work, on a stream that is raw, bound, or destroyed before the free.
+ * cupy/cupy#8068 */
 START_TEST(a_block_used_on_a_further_stream_keeps_its_bytes)
 {
     devpool_pool *pool = card_pool(_i / 3 ? 8 * MIB : 0);
@@ -139,6 +140,7 @@ START_TEST(a_block_used_on_a_further_stream_keeps_its_bytes)
     finish(pool, card);
 }
 
+/* cupy/cupy#8068 */
 START_TEST(a_pinned_block_is_not_reused_under_a_copy)
 {
     devpool_pool *pool = card_pool(0), *pinned = new_pool("pinned", (devpool_pool_options){0});
@@ -159,6 +161,7 @@ START_TEST(a_pinned_block_is_not_reused_under_a_copy)
     finish(pinned, "pinned");
 }
 
+/* rapidsai/rmm#2039 */
 START_TEST(short_lived_streams_leave_nothing_behind)
 {
     devpool_pool *pool = card_pool(_i ? 0 : 256 * MIB);
@@ -228,6 +231,7 @@ static void *write_on_own_stream(void *pool)
     return NULL;
 }
 
+/* cupy/cupy#5069 */
 START_TEST(the_per_thread_stream_is_another_on_every_thread)
 {
     devpool_pool *pool = card_pool(_i ? 4 * MIB : 0);

@@ -3,6 +3,7 @@
  * of fence. TEST_SEED gives other seeds. */
 #include "mutant.h"
 #include "support.h"
+#include <devpool/debug.h>
 #include <pthread.h>
 #include <stdio.h>
 
@@ -241,6 +242,7 @@ START_TEST(every_block_keeps_its_bytes)
 {
     setenv("DEVPOOL_GPU_BACKING", _i == 3 ? "segments" : "pages", 1);
     setenv("DEVPOOL_STREAM_WAITS", _i == 2 ? "off" : "on", 1);
+    setenv("DEVPOOL_GUARD", _i == 4 ? "on" : "off", 1);
     OK(work->select(0));
     served = refused = 0;
     start(card, _i);
@@ -254,6 +256,10 @@ START_TEST(every_block_keeps_its_bytes)
     devpool_pool_stats s = stats_of(pool);
     EXPECT(!broken && served > 2 * refused && s.peak_reserved_bytes == LIMIT);
     EXPECT(s.events && (s.page_moves || _i == 3));
+    uint64_t stray_writes = 0;
+    if (_i == 4)
+        OK(devpool_pool_check_guards(pool, &stray_writes));
+    ck_assert_uint_eq(stray_writes, 0);
     finish(pool, card);
 }
 
@@ -273,7 +279,7 @@ START_TEST(it_fails_without_any_one_kind_of_fence)
 int main(void)
 {
     const test_case cases[] = {
-        {every_block_keeps_its_bytes, ANYWHERE, 4},
+        {every_block_keeps_its_bytes, ANYWHERE, 5},
         {it_fails_without_any_one_kind_of_fence, ANYWHERE, FENCE_KINDS},
     };
     return run_tests("stress", cases, COUNT(cases));

@@ -1,6 +1,8 @@
 #include "core/lock.h"
 
+#include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <sched.h>
 #include <signal.h>
 #include <time.h>
@@ -17,6 +19,17 @@ uint64_t dp_now_us(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
+/* The library's threads and the driver's callbacks run this code for as long as the process lives.
+ * So whatever holds it stays loaded, a plug-in that was linked with the static library too. */
+__attribute__((constructor(DP_LAYER_CORE))) static void stay_loaded(void)
+{
+    static char somewhere;
+    struct link_map *map;
+    Dl_info about;
+    if (dladdr1(&somewhere, &about, (void **)&map, RTLD_DL_LINKMAP) && *map->l_name)
+        dlopen(map->l_name, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
 }
 
 bool dp_thread_start(const char *name, void *(*run)(void *), void *arg)

@@ -31,7 +31,10 @@ lib_libinternal_la_SOURCES += \
 	lib/observe/trace.h \
 	lib/observe/transfers.c \
 	lib/observe/transfers.h \
+	lib/pool/guard.c \
+	lib/pool/guard.h \
 	lib/pool/observed.c \
-	lib/pool/observed.h
+	lib/pool/observed.h \
+	lib/pool/shadow.h
 
-pkginclude_HEADERS += include/devpool/observe.h
+pkginclude_HEADERS += include/devpool/debug.h include/devpool/observe.h

@@ -125,3 +125,40 @@ bool dp_describe_sites(dp_json *json, const dp_site *const *sites, size_t count)
     free(all.items);
     return whole;
 }
+
+/* As addr2line takes it: an offset in a file. */
+static void print_frame(FILE *out, const void *returns_to)
+{
+    const char *address = (const char *)returns_to - 1;
+    struct link_map *map;
+    Dl_info about;
+    if (!dladdr1(address, &about, (void **)&map, RTLD_DL_LINKMAP)) {
+        fprintf(out, "%p", (const void *)address);
+        return;
+    }
+    const char *slash = strrchr(about.dli_fname, '/');
+    fprintf(out, "%s+%#zx", slash ? slash + 1 : about.dli_fname, (uintptr_t)address - map->l_addr);
+    if (about.dli_sname)
+        fprintf(out, " (%s)", about.dli_sname);
+}
+
+void dp_site_describe(const dp_site *site, char *text, size_t capacity)
+{
+    memset(text, 0, capacity);
+    FILE *out = site ? fmemopen(text, capacity - 1, "w") : NULL;
+    if (!out)
+        return;
+    const char *before = "; allocated at ";
+    if (site->tag)
+        fprintf(out, "; its tag is \"%s\"", dp_tag_name(site->tag));
+    for (const char *line = site->script; line && *line; before = " < ") {
+        size_t length = strcspn(line, "\n");
+        fprintf(out, "%s%.*s", before, (int)length, line);
+        line += length + (line[length] != '\0');
+    }
+    for (size_t i = 0; i < site->frame_count; i++, before = " < ") {
+        fputs(before, out);
+        print_frame(out, site->frames[i]);
+    }
+    fclose(out);
+}

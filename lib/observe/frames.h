@@ -8,4 +8,7 @@
 /* Writes the members "sites" and "modules". False without memory. */
 bool dp_describe_sites(dp_json *json, const dp_site *const *sites, size_t count);
 
+/* For the end of a message: its tag and as many frames as fit, or "". `site` may be NULL. */
+void dp_site_describe(const dp_site *site, char *text, size_t capacity);
+
 #endif

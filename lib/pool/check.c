@@ -56,8 +56,11 @@ static const char *check_range(devpool_pool *pool, const dp_range *range, totals
         REQUIRE(*dp_index_find(pool, range->start) == range);
         REQUIRE(range->asked > 0 && range->asked <= range->size);
         REQUIRE(!range->uses || range->flags & DP_HAS_USES);
+        REQUIRE((range->before->state == DP_PAD) == !!(range->flags & DP_PADDED));
         sum->live_blocks++;
         sum->live += range->asked;
+    } else if (range->state == DP_PAD) {
+        REQUIRE(range->after->state == DP_LIVE && range->after->flags & DP_OBSERVED);
     } else {
         sum->waiting_ranges++;
         sum->pending += range->state == DP_HELD ? range->size : 0;
@@ -112,6 +115,8 @@ static const char *check_pool(devpool_pool *pool)
     for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
         CHECK(check_lane(lane, &sum));
     for (const dp_range *range = pool->retired; range; range = range->next)
+        sum.waiting_ranges--;
+    for (const dp_range *range = pool->guard.oldest; range; range = range->next)
         sum.waiting_ranges--;
     REQUIRE(sum.free_ranges == 0 && sum.waiting_ranges == 0);
     REQUIRE(sum.live == pool->live && sum.live_blocks == pool->live_blocks);

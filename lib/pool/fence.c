@@ -144,6 +144,27 @@ devpool_status dp_pool_synchronize(devpool_pool *pool, uint64_t *tick)
     return DEVPOOL_OK;
 }
 
+static devpool_status ask_card(const dp_runtime *runtime, int card)
+{
+    size_t free_bytes, total_bytes;
+    DP_RETURN_ON_CARD(runtime, card, runtime->memory_info(&free_bytes, &total_bytes));
+}
+
+static devpool_status probe(const dp_device *device)
+{
+    int card = device->card;
+    if (device->kind == DP_DEVICE_PINNED)
+        DP_TRY(device->runtime->card_current(&card));
+    return device->runtime->card_active(card) ? ask_card(device->runtime, card) : DEVPOOL_OK;
+}
+
+devpool_status dp_pool_probe(devpool_pool *pool)
+{
+    bool failed =
+        pool->device->runtime && DP_UNLOCKED(pool, probe(pool->device)) == DEVPOOL_ERROR_DRIVER;
+    return failed ? DEVPOOL_ERROR_DRIVER : DEVPOOL_OK;
+}
+
 static bool query(devpool_pool *pool, dp_lane *lane, dp_fence *fence)
 {
     bool done = false;

@@ -1,5 +1,6 @@
 /* Frees that the fast path leaves: without a stream, in a capture, of blocks with further uses, on
  * host pools, and all that go wrong. */
+#include "pool/guard.h"
 #include "pool/observed.h"
 #include <stdlib.h>
 
@@ -108,9 +109,12 @@ devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream
     DP_TRY(dp_pool_usable(pool));
     if (!ptr)
         return DEVPOOL_OK;
-    dp_spin_lock(&pool->lock);
-    devpool_status status = free_block(pool, ptr, stream);
-    dp_spin_unlock(&pool->lock);
+    devpool_status status = DEVPOOL_OK;
+    if (!(pool->detour & DP_DETOUR_GUARD) || !dp_guard_free(pool, ptr, stream)) {
+        dp_spin_lock(&pool->lock);
+        status = free_block(pool, ptr, stream);
+        dp_spin_unlock(&pool->lock);
+    }
 
     bool unpooled = pool->options.policy == DEVPOOL_POLICY_UNPOOLED;
     if (status == DEVPOOL_OK && (unpooled || pool->detour & DP_DETOUR_OVER_LIMIT)) {

@@ -1,4 +1,5 @@
 /* Finding live blocks by address, off the fast path. */
+#include "pool/guard.h"
 #include "pool/hot.h"
 #include <stdlib.h>
 
@@ -86,7 +87,7 @@ devpool_status devpool_pool_find(devpool_pool *pool, const void *ptr, void **sta
     if (block && start)
         *start = (void *)block->start;
     if (block && usable_size)
-        *usable_size = block->size;
+        *usable_size = dp_block_usable(pool, block);
     dp_spin_unlock(&pool->lock);
     return status;
 }

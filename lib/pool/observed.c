@@ -23,14 +23,9 @@ static bool make_room_for_tag(devpool_pool *pool, size_t tag)
     return true;
 }
 
-static const dp_site *site_of(const dp_range *block)
-{
-    return block->flags & DP_OBSERVED ? block->site : NULL;
-}
-
 static void drop_site(devpool_pool *pool, const dp_range *block)
 {
-    const dp_site *site = site_of(block);
+    const dp_site *site = dp_block_site(block);
     if (site) {
         pool->tags[site->tag].live_bytes -= block->asked;
         pool->tags[site->tag].live_blocks--;
@@ -64,6 +59,8 @@ void dp_block_unobserve(devpool_pool *pool, dp_range *block, devpool_stream stre
     block->flags &= (uint8_t)~DP_OBSERVED;
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_FREE, block->start, block->asked, stream);
+    if (block->flags & DP_PADDED)
+        dp_range_unpad(pool, block);
 }
 
 static devpool_status retag(devpool_pool *pool, const void *ptr, uint16_t tag)
@@ -71,7 +68,7 @@ static devpool_status retag(devpool_pool *pool, const void *ptr, uint16_t tag)
     dp_range *block = dp_index_find_inside(pool, (uintptr_t)ptr);
     if (!block)
         return dp_fail_pointer(pool, ptr);
-    const dp_site *site = dp_site_retag(site_of(block), tag);
+    const dp_site *site = dp_site_retag(dp_block_site(block), tag);
     if (!site || !make_room_for_tag(pool, tag))
         return dp_fail_metadata();
     drop_site(pool, block);
@@ -120,7 +117,7 @@ static size_t list_stretches(const devpool_pool *pool, dp_stretch *stretches)
         for (const dp_range *r = region->first.after; r != &region->last; r = r->after) {
             dp_stretch e = {.start = r->start, .size = r->size, .kind = DP_STRETCH_PENDING};
             if (r->state == DP_LIVE)
-                e = (dp_stretch){r->start, r->size, r->asked, site_of(r), DP_STRETCH_LIVE};
+                e = (dp_stretch){r->start, r->size, r->asked, dp_block_site(r), DP_STRETCH_LIVE};
             else if (r->state == DP_FREE ? r->lane == &pool->holes : r->state != DP_HELD)
                 continue;
             else if (r->state == DP_FREE && r->lane->kind != DP_LANE_BRANCH)

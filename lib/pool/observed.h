@@ -14,7 +14,12 @@ void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
                       devpool_stream stream);
 void dp_block_unobserve(devpool_pool *pool, dp_range *block, devpool_stream stream);
 
-/* dp_block_end, for a block that may be observed. */
+static inline const dp_site *dp_block_site(const dp_range *block)
+{
+    return block->flags & DP_OBSERVED ? block->site : NULL;
+}
+
+/* dp_block_end, for a block that may be observed, as every padded one is. */
 DP_INLINE dp_range *dp_block_close(devpool_pool *pool, dp_range **link, devpool_stream stream)
 {
     if ((*link)->flags & DP_OBSERVED)

@@ -1,5 +1,6 @@
 /* Finding memory for a request that missed in its own buckets, without blocking. */
 #include "pool/hot.h"
+#include "pool/shadow.h"
 
 /* Streams keep their own memory until the pool would pass its live peak by a fifth, or by this. */
 #define FREE_GROWTH (16 * DP_MIB)
@@ -14,11 +15,17 @@
 
 void dp_place_in(devpool_pool *pool, dp_request *request, dp_range *range)
 {
-    uintptr_t start = dp_round_up(range->start, request->alignment);
+    uintptr_t start = dp_round_up(range->start + request->pad, request->alignment);
     bool whole = pool->options.policy != DEVPOOL_POLICY_SPLIT;
-    dp_range *block = dp_range_claim_part(pool, range, start,
+    dp_range *block = dp_range_claim_part(pool, range, start - request->pad,
                                           whole ? dp_range_end(range) : start + request->size);
+    if (request->pad) {
+        block->state = DP_PAD;
+        block = dp_range_cut(pool, block, start);
+    }
     dp_block_begin(pool, block, request->asked);
+    block->flags |= request->pad ? DP_PADDED : 0;
+    dp_shadow_allow(pool, start, request->asked);
     if (request->use) {
         dp_use_attach(block, request->use, request->lane->graph);
         block->flags |= DP_GRAPH_BORN;
@@ -40,7 +47,7 @@ static dp_range *find_in(const devpool_pool *pool, const dp_request *request, co
 /* Other threads use up records and index room whenever the lock is dropped. */
 static bool place_if_ready(devpool_pool *pool, dp_request *request, dp_range *range)
 {
-    if (!range || !dp_ranges_reserve(pool, 2) || !dp_index_reserve(pool))
+    if (!range || !dp_ranges_reserve(pool, 3) || !dp_index_reserve(pool))
         return false;
     dp_place_in(pool, request, range);
     return true;
@@ -267,7 +274,7 @@ static bool has_fitting_range(const devpool_pool *pool, const dp_request *reques
 
 devpool_status dp_place(devpool_pool *pool, dp_request *request)
 {
-    if (!dp_ranges_reserve(pool, 2) || !dp_index_reserve(pool))
+    if (!dp_ranges_reserve(pool, 3) || !dp_index_reserve(pool))
         return dp_fail_metadata();
     /* A drained pool starts afresh, or each job's scattered ranges would scatter the next's more.
      */

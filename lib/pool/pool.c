@@ -1,5 +1,6 @@
 /* Making and destroying pools, and carrying them over a fork. There is no teardown at exit, so a
  * free from any exit handler finds its pool whole. */
+#include "pool/guard.h"
 #include "pool/observed.h"
 #include <stdlib.h>
 
@@ -63,6 +64,7 @@ static devpool_status set_up(devpool_pool *pool, const devpool_pool_options *opt
     DP_TRY(dp_device_total(pool->device, &pool->device_bytes));
     pool->device_bytes = dp_min(pool->device_bytes, DP_SIZE_LIMIT / 2);
     DP_TRY(dp_policy_configure(pool, options));
+    dp_guard_configure(pool);
     DP_TRY(dp_counter_of_device(pool->device, &pool->cache.counter));
     /* What no fence covers cannot be given back while the program makes no calls. */
     pool->most_unfenced = dp_counter_of_group(pool->cache.counter) ? DP_LARGE_SIZE - 1 : SIZE_MAX;
@@ -135,6 +137,7 @@ static devpool_status give_back_the_rest(devpool_pool *pool)
         if (lane->kind == DP_LANE_GRAPH)
             lane->done = UINT64_MAX;
     }
+    dp_guard_destroy(pool);
     dp_fences_destroy(pool);
     dp_lanes_prune(pool, true);
     return DEVPOOL_OK;
@@ -146,6 +149,8 @@ static devpool_status empty(devpool_pool *pool)
         return dp_fail(DEVPOOL_ERROR_BUSY, "the %s pool still has %zu live blocks, of %s",
                        pool->device->name, pool->live_blocks, dp_size_format(pool->live).text);
     DP_TRY(dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_ALL, 0));
+    if (pool->reserved)
+        DP_TRY(dp_pool_probe(pool));
     if (pool->reserved)
         return dp_fail(DEVPOOL_ERROR_BUSY,
                        "%s of the %s pool belongs to a graph, or cannot be waited for now",

@@ -110,7 +110,9 @@ enum {
     DP_DETOUR_FORKED = 2,
     DP_DETOUR_OVER_LIMIT = 4,
     DP_DETOUR_LARGE_PAGES = 8, /* a block on them was freed under a limit */
-    DP_DETOUR_OBSERVED = 16    /* alone, it leads to a copy of the fast path that takes notes */
+    DP_DETOUR_OBSERVED = 16,   /* alone, it leads to a copy of the fast path that takes notes */
+    DP_DETOUR_GUARD = 32,
+    DP_DETOUR_SHADOWED = 64 /* host memory, in a process with AddressSanitizer */
 };
 
 #define DP_LANE_TABLE_BITS 8
@@ -118,6 +120,16 @@ enum {
 typedef struct dp_tally {
     uint64_t allocations, frees, live_bytes;
 } dp_tally;
+
+/* What guard.c keeps, under `slow`. */
+typedef struct dp_guard {
+    dp_range *oldest, *newest; /* the quarantine */
+    size_t bytes;
+    devpool_stream stream; /* for reaching a card's memory */
+    void *copy;
+    uint64_t found;
+    char latest[DP_MESSAGE_MAX];
+} dp_guard;
 
 struct devpool_pool {
     dp_spin lock;
@@ -179,11 +191,13 @@ struct devpool_pool {
     dp_tag_usage *tags; /* by number */
     size_t tag_count;
     dp_subject subject;
+    dp_guard guard;
 };
 
 /* An allocation on the slow path. */
 typedef struct dp_request {
     size_t asked, size, alignment;
+    size_t pad;  /* room for guard bytes before the block */
     size_t span; /* a free range of this size will do, wherever it starts */
     int tier;
     devpool_stream stream;
@@ -262,6 +276,8 @@ dp_range *dp_range_claim_part(devpool_pool *pool, dp_range *range, uintptr_t sta
 /* Both return the coalesced range. Restoring keeps the stamp that the range had. */
 dp_range *dp_range_release(devpool_pool *pool, dp_lane *lane, dp_range *range, uint64_t stamp);
 dp_range *dp_range_restore(devpool_pool *pool, dp_lane *lane, dp_range *range);
+/* Makes a block that is ending one range with its pad. */
+void dp_range_unpad(devpool_pool *pool, dp_range *block);
 /* Links a region, as one claimed range made from a reserved record. */
 dp_range *dp_region_add(devpool_pool *pool, dp_region *region, int tier);
 void dp_region_remove(devpool_pool *pool, dp_range *whole);
@@ -290,6 +306,8 @@ devpool_status dp_lane_fence(devpool_pool *pool, dp_lane *lane, devpool_stream s
 /* Waits for the whole device. Gives the tick that is complete by then. */
 devpool_status dp_pool_synchronize(devpool_pool *pool, uint64_t *tick);
 void dp_fence_drop(devpool_pool *pool, dp_fence *fence);
+/* Fails with DRIVER if the card has failed for good, which explains why no wait ends. */
+devpool_status dp_pool_probe(devpool_pool *pool);
 /* Fences a bound stream that is not in hand, if that is needed and safe. */
 void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane);
 /* Fences the whole device if some memory has no other fence. True if it did. */

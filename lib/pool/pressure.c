@@ -2,6 +2,7 @@
  * report when all have failed. */
 #include "observe/publish.h"
 #include "observe/snapshot.h"
+#include "pool/guard.h"
 #include "pool/observed.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -124,11 +125,26 @@ static devpool_status place_under_pressure(devpool_pool *pool, dp_request *reque
         status = take_steps(pool, request);
         if (status != DEVPOOL_ERROR_OUT_OF_MEMORY)
             break;
+        DP_TRY(dp_pool_probe(pool));
         bool slipped = count_frees(pool) != frees && pool->reserved - pool->live >= request->span;
         if (!(slipped && contended++ < CONTENDED_ROUNDS) && !search_further(pool, request, &search))
             break;
     }
     return status;
+}
+
+static void blame_device(devpool_pool *pool, char *reason, size_t capacity)
+{
+    size_t free_bytes, total_bytes, others = 0;
+    char share[96] = "";
+    if (pool->device->kind == DP_DEVICE_CARD &&
+        DP_CONTEXT(pool, memory_info, &free_bytes, &total_bytes) == DEVPOOL_OK)
+        others = dp_excess(total_bytes, free_bytes + dp_counter_read(pool->cache.counter).held);
+    if (others)
+        snprintf(share, sizeof share, ", %s of it held by other processes or outside devpool",
+                 dp_size_format(others).text);
+    snprintf(reason, capacity, "the device (%s in all%s), not by a limit",
+             dp_size_format(pool->device_bytes).text, share);
 }
 
 static devpool_status report(devpool_pool *pool, const dp_request *request, bool too_large)
@@ -140,8 +156,7 @@ static devpool_status report(devpool_pool *pool, const dp_request *request, bool
         snprintf(reason, sizeof reason, "the device, which has %s in all",
                  dp_size_format(pool->device_bytes).text);
     else
-        snprintf(reason, sizeof reason, "the device (%s in all), not by a limit",
-                 dp_size_format(pool->device_bytes).text);
+        blame_device(pool, reason, sizeof reason);
 
     devpool_pool_stats s;
     dp_pool_measure(pool, &s);
@@ -193,23 +208,38 @@ static devpool_status serve(devpool_pool *pool, dp_request *request)
     else if (status == DEVPOOL_OK && pool->detour & DP_DETOUR_OBSERVED)
         dp_block_observe(pool, *dp_index_find(pool, (uintptr_t)request->result), request->site,
                          request->stream);
+    if (status == DEVPOOL_OK && request->pad)
+        dp_guard_arm(pool, request);
     /* What it took or vacated waits for this stream, whose handle may not come again. */
     if (request->caller && request->caller->due)
         dp_lane_fence(pool, request->caller, request->stream);
     return status;
 }
 
-static dp_request describe(devpool_pool *pool, size_t size, size_t alignment, devpool_stream stream)
+/* AddressSanitizer sees an overrun only if the next block does not start at once. A large block
+ * goes without that gap, which could cost it a whole page under a limit. */
+static size_t room_after(const devpool_pool *pool, size_t size, bool guarded)
+{
+    bool gap = pool->detour & DP_DETOUR_SHADOWED && pool->options.policy == DEVPOOL_POLICY_SPLIT &&
+               size < DP_LARGE_SIZE / 2;
+    return guarded ? DP_GUARD_BYTES : gap ? 16 : 0;
+}
+
+static dp_request describe(devpool_pool *pool, size_t size, size_t alignment, devpool_stream stream,
+                           bool guarded)
 {
     dp_request request = {.asked = size,
                           .alignment = dp_max(alignment, pool->alignment),
+                          .pad = guarded ? dp_guard_pad(pool) : 0,
                           .stream = stream,
                           .lane = &pool->idle,
                           .home = &pool->idle,
                           .card_room = SIZE_MAX,
                           .spare_room = SIZE_MAX};
-    request.size = dp_round_up(dp_min(size, DP_SIZE_LIMIT), pool->alignment);
-    request.span = dp_policy_round(pool, request.size + request.alignment - pool->alignment);
+    request.size =
+        dp_round_up(dp_min(size, DP_SIZE_LIMIT) + room_after(pool, size, guarded), pool->alignment);
+    request.span =
+        dp_policy_round(pool, request.pad + request.size + request.alignment - pool->alignment);
     request.tier = request.span >= DP_LARGE_SIZE;
     return request;
 }
@@ -240,7 +270,7 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
         return DEVPOOL_OK;
     }
     dp_publish_start(); /* again, in a forked child */
-    dp_request request = describe(pool, size, alignment, stream);
+    dp_request request = describe(pool, size, alignment, stream, dp_guard_wanted(pool, stream));
     request.site = site;
     dp_lane *lane;
     dp_spin_lock(&pool->lock);
@@ -265,7 +295,7 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
 /* Grows by one free range of just the missing size, with whatever room other pools can give. */
 static devpool_status grow_ahead(devpool_pool *pool, size_t bytes)
 {
-    dp_request request = describe(pool, bytes, 1, DEVPOOL_NO_STREAM);
+    dp_request request = describe(pool, bytes, 1, DEVPOOL_NO_STREAM, false);
     if (can_never_fit(pool, &request))
         return report(pool, &request, true);
     dp_search search = {0};

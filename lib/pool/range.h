@@ -15,6 +15,7 @@ typedef enum dp_state {
     DP_HELD,    /* freed, and waiting for its uses */
     DP_VACATED, /* its pages have moved; unmapped once its uses are over */
     DP_CLAIMED, /* taken by the slow path while it calls the driver */
+    DP_PAD,     /* guard bytes, which belong to the live block after them */
     DP_EDGE     /* marks an end of a region */
 } dp_state;
 
@@ -24,7 +25,9 @@ enum {
     DP_GRAPH_BORN = 2, /* allocated in a capture, and not marked as used on a stream since */
     DP_EXPORTED = 4,
     DP_ON_LARGE_PAGES = 8, /* was live when a limit was set */
-    DP_OBSERVED = 16       /* `site` is set, and the free is to be noted */
+    DP_OBSERVED = 16,      /* `site` is set, and the free is to be noted */
+    DP_PADDED = 32,        /* the range before it is its pad */
+    DP_GUARDED = 64        /* and its guards have been written */
 };
 
 typedef struct dp_range {

@@ -1,5 +1,6 @@
 /* Range records, and cutting and joining them off the fast path. */
 #include "pool/hot.h"
+#include "pool/shadow.h"
 #include <stdlib.h>
 
 typedef struct dp_slab {
@@ -95,6 +96,16 @@ dp_range *dp_range_release(devpool_pool *pool, dp_lane *lane, dp_range *range, u
     return dp_range_restore(pool, lane, range);
 }
 
+void dp_range_unpad(devpool_pool *pool, dp_range *block)
+{
+    dp_range *pad = block->before;
+    block->start = pad->start;
+    block->size += pad->size;
+    block->before = pad->before;
+    block->before->after = block;
+    recycle(pool, pad);
+}
+
 dp_range *dp_region_add(devpool_pool *pool, dp_region *region, int tier)
 {
     dp_range *whole = take_spare(pool);
@@ -112,6 +123,8 @@ dp_range *dp_region_add(devpool_pool *pool, dp_region *region, int tier)
     if (region->next)
         region->next->link = &region->next;
     pool->regions = region;
+    if (!region->slots)
+        dp_shadow_forbid(pool, region->start, region->size);
     return whole;
 }
 

@@ -1,4 +1,5 @@
 /* The exporter's side of sharing. The listener starts with the first export. */
+#include "pool/guard.h"
 #include "pool/hot.h"
 #include "pool/share.h"
 #include <stdio.h>
@@ -144,7 +145,8 @@ static devpool_status fill_ticket(devpool_pool *pool, const void *ptr, dp_ticket
                        l.part.is_page ? ": try DEVPOOL_GPU_BACKING=segments" : "");
     if (l.fd >= 0)
         close(l.fd);
-    if (!(block = dp_index_find_inside(pool, l.address)))
+    if (!(block = dp_index_find_inside(pool, l.address)) ||
+        l.address - block->start >= dp_block_usable(pool, block))
         return dp_fail_pointer(pool, ptr);
     if (!(block->flags & DP_EXPORTED))
         block->export_id = ticket->export_id;
@@ -152,7 +154,7 @@ static devpool_status fill_ticket(devpool_pool *pool, const void *ptr, dp_ticket
     ticket->export_id = block->export_id;
     ticket->block = block->start;
     ticket->address = l.address;
-    ticket->size = dp_range_end(block) - l.address;
+    ticket->size = block->start + dp_block_usable(pool, block) - l.address;
     return DEVPOOL_OK;
 }
 

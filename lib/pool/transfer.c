@@ -1,5 +1,6 @@
 /* Moving free ranges between lanes: to the idle lane when their work has completed, or to another
  * stream once that has waited for it. */
+#include "pool/guard.h"
 #include "pool/hot.h"
 
 /* The parts of a free range that `tick` covers, in `parts`. Returns how many there are. */
@@ -69,6 +70,7 @@ static void poll_graph(devpool_pool *pool, dp_lane *graph)
 
 void dp_pool_collect(devpool_pool *pool, const dp_lane *keep, int tier)
 {
+    dp_guard_drain(pool);
     for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
         if (lane->kind == DP_LANE_GRAPH)
             poll_graph(pool, lane);

@@ -1,5 +1,6 @@
 /* Giving memory back. */
 #include "pool/hot.h"
+#include "pool/shadow.h"
 
 /* Retires idle pages of at least `least_page` in a free range. Returns how many bytes they hold. */
 static size_t retire_pages(devpool_pool *pool, dp_range *range, size_t bytes, size_t least_page)
@@ -21,6 +22,15 @@ static size_t retire_pages(devpool_pool *pool, dp_range *range, size_t bytes, si
             break;
     }
     return taken;
+}
+
+static devpool_status release_segment(devpool_pool *pool, dp_range *whole)
+{
+    dp_shadow_allow(pool, whole->start, whole->size);
+    devpool_status status = dp_segment_release(pool, whole);
+    if (status != DEVPOOL_OK)
+        dp_shadow_forbid(pool, whole->start, whole->size);
+    return status;
 }
 
 devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, size_t least_page)
@@ -45,7 +55,7 @@ devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, size_t least_pa
     devpool_status result = dp_pages_flush(pool);
     for (dp_range *next; segments; segments = next) {
         next = segments->next;
-        devpool_status status = dp_segment_release(pool, segments);
+        devpool_status status = release_segment(pool, segments);
         result = status == DEVPOOL_OK ? result : status;
     }
     return result;
@@ -90,6 +100,8 @@ devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes)
     dp_pool_enter(pool);
     devpool_status status =
         dp_pool_trim(pool, dp_excess(pool->reserved, keep_bytes), DP_EFFORT_ALL, 0);
+    if (status == DEVPOOL_OK && pool->reserved > keep_bytes)
+        status = dp_pool_probe(pool);
     pool->fences_every_free = false;
     dp_pool_leave(pool);
     return status;

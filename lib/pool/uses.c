@@ -1,6 +1,6 @@
 /* Ranges that more than one stream, or a graph, may still use. Such a range waits on the lane of
  * one of its uses at a time, until a single stream is left that can simply reuse it in order. */
-#include "pool/pool.h"
+#include "pool/shadow.h"
 #include <stdlib.h>
 
 dp_use *dp_use_new(void)
@@ -55,6 +55,8 @@ static void advance(devpool_pool *pool, dp_range *range, const dp_lane *avoid)
         uint64_t stamp = use ? use->stamp : 0;
         pool->pending -= range->size;
         dp_uses_clear(range);
+        /* Not sooner: until now, queued copies and callbacks had every right to the bytes. */
+        dp_shadow_forbid(pool, range->start, range->size);
         dp_range_release(pool, lane, range, stamp);
     } else {
         for (; use; use = use->next)

@@ -82,6 +82,7 @@ START_TEST(memory_freed_on_a_raw_stream_is_given_back_too)
 }
 END_TEST
 
+/* Project-HAMi/HAMi-core#273 */
 START_TEST(of_two_that_ask_at_once_exactly_one_wins)
 {
     share("1G");
@@ -99,7 +100,8 @@ START_TEST(of_two_that_ask_at_once_exactly_one_wins)
 }
 END_TEST
 
-/* Variants: plain; it leaves a forked child behind; it is in another PID namespace. */
+/* Variants: plain; it leaves a forked child behind; it is in another PID namespace.
+ * Project-HAMi/HAMi-core#248 */
 START_TEST(a_killed_member_gives_its_share_back)
 {
     share("1G");
@@ -169,6 +171,7 @@ START_TEST(an_allocation_can_wait_for_memory)
 }
 END_TEST
 
+/* Project-HAMi/HAMi#2125 */
 START_TEST(a_limit_binds_though_the_first_member_named_none)
 {
     share("1G");

@@ -1,0 +1,329 @@
+/* Guard bytes around live blocks, and poison in freed ones. A freed block then sits in quarantine
+ * until the pool wants its memory, so that a late write shows and can be blamed on it. */
+#include "pool/guard.h"
+
+#include "observe/frames.h"
+#include "pool/observed.h"
+#include "pool/shadow.h"
+#include <devpool/debug.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define GUARD_BYTE 0xfd
+#define POISON_BYTE 0xff /* a NaN in floats of every width, and -1 in integers */
+
+#define QUARANTINE_BYTES (64 * DP_MIB)
+/* Reading a card's memory back is slow, so only the front of a freed block is checked there. */
+#define CARD_POISON_CHECKED (64 * DP_KIB)
+
+/* The bytes that differ from what was written, as offsets. Empty if there are none. */
+typedef dp_span damage;
+
+void dp_guard_configure(devpool_pool *pool)
+{
+    if (pool->is_host && dp_shadow_exists())
+        pool->detour |= DP_DETOUR_SHADOWED;
+    if (!dp_option_get(DP_OPTION_GUARD)->number)
+        return;
+    if (pool->is_host || pool->device->kind == DP_DEVICE_CARD)
+        pool->detour |= DP_DETOUR_GUARD | DP_DETOUR_OBSERVED;
+    else
+        dp_log(DEVPOOL_LOG_WARNING, "%s has no guards (DEVPOOL_GUARD): its memory is out of reach",
+               pool->device->name);
+}
+
+/* Work on such a stream would become part of a graph, or ruin one. */
+static bool may_be_capturing(const devpool_pool *pool, devpool_stream stream)
+{
+    uint64_t id, capture;
+    return pool->has_streams && stream != DEVPOOL_NO_STREAM &&
+           (DP_CALL(pool->device, stream_identify, stream, &id, &capture) != DEVPOOL_OK || capture);
+}
+
+bool dp_guard_wanted(devpool_pool *pool, devpool_stream stream)
+{
+    return pool->detour & DP_DETOUR_GUARD && !may_be_capturing(pool, stream);
+}
+
+/* Reaching the bytes. These are called with `slow` held and `lock` dropped. */
+
+static devpool_status own_stream(devpool_pool *pool, devpool_stream *stream)
+{
+    if (!pool->guard.stream)
+        DP_TRY(pool->device->runtime->stream_create(false, &pool->guard.stream));
+    *stream = pool->guard.stream;
+    return DEVPOOL_OK;
+}
+
+static devpool_status fill_card(devpool_pool *pool, void *to, size_t size, unsigned char byte,
+                                devpool_stream stream)
+{
+    const dp_runtime *runtime = pool->device->runtime;
+    if (stream != DEVPOOL_NO_STREAM)
+        return runtime->fill(to, byte, size, stream);
+    DP_TRY(own_stream(pool, &stream));
+    DP_TRY(runtime->fill(to, byte, size, stream));
+    return runtime->stream_synchronize(stream);
+}
+
+/* In the order of `stream`; with none, and on the host, at once. */
+static devpool_status fill(devpool_pool *pool, uintptr_t address, size_t size, unsigned char byte,
+                           devpool_stream stream)
+{
+    if (!pool->is_host)
+        DP_RETURN_ON_CARD(pool->device->runtime, pool->device->card,
+                          fill_card(pool, (void *)address, size, byte, stream));
+    dp_shadow_allow(pool, address, size);
+    memset((void *)address, byte, size);
+    dp_shadow_forbid(pool, address, size);
+    return DEVPOOL_OK;
+}
+
+static damage compare(const unsigned char *bytes, size_t size, unsigned char byte)
+{
+    if (bytes[0] == byte && !memcmp(bytes, bytes + 1, size - 1))
+        return (damage){0, 0};
+    damage found = {0, size};
+    while (found.start < size && bytes[found.start] == byte)
+        found.start++;
+    while (found.end > found.start && bytes[found.end - 1] == byte)
+        found.end--;
+    return found;
+}
+
+static devpool_status compare_card(devpool_pool *pool, const void *from, size_t size,
+                                   unsigned char byte, damage *found)
+{
+    const dp_runtime *runtime = pool->device->runtime;
+    devpool_stream stream;
+    if (!pool->guard.copy && !(pool->guard.copy = calloc(1, CARD_POISON_CHECKED)))
+        return dp_fail_metadata();
+    size = dp_min(size, CARD_POISON_CHECKED);
+    DP_TRY(own_stream(pool, &stream));
+    DP_TRY(runtime->copy(pool->guard.copy, from, size, stream));
+    DP_TRY(runtime->stream_synchronize(stream));
+    *found = compare(pool->guard.copy, size, byte);
+    return DEVPOOL_OK;
+}
+
+static devpool_status find_damage(devpool_pool *pool, uintptr_t address, size_t size,
+                                  unsigned char byte, damage *found)
+{
+    if (!pool->is_host)
+        DP_RETURN_ON_CARD(pool->device->runtime, pool->device->card,
+                          compare_card(pool, (const void *)address, size, byte, found));
+    dp_shadow_allow(pool, address, size);
+    *found = compare((const unsigned char *)address, size, byte);
+    dp_shadow_forbid(pool, address, size);
+    return DEVPOOL_OK;
+}
+
+/* A block as its owner knows it. */
+typedef struct suspect {
+    uintptr_t start;
+    size_t size;
+    const dp_site *site;
+} suspect;
+
+/* Reports changes to `size` bytes at `offset` in the block, and mends them so as to report once. */
+static devpool_status inspect(devpool_pool *pool, suspect block, ptrdiff_t offset, size_t size,
+                              unsigned char byte, const char *verdict)
+{
+    char origin[DP_MESSAGE_MAX / 2];
+    uintptr_t address = block.start + (uintptr_t)offset;
+    damage found = {0, 0};
+    DP_TRY(find_damage(pool, address, size, byte, &found));
+    if (!dp_span_size(found))
+        return DEVPOOL_OK;
+    dp_site_describe(block.site, origin, sizeof origin);
+    snprintf(pool->guard.latest, sizeof pool->guard.latest,
+             "the block of %zu bytes at %p on %s was %s: offsets %td to %td have changed%s",
+             block.size, (void *)block.start, pool->device->name, verdict,
+             offset + (ptrdiff_t)found.start, offset + (ptrdiff_t)found.end - 1, origin);
+    pool->guard.found++;
+    dp_log(DEVPOOL_LOG_ERROR, "%s", pool->guard.latest);
+    return fill(pool, address, size, byte, DEVPOOL_NO_STREAM);
+}
+
+static devpool_status inspect_guards(devpool_pool *pool, suspect block)
+{
+    DP_TRY(inspect(pool, block, (ptrdiff_t)block.size, DP_GUARD_BYTES, GUARD_BYTE, "overrun"));
+    return inspect(pool, block, -(ptrdiff_t)DP_GUARD_BYTES, DP_GUARD_BYTES, GUARD_BYTE, "underrun");
+}
+
+static devpool_status inspect_poison(devpool_pool *pool, const dp_range *freed)
+{
+    suspect block = {freed->start + dp_guard_pad(pool), freed->asked, freed->site};
+    return inspect(pool, block, 0, block.size, POISON_BYTE, "written after it was freed");
+}
+
+static devpool_status write_guards(devpool_pool *pool, const dp_request *request)
+{
+    uintptr_t start = (uintptr_t)request->result;
+    DP_TRY(fill(pool, start - DP_GUARD_BYTES, DP_GUARD_BYTES, GUARD_BYTE, request->stream));
+    return fill(pool, start + request->asked, DP_GUARD_BYTES, GUARD_BYTE, request->stream);
+}
+
+/* The rest is called with both locks, or takes them. */
+
+static dp_range *live_at(devpool_pool *pool, const void *ptr)
+{
+    return *dp_index_find(pool, (uintptr_t)ptr);
+}
+
+static suspect suspect_of(const dp_range *block)
+{
+    return (suspect){block->start, block->asked, dp_block_site(block)};
+}
+
+void dp_guard_arm(devpool_pool *pool, const dp_request *request)
+{
+    if (DP_UNLOCKED(pool, write_guards(pool, request)) == DEVPOOL_OK)
+        live_at(pool, request->result)->flags |= DP_GUARDED;
+}
+
+static void release_oldest(devpool_pool *pool)
+{
+    dp_range *oldest = pool->guard.oldest;
+    (void)DP_UNLOCKED(pool, inspect_poison(pool, oldest));
+    pool->guard.oldest = oldest->next;
+    pool->guard.bytes -= oldest->size;
+    pool->pending -= oldest->size;
+    dp_range_release(pool, &pool->idle, oldest, 0);
+}
+
+void dp_guard_drain(devpool_pool *pool)
+{
+    while (pool->guard.oldest)
+        release_oldest(pool);
+}
+
+static void quarantine(devpool_pool *pool, dp_range *range, const dp_site *site)
+{
+    dp_uses_clear(range);
+    range->state = DP_HELD;
+    range->site = site;
+    range->next = NULL;
+    *(pool->guard.oldest ? &pool->guard.newest->next : &pool->guard.oldest) = range;
+    pool->guard.newest = range;
+    pool->guard.bytes += range->size;
+    pool->pending += range->size;
+    while (pool->guard.bytes > QUARANTINE_BYTES)
+        release_oldest(pool);
+}
+
+static devpool_status wait_for_stream(const dp_device *device, devpool_stream stream)
+{
+    void *event;
+    DP_TRY(DP_CALL(device, event_create, &event));
+    devpool_status status = DP_CALL(device, event_record, event, stream);
+    if (status == DEVPOOL_OK)
+        status = DP_CALL(device, event_synchronize, event);
+    device->context.event_destroy(device->state, event);
+    return status;
+}
+
+/* Waits for all that may touch a block, holding no lock. False if it cannot. */
+static bool wait_for_users(devpool_pool *pool, devpool_stream stream, bool has_uses)
+{
+    const dp_device *device = pool->device;
+    if (!pool->has_streams)
+        return true;
+    if (may_be_capturing(pool, stream))
+        return false;
+    return (has_uses || stream == DEVPOOL_NO_STREAM
+                ? device->context.synchronize(device->state)
+                : wait_for_stream(device, stream)) == DEVPOOL_OK;
+}
+
+static bool belongs_to_graph(const dp_range *block)
+{
+    const dp_use *use = block->uses;
+    while (use && use->lane->kind != DP_LANE_GRAPH)
+        use = use->next;
+    return use != NULL;
+}
+
+static bool check_and_free(devpool_pool *pool, void *ptr, devpool_stream stream, bool is_quiet)
+{
+    dp_range *block = live_at(pool, ptr);
+    if (!block || !(block->flags & DP_GUARDED))
+        return false;
+    suspect s = suspect_of(block);
+    bool freed = is_quiet && DP_UNLOCKED(pool, inspect_guards(pool, s)) == DEVPOOL_OK &&
+                 !belongs_to_graph(block) &&
+                 DP_UNLOCKED(pool, fill(pool, s.start, s.size, POISON_BYTE, DEVPOOL_NO_STREAM)) ==
+                     DEVPOOL_OK;
+    block->flags &= (uint8_t)~DP_GUARDED;
+    if (!freed)
+        return false;
+    if (block->flags & DP_ON_LARGE_PAGES)
+        pool->detour |= DP_DETOUR_LARGE_PAGES;
+    quarantine(pool, dp_block_close(pool, dp_index_find(pool, s.start), stream), s.site);
+    return true;
+}
+
+bool dp_guard_free(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    dp_spin_lock(&pool->lock);
+    const dp_range *block = live_at(pool, ptr);
+    unsigned flags = block ? block->flags : 0;
+    dp_spin_unlock(&pool->lock);
+    if (!(flags & DP_GUARDED))
+        return false;
+    bool is_quiet = wait_for_users(pool, stream, flags & DP_HAS_USES);
+    dp_pool_enter(pool);
+    bool freed = check_and_free(pool, ptr, stream, is_quiet);
+    dp_pool_leave(pool);
+    return freed;
+}
+
+static devpool_status destroy_stream(const dp_device *device, devpool_stream stream)
+{
+    DP_RETURN_ON_CARD(device->runtime, device->card, device->runtime->stream_destroy(stream));
+}
+
+void dp_guard_destroy(devpool_pool *pool)
+{
+    if (pool->guard.stream)
+        (void)DP_UNLOCKED(pool, destroy_stream(pool->device, pool->guard.stream));
+    free(pool->guard.copy);
+    pool->guard.stream = pool->guard.copy = NULL;
+}
+
+/* The walk can go on from a guarded block after dropping the lock, since that stays live. */
+static devpool_status check_all(devpool_pool *pool)
+{
+    uint64_t tick;
+    DP_TRY(dp_pool_synchronize(pool, &tick));
+    for (const dp_region *region = pool->regions; region; region = region->next) {
+        for (const dp_range *r = region->first.after; r != &region->last; r = r->after) {
+            if (r->state != DP_LIVE || !(r->flags & DP_GUARDED))
+                continue;
+            suspect s = suspect_of(r);
+            DP_TRY(DP_UNLOCKED(pool, inspect_guards(pool, s)));
+        }
+    }
+    for (const dp_range *freed = pool->guard.oldest; freed; freed = freed->next)
+        DP_TRY(DP_UNLOCKED(pool, inspect_poison(pool, freed)));
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_pool_check_guards(devpool_pool *pool, uint64_t *found)
+{
+    DP_TRY(dp_pool_usable(pool));
+    if (!found)
+        return dp_fail_null("found");
+    if (!(pool->detour & DP_DETOUR_GUARD))
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "the %s pool has no guards: %s",
+                       pool->device->name,
+                       dp_option_get(DP_OPTION_GUARD)->number ? "its memory is out of reach"
+                                                              : "set DEVPOOL_GUARD=on");
+    dp_pool_enter(pool);
+    devpool_status status = check_all(pool);
+    if (status == DEVPOOL_OK && (*found = pool->guard.found))
+        dp_set_error("%s", pool->guard.latest);
+    dp_pool_leave(pool);
+    return status;
+}
