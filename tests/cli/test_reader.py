@@ -150,6 +150,7 @@ REFUSED: dict[str, str | bytes] = {
     "no Size column": LOG.replace("Size", "Bytes"),
     "two Size columns": LOG.replace("Time", "Size"),
     "zstd": b"\x28\xb5\x2f\xfd\0\0",
+    "devpool convert": b"\x80\x04\x95\0\0",
     "gzip data is damaged": damaged(gzip.compress(LOG.encode())),
     "xz data is damaged": damaged(lzma.compress(LOG.encode())),
     "line 7: Action 'resize'": LOG + "1,t,resize,0x1,8,0x0",

@@ -128,6 +128,12 @@ static devpool_status choose_codec(input *in)
         if (starts_with(in, others[i].magic))
             return dp_fail(DEVPOOL_ERROR_INVALID, "%s is %s", in->name, others[i].advice);
 
+    if (starts_with(in, "\x80") && in->packed.size > 1 && in->buffer[1] >= 2 && in->buffer[1] <= 5)
+        return dp_fail(DEVPOOL_ERROR_INVALID,
+                       "%s is a pickle, perhaps a PyTorch memory snapshot: make a trace of it with "
+                       "`devpool convert FILE --output TRACE.csv`",
+                       in->name);
+
     bool ready = true;
     in->unpack = unpack_plain;
     if (starts_with(in, "\x1f\x8b")) {
