@@ -1,0 +1,31 @@
+if HAVE_CHECK
+check_PROGRAMS += tests/hardening/test_guard
+TESTS += tests/hardening/test_guard
+gpu_test_programs += tests/hardening/test_guard
+tests_hardening_test_guard_CPPFLAGS = $(test_cppflags)
+tests_hardening_test_guard_LDADD = $(test_ldadd)
+
+check_PROGRAMS += tests/hardening/test_outcomes
+TESTS += tests/hardening/test_outcomes
+gpu_test_programs += tests/hardening/test_outcomes
+tests_hardening_test_outcomes_CPPFLAGS = $(test_cppflags)
+tests_hardening_test_outcomes_LDADD = $(test_ldadd)
+endif
+
+if HAVE_PYTEST
+if !SANITIZED
+TESTS += tests/hardening/test_abi.py tests/hardening/test_hosts.py
+endif
+endif
+EXTRA_DIST += abi/abi.py abi/libdevpool.abi \
+	tests/hardening/installed.sh \
+	tests/hardening/misuse.c \
+	tests/hardening/test_abi.py \
+	tests/hardening/test_hosts.py \
+	tests/hardening/unload.c
+
+include cmake/Makefile.inc
+
+installcheck-local:
+	CC='$(CC) $(SANITIZER_FLAGS)' $(SHELL) $(top_srcdir)/tests/hardening/installed.sh \
+	    '$(top_srcdir)' '$(prefix)' '$(libdir)' '$(pkgconfigdir)'
