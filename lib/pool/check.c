@@ -133,3 +133,31 @@ const char *dp_pool_check(devpool_pool *pool)
     dp_pool_leave(pool);
     return broken;
 }
+
+static size_t region_metadata(const devpool_pool *pool, const dp_region *region)
+{
+    size_t bytes = sizeof *region, slots = region->slots ? region->size / pool->granule : 0;
+    for (size_t i = 0; i < slots; i++)
+        bytes += sizeof(dp_page *) + (region->slots[i] ? sizeof(dp_page) : 0);
+    for (const dp_range *range = region->first.after; range != &region->last; range = range->after)
+        if (range->state != DP_FREE && range->state != DP_PAD)
+            for (const dp_use *use = range->uses; use; use = use->next)
+                bytes += sizeof *use;
+    return bytes;
+}
+
+size_t dp_pool_metadata(devpool_pool *pool)
+{
+    dp_pool_enter(pool);
+    size_t bytes = sizeof *pool + pool->index_capacity * DP_CHAINS_PER_BLOCK * sizeof(dp_range *);
+    for (const dp_slab *slab = pool->slabs; slab; slab = slab->next)
+        bytes += sizeof *slab;
+    for (const dp_region *region = pool->regions; region; region = region->next)
+        bytes += region_metadata(pool, region);
+    for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
+        bytes += sizeof *lane + lane->fence_count * sizeof(dp_fence);
+    for (const dp_fence *fence = pool->spare_fences; fence; fence = fence->next)
+        bytes += sizeof *fence;
+    dp_pool_leave(pool);
+    return bytes;
+}

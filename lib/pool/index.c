@@ -3,22 +3,19 @@
 #include "pool/hot.h"
 #include <stdlib.h>
 
-/* With this many chains for each block, few are longer than one. */
-#define CHAINS_PER_BLOCK 4
-
 bool dp_index_reserve(devpool_pool *pool)
 {
     if (pool->live_blocks < pool->index_capacity)
         return true;
     size_t capacity = dp_max(256, pool->index_capacity * 2);
     dp_range **old = pool->index;
-    dp_range **index = calloc(capacity * CHAINS_PER_BLOCK, sizeof(dp_range *));
+    dp_range **index = calloc(capacity * DP_CHAINS_PER_BLOCK, sizeof(dp_range *));
     if (!index)
         return false;
-    size_t old_chains = pool->index_capacity * CHAINS_PER_BLOCK;
+    size_t old_chains = pool->index_capacity * DP_CHAINS_PER_BLOCK;
     pool->index = index;
     pool->index_capacity = capacity;
-    pool->index_shift = 64 - dp_log2(capacity * CHAINS_PER_BLOCK);
+    pool->index_shift = 64 - dp_log2(capacity * DP_CHAINS_PER_BLOCK);
     for (size_t i = 0; i < old_chains; i++) {
         for (dp_range *block = old[i], *next; block; block = next) {
             next = block->next;

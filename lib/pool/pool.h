@@ -117,9 +117,17 @@ enum {
 
 #define DP_LANE_TABLE_BITS 8
 
+/* With this many chains of the index for each block, few are longer than one. */
+#define DP_CHAINS_PER_BLOCK 4
+
 typedef struct dp_tally {
     uint64_t allocations, frees, live_bytes;
 } dp_tally;
+
+typedef struct dp_slab {
+    struct dp_slab *next;
+    dp_range ranges[255];
+} dp_slab;
 
 /* What guard.c keeps, under `slow`. */
 typedef struct dp_guard {
@@ -179,7 +187,7 @@ struct devpool_pool {
     size_t large_pages;   /* how many are larger than the granule */
     size_t pending;
     size_t spent_on_small; /* growth past the peak that spared small blocks a wait */
-    struct dp_slab *slabs;
+    dp_slab *slabs;
     dp_fence *spare_fences;
 
     size_t peak_reserved, earlier_peak_live;
@@ -387,5 +395,7 @@ void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats);
 
 /* check.c. No lock is held. Returns NULL, or the invariant that is broken. */
 const char *dp_pool_check(devpool_pool *pool);
+/* The host memory that the pool's records take, in use or spare. */
+size_t dp_pool_metadata(devpool_pool *pool);
 
 #endif

@@ -3,11 +3,6 @@
 #include "pool/shadow.h"
 #include <stdlib.h>
 
-typedef struct dp_slab {
-    struct dp_slab *next;
-    dp_range ranges[255];
-} dp_slab;
-
 static void recycle(devpool_pool *pool, dp_range *range)
 {
     range->next = pool->spare_ranges;

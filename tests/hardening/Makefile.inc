@@ -10,7 +10,15 @@ TESTS += tests/hardening/test_outcomes
 gpu_test_programs += tests/hardening/test_outcomes
 tests_hardening_test_outcomes_CPPFLAGS = $(test_cppflags)
 tests_hardening_test_outcomes_LDADD = $(test_ldadd)
+
+check_PROGRAMS += tests/hardening/soak
+TESTS += tests/hardening/soak
+gpu_test_programs += tests/hardening/soak
+tests_hardening_soak_CPPFLAGS = $(test_cppflags)
+tests_hardening_soak_LDADD = $(test_ldadd)
 endif
+
+include tests/hardening/fuzz/Makefile.inc
 
 if HAVE_PYTEST
 if !SANITIZED
@@ -29,3 +37,7 @@ include cmake/Makefile.inc
 installcheck-local:
 	CC='$(CC) $(SANITIZER_FLAGS)' $(SHELL) $(top_srcdir)/tests/hardening/installed.sh \
 	    '$(top_srcdir)' '$(prefix)' '$(libdir)' '$(pkgconfigdir)'
+
+noinst_PROGRAMS += bench/scaling
+bench_scaling_CPPFLAGS = $(tool_cppflags)
+bench_scaling_LDADD = lib/libworkload.la lib/libinternal.la

@@ -1,0 +1,207 @@
+/* Usage: scaling [DEVICE]
+ *
+ * Whether a call, and the metadata behind a block, cost the same when there is ten times as much:
+ * live blocks, short-lived streams, short-lived threads. DEVICE is gpu:N or, by default, sim:0.
+ * Each call is timed by itself, less the cost of reading the clock. The two sizes take turns. */
+#include "cli/clock.h"
+#include "ctx/workload.h"
+#include "pool/pool.h"
+#include <stdio.h>
+#include <stdlib.h>
+
+#define ROUNDS 3
+#define REPLACEMENTS 100000
+#define BLOCKS_PER_TASK 16
+#define TASKS_PER_ROUND 1000
+
+typedef struct samples {
+    uint32_t *ns;
+    size_t count, capacity;
+    double metadata; /* bytes for each live block, at the most */
+} samples;
+
+static dp_device *device;
+static const dp_workload *work;
+static devpool_pool *pool;
+static uint64_t random_state;
+
+static void must(devpool_status status)
+{
+    if (status != DEVPOOL_OK) {
+        fprintf(stderr, "scaling: %s\n", devpool_last_error());
+        exit(1);
+    }
+}
+
+static void *must_have(void *memory)
+{
+    must(memory ? DEVPOOL_OK : dp_fail_metadata());
+    return memory;
+}
+
+static size_t pick(size_t bound)
+{
+    random_state = random_state * 6364136223846793005u + 1442695040888963407u;
+    return (random_state >> 33) % bound;
+}
+
+static void note(samples *s, uint64_t began)
+{
+    uint64_t took = clock_ns() - began;
+    if (s->count == s->capacity)
+        s->ns = must_have(reallocarray(s->ns, s->capacity = 2 * s->count + 4096, sizeof *s->ns));
+    s->ns[s->count++] = (uint32_t)dp_min(took, UINT32_MAX);
+}
+
+static void note_metadata(samples *s, size_t blocks)
+{
+    double each = (double)dp_pool_metadata(pool) / (double)blocks;
+    s->metadata = each > s->metadata ? each : s->metadata;
+}
+
+static void *timed_alloc(samples *s, size_t most, devpool_stream stream)
+{
+    void *block;
+    size_t size = 1 + pick(most);
+    uint64_t began = clock_ns();
+    must(devpool_pool_alloc(pool, size, stream, &block));
+    note(s, began);
+    return block;
+}
+
+static void timed_free(samples *s, void *block, devpool_stream stream)
+{
+    uint64_t began = clock_ns();
+    must(devpool_pool_free(pool, block, stream));
+    note(s, began);
+}
+
+/* Fills a pool, and replaces blocks among its newest thousand, then among all. */
+static void with_live_blocks(size_t count, samples *filling, samples *recent, samples *any)
+{
+    void **blocks = must_have(calloc(count, sizeof *blocks));
+    must(dp_pool_create(device, NULL, &pool));
+    for (size_t i = 0; i < count; i++)
+        blocks[i] = timed_alloc(filling, 2 * DP_KIB, NULL);
+    note_metadata(filling, count);
+    for (int pass = 0; pass < 2; pass++) {
+        samples *s = pass ? any : recent;
+        for (int i = 0; i < REPLACEMENTS; i++) {
+            void **slot = &blocks[count - 1 - pick(pass ? count : 1000)];
+            timed_free(s, *slot, NULL);
+            *slot = timed_alloc(s, 2 * DP_KIB, NULL);
+        }
+        note_metadata(s, count);
+    }
+    must(dp_pool_reset(pool));
+    must(devpool_pool_destroy(pool));
+    free(blocks);
+}
+
+static void run_task(samples *s, devpool_stream stream)
+{
+    void *blocks[BLOCKS_PER_TASK];
+    for (int i = 0; i < BLOCKS_PER_TASK; i++)
+        blocks[i] = timed_alloc(s, i % 4 ? 64 * DP_KIB : 8 * DP_MIB, stream);
+    for (int i = 0; i < BLOCKS_PER_TASK; i++)
+        timed_free(s, blocks[i], stream);
+}
+
+static void *run_thread(void *s)
+{
+    must(work->select(device->card));
+    run_task(s, DEVPOOL_STREAM_PER_THREAD);
+    return NULL;
+}
+
+/* Each task has a new stream, or a new thread with its per-thread stream. */
+static void with_tasks(size_t count, bool on_threads, samples *s)
+{
+    must(dp_pool_create(device, NULL, &pool));
+    for (size_t task = 1; task <= count; task++) {
+        devpool_stream stream;
+        pthread_t thread;
+        if (!on_threads) {
+            must(work->runtime->stream_create(false, &stream));
+            run_task(s, stream);
+            must(work->runtime->stream_destroy(stream));
+        } else if (pthread_create(&thread, NULL, run_thread, s) || pthread_join(thread, NULL)) {
+            must(dp_fail(DEVPOOL_ERROR_SYSTEM, "no thread can be started"));
+        }
+        if (task % 10 == 0)
+            note_metadata(s, BLOCKS_PER_TASK);
+    }
+    must(devpool_pool_destroy(pool));
+}
+
+static int by_value(const void *a, const void *b)
+{
+    uint32_t x = *(const uint32_t *)a, y = *(const uint32_t *)b;
+    return (x > y) - (x < y);
+}
+
+static double quantile(const samples *s, double share, double overhead)
+{
+    double ns = s->ns[(size_t)((double)s->count * share)] - overhead;
+    return ns > 1 ? ns : 1;
+}
+
+static double clock_overhead(void)
+{
+    samples s = {0};
+    for (int i = 0; i < 10000; i++)
+        note(&s, clock_ns());
+    qsort(s.ns, s.count, sizeof *s.ns, by_value);
+    double median = quantile(&s, 0.5, 0);
+    free(s.ns);
+    return median;
+}
+
+static void print_pair(double few, double many)
+{
+    printf("  %8.0f %8.0f %5.2f", few, many, many / few);
+}
+
+static void print_row(const char *name, samples pair[2], double overhead)
+{
+    printf("%-42s", name);
+    for (int i = 0; i < 2; i++)
+        qsort(pair[i].ns, pair[i].count, sizeof *pair[i].ns, by_value);
+    print_pair(quantile(&pair[0], 0.5, overhead), quantile(&pair[1], 0.5, overhead));
+    print_pair(quantile(&pair[0], 0.999, overhead), quantile(&pair[1], 0.999, overhead));
+    print_pair(pair[0].metadata, pair[1].metadata);
+    putchar('\n');
+    free(pair[0].ns);
+    free(pair[1].ns);
+}
+
+int main(int argc, char **argv)
+{
+    static samples filling[2], recent[2], any[2], streams[2], threads[2];
+    must(dp_device_get(argc > 1 ? argv[1] : "sim:0", &device));
+    if (device->kind != DP_DEVICE_CARD)
+        must(dp_fail(DEVPOOL_ERROR_INVALID, "%s is not a card", device->name));
+    bool simulated = device->runtime == &dp_sim_runtime;
+    work = simulated ? &dp_sim_workload : &dp_cuda_workload;
+    must(work->select(device->card));
+
+    for (int round = 0; round < 2 * ROUNDS; round++) {
+        int many = round % 2;
+        size_t tasks = many ? 1000 : 100;
+        with_live_blocks(many ? 1000000 : 100000, &filling[many], &recent[many], &any[many]);
+        for (size_t done = 0; done < TASKS_PER_ROUND; done += tasks) {
+            with_tasks(tasks, false, &streams[many]);
+            with_tasks(tasks, true, &threads[many]);
+        }
+    }
+    double overhead = clock_overhead();
+    printf("%s: %s\n%-42s  %23s  %23s  %23s\n", device->name, device->info.description,
+           "Each has: few, many, their ratio", "median ns", "99.9th percentile ns",
+           "metadata bytes a block");
+    print_row("100,000 and 1,000,000 blocks: filling", filling, overhead);
+    print_row("  replacing recent ones", recent, overhead);
+    print_row("  replacing any", any, overhead);
+    print_row("100 and 1,000 short-lived streams", streams, overhead);
+    print_row("100 and 1,000 short-lived threads", threads, overhead);
+    return 0;
+}
