@@ -12,6 +12,7 @@
 #define ROUNDS 3
 #define REPLACEMENTS 100000
 #define BLOCKS_PER_TASK 16
+#define RUN 32
 #define TASKS_PER_ROUND 1000
 
 typedef struct samples {
@@ -140,10 +141,23 @@ static int by_value(const void *a, const void *b)
     return (x > y) - (x < y);
 }
 
-static double quantile(const samples *s, double share, double overhead)
+/* Sorts the samples. */
+static double quantile(uint32_t *ns, size_t count, double share)
 {
-    double ns = s->ns[(size_t)((double)s->count * share)] - overhead;
-    return ns > 1 ? ns : 1;
+    qsort(ns, count, sizeof *ns, by_value);
+    return ns[(size_t)((double)count * share)];
+}
+
+/* Of runs of calls, since a warm call may be shorter than one step of the clock. */
+static double median(const samples *s)
+{
+    size_t runs = s->count / RUN;
+    uint32_t *sums = must_have(calloc(runs + 1, sizeof *sums));
+    for (size_t i = 0; i < runs * RUN; i++)
+        sums[i / RUN] += s->ns[i];
+    double ns = quantile(sums, runs, 0.5) / RUN;
+    free(sums);
+    return ns;
 }
 
 static double clock_overhead(void)
@@ -151,10 +165,9 @@ static double clock_overhead(void)
     samples s = {0};
     for (int i = 0; i < 10000; i++)
         note(&s, clock_ns());
-    qsort(s.ns, s.count, sizeof *s.ns, by_value);
-    double median = quantile(&s, 0.5, 0);
+    double ns = median(&s);
     free(s.ns);
-    return median;
+    return ns;
 }
 
 static void print_pair(double few, double many)
@@ -165,10 +178,9 @@ static void print_pair(double few, double many)
 static void print_row(const char *name, samples pair[2], double overhead)
 {
     printf("%-42s", name);
-    for (int i = 0; i < 2; i++)
-        qsort(pair[i].ns, pair[i].count, sizeof *pair[i].ns, by_value);
-    print_pair(quantile(&pair[0], 0.5, overhead), quantile(&pair[1], 0.5, overhead));
-    print_pair(quantile(&pair[0], 0.999, overhead), quantile(&pair[1], 0.999, overhead));
+    print_pair(median(&pair[0]) - overhead, median(&pair[1]) - overhead);
+    print_pair(quantile(pair[0].ns, pair[0].count, 0.999) - overhead,
+               quantile(pair[1].ns, pair[1].count, 0.999) - overhead);
     print_pair(pair[0].metadata, pair[1].metadata);
     putchar('\n');
     free(pair[0].ns);

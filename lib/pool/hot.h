@@ -39,7 +39,7 @@ DP_INLINE dp_lane *dp_lane_by_id(devpool_pool *pool, dp_lane_kind kind, uint64_t
 DP_INLINE dp_range **dp_index_chain(devpool_pool *pool, uintptr_t address, bool large)
 {
     uint64_t key = address >> (large ? DP_LARGE_SHIFT : pool->alignment_shift);
-    return &pool->index[key * DP_GOLDEN_RATIO >> pool->index_shift];
+    return &pool->index[key * pool->index_factor >> pool->index_shift];
 }
 
 /* Where the live block that starts at `address` is linked. That link is NULL if there is none. */

@@ -16,6 +16,10 @@ bool dp_index_reserve(devpool_pool *pool)
     pool->index = index;
     pool->index_capacity = capacity;
     pool->index_shift = 64 - dp_log2(capacity * DP_CHAINS_PER_BLOCK);
+    /* Neighbouring addresses are 1.618 chains apart. So a large index is not all cache misses, and
+     * yet blocks whose size is a power of two do not pile up in a few chains. */
+    pool->index_factor =
+        (1ull << pool->index_shift) + (DP_GOLDEN_RATIO >> (64 - pool->index_shift));
     for (size_t i = 0; i < old_chains; i++) {
         for (dp_range *block = old[i], *next; block; block = next) {
             next = block->next;

@@ -150,6 +150,7 @@ struct devpool_pool {
     /* Live blocks by address. */
     dp_range **index;
     size_t index_capacity;
+    uint64_t index_factor;
     unsigned index_shift, alignment_shift;
     uintptr_t small_start, small_size; /* where small blocks are likely to be */
 
