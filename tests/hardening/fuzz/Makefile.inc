@@ -7,7 +7,7 @@ fuzz_targets = \
 	tests/hardening/fuzz/trace
 check_PROGRAMS += $(fuzz_targets)
 TESTS += $(fuzz_targets)
-EXTRA_DIST += tests/hardening/fuzz/corpus
+EXTRA_DIST += tests/hardening/fuzz/corpus tests/hardening/fuzz/words.dict
 
 fuzz_ldflags = $(AM_LDFLAGS) $(FUZZ_LDFLAGS)
 fuzz_ldadd = tests/hardening/fuzz/libfuzz.la $(tool_ldadd)

@@ -1,9 +1,13 @@
 /* The environment, one variable a line: devpool's own and other programs'. */
+#include "core/text.h"
 #include "fuzz.h"
 #include <grp.h>
 
 /* Made-up names are not looked up in the machine's directory of groups. */
 #define getgrnam_r(name, entry, buffer, size, found) ((void)(entry), (void)(found))
+
+/* Looking for the nearest name would take nearly all the time. The target for sizes covers it. */
+#define dp_text_distance(a, b) (strcmp(a, b) ? (unsigned)strlen(a) : 0)
 
 /* A process reads its options once, so their statics must be reached to do it again. */
 #include "core/options.c" /* NOLINT(bugprone-suspicious-include) */

@@ -1,4 +1,4 @@
-/* Sizes, times and numbers. */
+/* Sizes, times, numbers and names. */
 #include "core/size.h"
 #include "core/text.h"
 #include "fuzz.h"
@@ -45,6 +45,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         REQUIRE(number == strtoull(text, NULL, 16));
     for (const char *c = text; *c; c++)
         REQUIRE(dp_utf8_length(c) <= strnlen(c, 4));
+    REQUIRE(!dp_text_distance(text, "DEVPOOL_LOG") == !strcasecmp(text, "devpool_log"));
     free(text);
     return 0;
 }
