@@ -1,4 +1,4 @@
-/* Usage: scaling [DEVICE]
+/* Usage: scaling [DEVICE [ROUNDS]]
  *
  * Whether a call, and the metadata behind a block, cost the same when there is ten times as much:
  * live blocks, short-lived streams, short-lived threads. DEVICE is gpu:N or, by default, sim:0.
@@ -9,7 +9,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define ROUNDS 3
 #define REPLACEMENTS 100000
 #define BLOCKS_PER_TASK 16
 #define RUN 32
@@ -197,7 +196,10 @@ int main(int argc, char **argv)
     work = simulated ? &dp_sim_workload : &dp_cuda_workload;
     must(work->select(device->card));
 
-    for (int round = 0; round < 2 * ROUNDS; round++) {
+    long rounds = argc > 2 ? strtol(argv[2], NULL, 10) : 3;
+    if (rounds < 1 || rounds > 100)
+        must(dp_fail(DEVPOOL_ERROR_INVALID, "ROUNDS is a number from 1 to 100"));
+    for (int round = 0; round < 2 * rounds; round++) {
         int many = round % 2;
         size_t tasks = many ? 1000 : 100;
         with_live_blocks(many ? 1000000 : 100000, &filling[many], &recent[many], &any[many]);
