@@ -62,6 +62,14 @@ AS_IF([test "$have_cuda" = yes], [
     NVCC=
 ])
 
+dnl The shim's dlsym is written in assembly.
+have_shim=no
+AS_CASE([$have_cuda-$host_cpu], [yes-x86_64|yes-aarch64], [
+    have_shim=yes
+    AC_DEFINE([HAVE_SHIM], [1], [Define to 1 if the shim behind devpool run is built.])
+])
+AM_CONDITIONAL([HAVE_SHIM], [test "$have_shim" = yes])
+
 AC_SUBST([CUDA_CPPFLAGS])
 AC_SUBST([CUDA_LIBDIR])
 AM_CONDITIONAL([HAVE_CUDA], [test "$have_cuda" = yes])

@@ -172,6 +172,13 @@ static const char *parse_group(dp_option *option, const char *text)
     return problem ? problem : keep_word(option, text);
 }
 
+static const char *parse_subgroup(dp_option *option, const char *text)
+{
+    if (dp_group_name_problem(text) || strlen(text) > DP_SUBGROUP_NAME_MAX)
+        return "a subgroup's name is up to 40 letters, digits and _-.:@+";
+    return keep_word(option, text);
+}
+
 static const char *parse_unix_group(dp_option *option, const char *text)
 {
     if (strcmp(text, "none") != 0 && parse_whole(text, "", UINT32_MAX - 1, &option->number)) {
@@ -232,6 +239,10 @@ static entry table[DP_OPTION_COUNT] = {
         "The group's limit on host memory, pinned included."),
     [DP_OPTION_GROUP_PINNED_LIMIT] = LIMIT("GROUP_PINNED_LIMIT",
         "The group's limit on pinned memory."),
+    [DP_OPTION_SUBGROUP] = OPTION("SUBGROUP", "none", "name", parse_subgroup,
+        "Members of the group that give the same name share a further limit."),
+    [DP_OPTION_SUBGROUP_GPU_LIMIT] = LIMIT("SUBGROUP_GPU_LIMIT",
+        "The subgroup's limit on each card."),
     [DP_OPTION_CONTEXT_CHARGE] = OPTION("CONTEXT_CHARGE", "off", "off, measured or size",
         parse_context, "Count the process's CUDA context against the limits of each card it uses."),
     [DP_OPTION_WAIT] = OPTION("WAIT", "0", "time, such as 500ms or 30s", parse_time,
@@ -301,10 +312,22 @@ static const char *keep(const char *text, const char *otherwise)
 static const char *read_value(dp_option *option, parser *parse, const char *text)
 {
     char clean[1024];
-    bool keeps_case = parse == parse_path || parse == parse_group || parse == parse_unix_group;
+    bool keeps_case = parse == parse_path || parse == parse_group || parse == parse_subgroup ||
+                      parse == parse_unix_group;
     if (!(keeps_case ? dp_text_trim : dp_text_clean)(text, clean, sizeof clean))
         return "it is too long";
     return *clean ? parse(option, clean) : NULL;
+}
+
+/* For an option that is set: why it means nothing, or NULL. */
+static const char *missing_name(dp_option_id id)
+{
+    if (id >= DP_OPTION_GROUP_GPU_LIMIT && id <= DP_OPTION_SUBGROUP &&
+        !table[DP_OPTION_GROUP].option.word)
+        return "DEVPOOL_GROUP must name the group";
+    if (id == DP_OPTION_SUBGROUP_GPU_LIMIT && !table[DP_OPTION_SUBGROUP].option.word)
+        return "DEVPOOL_SUBGROUP must name the subgroup";
+    return NULL;
 }
 
 /* `card` is -1 for an option that is not numbered. */
@@ -320,9 +343,8 @@ static void load_option(dp_option *option, dp_option_id id, int card)
     option->source = is_ours ? option->name : keep(given.source, "?");
     option->text = keep(given.text, "?");
     option->error = given.error ? given.error : read_value(option, table[id].parse, given.text);
-    if (!option->error && id >= DP_OPTION_GROUP_GPU_LIMIT && id <= DP_OPTION_GROUP_PINNED_LIMIT &&
-        (option->size.bytes || option->size.percent > 0) && !table[DP_OPTION_GROUP].option.word)
-        option->error = "DEVPOOL_GROUP must name the group";
+    if (!option->error && (option->size.bytes || option->size.percent > 0 || option->word))
+        option->error = missing_name(id);
     if (option->error && !*first_error)
         snprintf(first_error, sizeof first_error, "%s=\"%.64s\" cannot be read: %s (it takes: %s)",
                  option->source, given.text, option->error, given.takes);

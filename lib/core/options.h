@@ -8,6 +8,7 @@
 
 #define DP_MAX_CARDS 64
 #define DP_GROUP_NAME_MAX 100
+#define DP_SUBGROUP_NAME_MAX 40
 #define DP_MAX_FRAMES 128
 
 /* Each kind of context has these options; add one to DP_OPTION_GPU, _CPU or _PINNED. */
@@ -31,6 +32,8 @@ typedef enum dp_option_id {
     DP_OPTION_GROUP_CARD_LIMIT, /* one value for each card */
     DP_OPTION_GROUP_HOST_LIMIT,
     DP_OPTION_GROUP_PINNED_LIMIT,
+    DP_OPTION_SUBGROUP,
+    DP_OPTION_SUBGROUP_GPU_LIMIT,
     DP_OPTION_CONTEXT_CHARGE, /* `number` is 1 if the context is to be measured */
     DP_OPTION_WAIT,
     DP_OPTION_DIR,

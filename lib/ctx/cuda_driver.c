@@ -43,12 +43,19 @@ devpool_status dp_cuda_find(const char *name, int version, void *slot)
     return DEVPOOL_OK;
 }
 
+void *dp_driver_symbol(void *library, const char *name)
+{
+    void *(*find)(void *, const char *);
+    *(void **)&find = dlsym(RTLD_DEFAULT, "devpool_preload_dlsym");
+    return find ? find(library, name) : dlsym(library, name);
+}
+
 static devpool_status load(dp_cuda_driver *table)
 {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "the CUDA driver cannot be loaded (%s)", dlerror());
-    *(void **)&get_address = dlsym(library, "cuGetProcAddress_v2");
+    *(void **)&get_address = dp_driver_symbol(library, "cuGetProcAddress_v2");
     if (!get_address)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "the CUDA driver is older than 12.0");
     DP_CUDA_FUNCTIONS(DP_CUDA_LOAD)

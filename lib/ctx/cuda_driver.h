@@ -82,6 +82,9 @@ extern dp_cuda_driver dp_cu;
 
 devpool_status dp_cuda_start(int *cards);
 
+/* dlsym, past the shim's hooks: what the library takes from the driver it has charged already. */
+void *dp_driver_symbol(void *library, const char *name);
+
 /* Stores the address of a driver function in the function pointer at `slot`. */
 devpool_status dp_cuda_find(const char *name, int version, void *slot);
 

@@ -19,6 +19,7 @@ typedef struct blueprint {
     const dp_option *limit; /* may be NULL */
     size_t total;           /* what a percentage is of */
     const char *ledger;     /* for the group's counter: the scope, as all processes know it */
+    const char *group;
     const dp_device *device;
 } blueprint;
 
@@ -30,6 +31,7 @@ static dp_counter *make(const blueprint *b)
     snprintf(counter->name, sizeof counter->name, "%s", b->name);
     counter->parent = b->parent;
     counter->device = b->device;
+    counter->group = b->group;
     counter->limit = b->limit ? dp_size_resolve(b->limit->size, b->total) : 0;
     counter->origin = b->limit ? b->limit->source : NULL;
     if (b->ledger &&
@@ -45,20 +47,45 @@ static devpool_status intern(blueprint b, dp_counter **out)
 {
     pthread_mutex_lock(&counters_lock);
     dp_counter *counter = counters;
-    while (counter && (strcmp(counter->name, b.name) != 0 || !counter->member != !b.ledger))
+    while (counter && (strcmp(counter->name, b.name) != 0 || counter->group != b.group))
         counter = counter->next;
     *out = counter ? counter : make(&b);
     pthread_mutex_unlock(&counters_lock);
     return *out ? DEVPOOL_OK : dp_fail_metadata();
 }
 
+static char subgroup[DP_SUBGROUP_NAME_MAX + DP_GROUP_NAME_MAX + 2];
+
+/* It ends in the group's name, by which the process tells its own files from litter. */
+static void name_subgroup(void)
+{
+    const char *own = dp_option_get(DP_OPTION_SUBGROUP)->word;
+    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
+    if (own && group)
+        snprintf(subgroup, sizeof subgroup, "%s.%s", own, group);
+}
+
+static bool in_subgroup(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, name_subgroup);
+    return *subgroup;
+}
+
 /* Puts the group's counter, if there is a group, between a counter and its parent. */
 static devpool_status intern_in_group(blueprint b, const char *ledger, const dp_option *group_limit,
                                       dp_counter **counter)
 {
-    if (dp_option_get(DP_OPTION_GROUP)->word)
-        DP_TRY(
-            intern((blueprint){b.name, b.parent, group_limit, b.total, ledger, NULL}, &b.parent));
+    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
+    blueprint shared = {b.name, b.parent, group_limit, b.total, ledger, group, NULL};
+    if (group)
+        DP_TRY(intern(shared, &b.parent));
+    if (b.device && b.device->kind == DP_DEVICE_CARD && in_subgroup()) {
+        shared.parent = b.parent;
+        shared.limit = dp_option_get(DP_OPTION_SUBGROUP_GPU_LIMIT);
+        shared.group = subgroup;
+        DP_TRY(intern(shared, &b.parent));
+    }
     return intern(b, counter);
 }
 
@@ -144,7 +171,9 @@ devpool_status dp_counter_of_scope(const char *scope, dp_counter **counter)
     if (strncmp(name, prefix, strlen(prefix)) != 0)
         return counter_of_own_scope(scope, counter);
     DP_TRY(counter_of_own_scope(name + strlen(prefix), counter));
-    *counter = (*counter)->parent;
+    do
+        *counter = (*counter)->parent;
+    while (*counter && (*counter)->group == subgroup);
     if (*counter && (*counter)->member)
         return DEVPOOL_OK;
     return dp_fail(DEVPOOL_ERROR_INVALID, "there is no scope \"%s\": %s", name,
@@ -162,7 +191,7 @@ dp_counter *dp_counters(void)
 
 const dp_counter *dp_counter_of_group(const dp_counter *counter)
 {
-    while (counter && !counter->member)
+    while (counter && (!counter->member || counter->group == subgroup))
         counter = counter->parent;
     return counter;
 }
@@ -229,6 +258,14 @@ void dp_counter_release(dp_counter *counter, size_t bytes)
     pthread_mutex_unlock(&counters_lock);
 }
 
+void dp_counter_force(dp_counter *counter, size_t bytes)
+{
+    pthread_mutex_lock(&counters_lock);
+    for (dp_counter *c = counter; c && bytes; c = c->parent)
+        set_held(c, c->held + bytes);
+    pthread_mutex_unlock(&counters_lock);
+}
+
 bool dp_counter_begin_context(dp_counter *counter)
 {
     pthread_mutex_lock(&counters_lock);
@@ -288,32 +325,52 @@ dp_counter dp_counter_read(const dp_counter *counter)
     return copy;
 }
 
+static void narrow(dp_room *all, dp_counter *counter, dp_standing now)
+{
+    if (!now.limit)
+        return;
+    if (!all->limit || now.limit < all->limit) {
+        all->tightest = counter;
+        all->limit = now.limit;
+    }
+    all->room = dp_min(all->room, dp_standing_room(now));
+    all->excess = dp_max(all->excess, dp_standing_excess(now));
+}
+
 dp_room dp_counter_room(dp_counter *counter)
 {
     dp_room all = {.room = SIZE_MAX};
     pthread_mutex_lock(&counters_lock);
-    for (dp_counter *c = counter; c; c = c->parent) {
-        dp_standing now = standing_of(c);
-        if (!now.limit)
-            continue;
-        if (!all.tightest || now.limit < all.limit) {
-            all.tightest = c;
-            all.limit = now.limit;
-        }
-        all.room = dp_min(all.room, dp_standing_room(now));
-        all.excess = dp_max(all.excess, dp_standing_excess(now));
-    }
+    for (dp_counter *c = counter; c; c = c->parent)
+        narrow(&all, c, standing_of(c));
     pthread_mutex_unlock(&counters_lock);
+    return all;
+}
+
+dp_room dp_card_room_unused(const char *uuid, int card, size_t total_bytes)
+{
+    dp_room all = {.room = SIZE_MAX};
+    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
+    dp_size own = limit_of_card(DP_OPTION_CARD_LIMIT, DP_OPTION_GPU_LIMIT, card)->size;
+    dp_size shared =
+        limit_of_card(DP_OPTION_GROUP_CARD_LIMIT, DP_OPTION_GROUP_GPU_LIMIT, card)->size;
+    dp_size inner = dp_option_get(DP_OPTION_SUBGROUP_GPU_LIMIT)->size;
+    narrow(&all, NULL, (dp_standing){.limit = dp_size_resolve(own, total_bytes)});
+    narrow(&all, NULL,
+           (dp_standing){.limit = dp_option_get(DP_OPTION_GPU_TOTAL_LIMIT)->size.bytes});
+    if (group)
+        narrow(&all, NULL, dp_member_peek(group, uuid, dp_size_resolve(shared, total_bytes)));
+    if (in_subgroup())
+        narrow(&all, NULL, dp_member_peek(subgroup, uuid, dp_size_resolve(inner, total_bytes)));
     return all;
 }
 
 void dp_counter_describe(const dp_counter *counter, char *text, size_t capacity)
 {
-    char group[DP_GROUP_NAME_MAX + 32] = "", holder[128] = "";
+    char group[sizeof subgroup + 32] = "", holder[128] = "";
     dp_counter now = dp_counter_read(counter);
     if (now.member) {
-        snprintf(group, sizeof group, " that group \"%s\" shares",
-                 dp_option_get(DP_OPTION_GROUP)->word);
+        snprintf(group, sizeof group, " that group \"%s\" shares", now.group);
         dp_member_name_holder(now.member, holder, sizeof holder);
     } else if (now.context) {
         snprintf(holder, sizeof holder, ", %s of it by the context",

@@ -6,7 +6,8 @@
 #include <devpool/limit.h>
 
 /* One scope. Counters are never destroyed; their figures are read through dp_counter_read. In a
- * group, the counter just around a card, pinned or host has the same name, and is the group's. */
+ * group, the counter just around a card, pinned or host has the same name, and is the group's.
+ * A subgroup's lies between a card's and the group's. */
 typedef struct dp_counter {
     struct dp_counter *next;
     struct dp_counter *parent; /* the scope around this one */
@@ -15,6 +16,7 @@ typedef struct dp_counter {
     size_t limit;       /* 0 for none */
     size_t held, peak, charged;
     struct dp_member *member; /* of the group's counter */
+    const char *group;        /* its name */
     const dp_device *device;  /* of a device's own counter */
     size_t context;           /* the part of `held` that is a card's context */
     bool has_context;
@@ -30,6 +32,9 @@ bool dp_counter_within(const dp_counter *counter, const dp_counter *scope);
  * many multiples of `unit` as do. Returns what it charged; if that is less, sets `refuser`. */
 size_t dp_counter_charge(dp_counter *counter, size_t most, size_t unit, dp_counter **refuser);
 void dp_counter_release(dp_counter *counter, size_t bytes);
+
+/* Charges memory that is already held, even past a limit. */
+void dp_counter_force(dp_counter *counter, size_t bytes);
 
 /* Notes that `bytes` already charged came from elsewhere, and gives such bytes back. */
 void dp_counter_note_outside(dp_counter *counter, size_t bytes);
@@ -68,8 +73,12 @@ typedef struct dp_room {
 } dp_room;
 dp_room dp_counter_room(dp_counter *counter);
 
+/* The same for a card that the process has not used, from the variables and the groups' files. It
+ * starts no driver and joins nothing. `card` is -1 if the process has no number for it. */
+dp_room dp_card_room_unused(const char *uuid, int card, size_t total_bytes);
+
 /* "the limit of 8 GiB on gpu:0 (DEVPOOL_GPU_LIMIT), with 7.5 GiB held" */
-#define DP_REASON_MAX 352
+#define DP_REASON_MAX 392
 void dp_counter_describe(const dp_counter *counter, char *text, size_t capacity);
 
 #endif

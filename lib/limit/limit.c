@@ -9,7 +9,7 @@
 
 static void (*start_hook)(void);
 
-static devpool_status charge(dp_counter *counter, size_t bytes, const char *what)
+devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *what)
 {
     dp_counter_refresh(counter);
     dp_room room = dp_counter_room(counter);
@@ -41,7 +41,7 @@ static devpool_status charge_context(dp_counter *counter)
         return DEVPOOL_OK;
     devpool_status status = dp_context_size(counter->device, &bytes);
     if (status == DEVPOOL_OK && bytes)
-        status = charge(counter, bytes, " for the context (DEVPOOL_CONTEXT_CHARGE)");
+        status = dp_counter_take(counter, bytes, " for the context (DEVPOOL_CONTEXT_CHARGE)");
     dp_counter_end_context(counter, status == DEVPOOL_OK, bytes);
     return status;
 }
@@ -51,11 +51,17 @@ void dp_counter_on_start(void (*hook)(void))
     start_hook = hook;
 }
 
-devpool_status dp_counter_start(dp_counter *counter)
+devpool_status dp_counter_join(const dp_counter *counter)
 {
     for (const dp_counter *c = counter; c; c = c->parent)
         if (c->member)
             DP_TRY(dp_member_join(c->member));
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_counter_start(dp_counter *counter)
+{
+    DP_TRY(dp_counter_join(counter));
     DP_TRY(charge_context(counter));
     dp_background_stop_at_exit(counter->device && counter->device->runtime);
     if (start_hook)
@@ -110,7 +116,7 @@ devpool_status devpool_limit_charge(const char *scope, size_t bytes)
     dp_counter *counter;
     DP_TRY(own_counter(scope, &counter));
     DP_TRY(dp_counter_start(counter));
-    DP_TRY(charge(counter, bytes, ""));
+    DP_TRY(dp_counter_take(counter, bytes, ""));
     dp_counter_note_outside(counter, bytes);
     return DEVPOOL_OK;
 }

@@ -9,6 +9,13 @@
  * Errors: SYSTEM, OUT_OF_MEMORY (the context does not fit). */
 devpool_status dp_counter_start(dp_counter *counter);
 
+/* The first of those steps alone, which is enough to see the group's limit. */
+devpool_status dp_counter_join(const dp_counter *counter);
+
+/* Charges a started counter, making room by the pressure steps, with no lock held. `what` follows
+ * the size in the message. Errors: OUT_OF_MEMORY. */
+devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *what);
+
 /* Has `hook` called after each start. */
 void dp_counter_on_start(void (*hook)(void));
 

@@ -36,15 +36,16 @@ struct dp_member {
 DP_FORK_SAFE_MUTEX(members_lock, DP_LAYER_GROUP);
 static dp_member *members;
 
-static const char *group_name(void)
+static void name_ledger(char name[DP_MEETING_NAME_MAX], const char *group, const char *scope)
 {
-    return dp_option_get(DP_OPTION_GROUP)->word;
+    char rest[64 + DP_SUBGROUP_NAME_MAX + DP_GROUP_NAME_MAX];
+    snprintf(rest, sizeof rest, "%s.%s", scope, group);
+    dp_meeting_name(name, DP_LEDGER_KIND, rest);
 }
 
 dp_member *dp_member_new(dp_counter *counter, const char *scope, size_t named_limit,
                          const char *origin)
 {
-    char rest[64 + DP_GROUP_NAME_MAX];
     dp_member *m = calloc(1, sizeof *m);
     if (!m)
         return NULL;
@@ -55,8 +56,7 @@ dp_member *dp_member_new(dp_counter *counter, const char *scope, size_t named_li
                      .names_own = named_limit > 0,
                      .file.fd = -1,
                      .seen = {.limit = named_limit, .origin = origin}};
-    snprintf(rest, sizeof rest, "%s.%s", scope, group_name());
-    dp_meeting_name(m->name, DP_LEDGER_KIND, rest);
+    name_ledger(m->name, counter->group, scope);
     pthread_mutex_lock(&members_lock);
     m->next = members;
     members = m;
@@ -152,7 +152,7 @@ static void warn_of_difference(const dp_member *m)
     size_t theirs = m->ruling.is_set ? m->ruling.limit : dp_ledger_lowest_limit(&m->file);
     if (m->names_own && theirs != m->named && (theirs || m->ruling.is_set))
         dp_log(DEVPOOL_LOG_WARNING, "%s is %s, but the limit of group \"%s\" on %s is %s; %s",
-               m->origin, dp_size_format(m->named).text, group_name(), m->counter->name,
+               m->origin, dp_size_format(m->named).text, m->counter->group, m->counter->name,
                theirs ? dp_size_format(theirs).text : "none",
                m->ruling.is_set ? "that was set while it ran, and stays"
                                 : "the lower one holds while a member that names it runs");
@@ -167,7 +167,7 @@ devpool_status dp_member_join(dp_member *m)
         warn_of_difference(m);
     }
     if (status != DEVPOOL_OK) {
-        dp_set_error("group \"%s\" cannot be joined: %s", group_name(), devpool_last_error());
+        dp_set_error("group \"%s\" cannot be joined: %s", m->counter->group, devpool_last_error());
         if (!m->named) {
             if (!m->complained)
                 dp_log(DEVPOOL_LOG_WARNING, "%s", devpool_last_error());
@@ -199,6 +199,27 @@ dp_standing dp_member_recall(dp_member *m)
 dp_standing dp_member_look(dp_member *m)
 {
     return standing(m, true);
+}
+
+/* A file that the process has a seat in must not be opened and closed beside it. */
+dp_standing dp_member_peek(const char *group, const char *scope, size_t named_limit)
+{
+    dp_member visitor = {.named = named_limit, .seen.limit = named_limit};
+    name_ledger(visitor.name, group, scope);
+    pthread_mutex_lock(&members_lock);
+    const dp_member *m = members;
+    while (m && (!m->file.is_open || strcmp(m->name, visitor.name) != 0))
+        m = m->next;
+    if (m) {
+        visitor.seen = m->seen;
+        visitor.seen.held = m->held - m->inherited;
+    } else if (dp_meeting_open(visitor.name, &visitor.file) == DEVPOOL_OK) {
+        if (dp_meeting_find_lock(&visitor.file, 0, 0, &(dp_held_lock){0}))
+            read_standing(&visitor);
+        dp_meeting_close(&visitor.file);
+    }
+    pthread_mutex_unlock(&members_lock);
+    return visitor.seen;
 }
 
 static bool post(const dp_member *m, dp_column column, uint64_t value)

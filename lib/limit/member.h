@@ -9,7 +9,8 @@
 typedef struct dp_member dp_member;
 struct dp_counter;
 
-/* `scope` is "host", "pinned" or a card's UUID. The member has no seat yet. NULL without memory. */
+/* `scope` is "host", "pinned" or a card's UUID. The group is the counter's. The member has no seat
+ * yet. NULL without memory. */
 dp_member *dp_member_new(struct dp_counter *counter, const char *scope, size_t named_limit,
                          const char *origin);
 
@@ -26,6 +27,9 @@ typedef struct dp_standing {
 /* As last seen, which takes no system call; and as it is now. */
 dp_standing dp_member_recall(dp_member *member);
 dp_standing dp_member_look(dp_member *member);
+
+/* How a process that names `named_limit` would stand in a group, without joining it. */
+dp_standing dp_member_peek(const char *group, const char *scope, size_t named_limit);
 
 static inline size_t dp_standing_room(dp_standing s)
 {

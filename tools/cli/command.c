@@ -68,7 +68,8 @@ int command_main(const command *cmd, int argc, char **argv)
     }
 
     arguments args = {.command = cmd};
-    for (int code; (code = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
+    const char *letters = cmd->takes_program ? "+:h" : ":h";
+    for (int code; (code = getopt_long(argc, argv, letters, options, NULL)) != -1;) {
         if (code == 'h') {
             command_help(cmd, stdout);
             return EXIT_OK;

@@ -44,6 +44,7 @@ typedef struct command {
     const flag *flags;
     int flag_count;
     bool takes_pid;                    /* for completion: its first operand is a process */
+    bool takes_program;                /* its operands are a command line, and end the options */
     int (*run)(const arguments *args); /* gives the exit status */
 } command;
 

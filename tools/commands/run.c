@@ -1,9 +1,61 @@
 #include "commands/commands.h"
+#include "core/options.h"
+#include "run/environment.h"
+#include <limits.h>
+#include <unistd.h>
+
+enum {
+    LIMIT,
+    GROUP,
+    TRACE,
+    TORCH,
+    FLAG_COUNT
+};
+
+static const flag flags[FLAG_COUNT] = {
+    [LIMIT] = {"limit", "SIZE", "the limit on each card, such as 8G or 50%", NULL},
+    [GROUP] = {"group", "NAME", "join this group; --limit is then the group's", NULL},
+    [TRACE] = {"trace", "FILE", "record every allocation; job.csv gives job.PID.DEVICE.csv", NULL},
+    [TORCH] = {"torch", NULL, "make devpool PyTorch's allocator too", NULL},
+};
+
+/* The program takes the command's place, so its process id, signals and status are its own. */
+static devpool_status start(const arguments *args)
+{
+    DP_TRY(set_group_and_limit(args->flags[GROUP], args->flags[LIMIT]));
+    if (args->flags[TRACE])
+        DP_TRY(set_trace(args->flags[TRACE]));
+    if (args->flags[TORCH])
+        DP_TRY(set_torch());
+    DP_TRY(set_preload());
+    DP_TRY(dp_options_check());
+    execvp(args->operands[0], args->operands);
+    return dp_fail(DEVPOOL_ERROR_INVALID, "%s cannot be run: %m", args->operands[0]);
+}
 
 static int run(const arguments *args)
 {
-    (void)args;
-    return EXIT_FAULT;
+    const char *limit = args->flags[LIMIT], *group = args->flags[GROUP], *problem;
+    dp_size size;
+    if (limit && (problem = *limit ? dp_size_parse(limit, &size) : "write none for no limit"))
+        return usage_error(args->command, "--limit '%s': %s", limit, problem);
+    if (group && (problem = dp_group_name_problem(group)))
+        return usage_error(args->command, "--group '%s': %s", group, problem);
+    return command_failed(start(args));
 }
 
-const command run_command = {.name = "run", .summary = "Run a CUDA program on the pool", .details = "", .operands = "", .run = run};
+const command run_command = {
+    .name = "run",
+    .summary = "Run an unmodified CUDA program on the pool, and under a limit",
+    .details = "The program and all its children share the limit, and see it as the card's size.\n"
+               "The options end at PROGRAM, and the exit status is the program's.\n\n"
+               "  devpool run --limit 8G -- ./simulate input.dat\n"
+               "  devpool run --torch --group team -- python train.py",
+    .operands = "[--] PROGRAM [ARGUMENT...]",
+    .min_operands = 1,
+    .max_operands = INT_MAX,
+    .takes_program = true,
+    .flags = flags,
+    .flag_count = FLAG_COUNT,
+    .run = run,
+};

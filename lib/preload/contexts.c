@@ -1,0 +1,306 @@
+/* CUDA contexts: which one owns a block, waiting for them, and what their end takes with it.
+ *
+ * Primary contexts and those from cuCtxCreate have records, since their ends are seen. */
+#include "ctx/capture.h"
+#include "preload/holdings.h"
+#include <stdlib.h>
+
+/* What a context is likely to need, for making room when the driver refuses one. */
+#define CONTEXT_BYTES DP_GIB
+
+/* Guards the making of records, and the two arrays. Records are read without it. */
+static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic(dp_context *) contexts;
+static dp_context *primaries[DP_MAX_CARDS];
+/* Only retaining tells a primary context's handle. The reference is given up as soon as the program
+ * gives one up, so the context never outlasts the program's use of it. */
+static bool retained[DP_MAX_CARDS];
+
+static dp_context *find(CUcontext handle)
+{
+    dp_context *context = contexts;
+    while (context && context->handle != handle)
+        context = context->next;
+    return context;
+}
+
+/* Needs contexts_lock. NULL without memory. */
+static dp_context *add(CUcontext handle, int card)
+{
+    dp_context *context = find(NULL);
+    if (!context && (context = calloc(1, sizeof *context))) {
+        context->next = contexts;
+        contexts = context;
+    }
+    if (context) {
+        context->card = card;
+        context->id = 0;
+        context->reaches_peers = false;
+        context->handle = handle;
+    }
+    return context;
+}
+
+static bool is_active(int card)
+{
+    unsigned flags;
+    int active = 0;
+    return dp_cu.DevicePrimaryCtxGetState(card, &flags, &active) == CUDA_SUCCESS && active;
+}
+
+/* NULL if the card has no primary context now. */
+static dp_context *primary_of(int card)
+{
+    CUcontext handle;
+    pthread_mutex_lock(&contexts_lock);
+    if (!primaries[card] && is_active(card) &&
+        dp_cu.DevicePrimaryCtxRetain(&handle, card) == CUDA_SUCCESS) {
+        if (retained[card])
+            dp_next.DevicePrimaryCtxRelease_v2(card);
+        retained[card] = true;
+        primaries[card] = add(handle, card);
+    }
+    dp_context *context = primaries[card];
+    pthread_mutex_unlock(&contexts_lock);
+    return context;
+}
+
+/* cudart ends its context at exit. Blocks that are live then stay on the books, as leaks. */
+static void drop_blocks(struct dp_held_list *list, const dp_context *context)
+{
+    for (dp_held *block = TAILQ_FIRST(list), *next; block; block = next) {
+        next = TAILQ_NEXT(block, in_account);
+        if (block->context != context)
+            continue;
+        if (block->is_live && dp_hooks_exiting())
+            block->reusable = false;
+        else
+            dp_held_drop(block);
+    }
+}
+
+/* Needs dp_lifetimes, for writing. */
+static void forget(dp_context *context)
+{
+    if (!context)
+        return;
+    dp_captures_forget(context->handle);
+    pthread_mutex_lock(&contexts_lock);
+    pthread_mutex_lock(&dp_holdings_lock);
+    for (int card = DP_ON_HOST; card < dp_hooks_cards(); card++) {
+        dp_account *account = dp_account_if_open(card);
+        if (account) {
+            drop_blocks(&account->live, context);
+            drop_blocks(&account->cached, context);
+        }
+    }
+    pthread_mutex_unlock(&dp_holdings_lock);
+    if (primaries[context->card] == context)
+        primaries[context->card] = NULL;
+    context->handle = NULL;
+    pthread_mutex_unlock(&contexts_lock);
+}
+
+/* A context can be reset by a path that no hook sees. Its handle then stays, but its id changes. */
+static bool is_stale(dp_context *context, CUcontext handle)
+{
+    unsigned long long id, known = 0;
+    if (dp_captures_announced || dp_next.CtxGetId(handle, &id) != CUDA_SUCCESS)
+        return false;
+    if (dp_likely(context->id == id + 1) ||
+        atomic_compare_exchange_strong(&context->id, &known, id + 1))
+        return false;
+    pthread_rwlock_wrlock(&dp_lifetimes);
+    if (context->handle == handle && context->id && context->id != id + 1)
+        forget(context);
+    pthread_rwlock_unlock(&dp_lifetimes);
+    return true;
+}
+
+bool dp_context_current(dp_context **context, int *card, bool *is_own)
+{
+    CUcontext handle;
+    if (dp_cu.CtxGetCurrent(&handle) != CUDA_SUCCESS || !handle)
+        return false;
+    while ((*context = find(handle)) && is_stale(*context, handle))
+        continue;
+    if (dp_likely(*context)) {
+        *card = (*context)->card;
+        return *is_own = true;
+    }
+    if (dp_cu.CtxGetDevice(card) != CUDA_SUCCESS || *card >= dp_hooks_cards())
+        return false;
+    *context = primary_of(*card);
+    *is_own = *context && (*context)->handle == handle && !is_stale(*context, handle);
+    return true;
+}
+
+bool dp_context_enter(const dp_context *context, bool *pushed)
+{
+    CUcontext handle = context->handle, current;
+    if (!handle || dp_cu.CtxGetCurrent(&current) != CUDA_SUCCESS)
+        return false;
+    *pushed = current != handle;
+    return !*pushed || dp_cu.CtxPushCurrent(handle) == CUDA_SUCCESS;
+}
+
+void dp_context_leave(bool pushed)
+{
+    CUcontext popped;
+    if (pushed)
+        dp_cu.CtxPopCurrent(&popped);
+}
+
+static bool wait_for(const dp_context *context)
+{
+    bool pushed;
+    if (!dp_context_enter(context, &pushed))
+        return false;
+    CUresult result = dp_cu.CtxSynchronize();
+    dp_context_leave(pushed);
+    return result == CUDA_SUCCESS;
+}
+
+bool dp_contexts_wait(const dp_context *owner)
+{
+    for (int card = 0; !owner && card < dp_hooks_cards(); card++)
+        primary_of(card);
+    if (!dp_capture_suspend())
+        return false;
+    bool waited = true;
+    for (const dp_context *context = contexts; context && waited; context = context->next)
+        if (context == owner || (context->handle && (!owner || context->reaches_peers)))
+            waited = wait_for(context);
+    dp_capture_resume();
+    return waited;
+}
+
+CUresult dp_hook_CtxEnablePeerAccess(CUcontext peer, unsigned flags)
+{
+    dp_context *context;
+    int card;
+    bool is_own;
+    if (dp_hooks_active() && dp_context_current(&context, &card, &is_own) && context)
+        context->reaches_peers = true;
+    return dp_next.CtxEnablePeerAccess(peer, flags);
+}
+
+/* Whether to try again. */
+static bool note_creation(CUresult result, const CUcontext *handle, CUdevice card)
+{
+    if (!dp_hooks_active() || card < 0 || card >= dp_hooks_cards())
+        return false;
+    if (result == CUDA_SUCCESS) {
+        pthread_rwlock_wrlock(&dp_lifetimes);
+        forget(find(*handle));
+        pthread_mutex_lock(&contexts_lock);
+        add(*handle, card);
+        pthread_mutex_unlock(&contexts_lock);
+        pthread_rwlock_unlock(&dp_lifetimes);
+    }
+    const dp_account *account = dp_account_if_open(card);
+    return result == CUDA_ERROR_OUT_OF_MEMORY && account &&
+           dp_trim_caches(account->cache.counter, NULL, CONTEXT_BYTES, DP_EFFORT_WAIT);
+}
+
+#define CREATE(call)                                                                               \
+    CUresult result;                                                                               \
+    do                                                                                             \
+        result = (call);                                                                           \
+    while (note_creation(result, handle, card));                                                   \
+    return result
+
+CUresult dp_hook_CtxCreate_v2(CUcontext *handle, unsigned flags, CUdevice card)
+{
+    CREATE(dp_next.CtxCreate_v2(handle, flags, card));
+}
+
+CUresult dp_hook_CtxCreate_v3(CUcontext *handle, void *affinities, int count, unsigned flags,
+                              CUdevice card)
+{
+    CREATE(dp_next.CtxCreate_v3(handle, affinities, count, flags, card));
+}
+
+CUresult dp_hook_CtxCreate_v4(CUcontext *handle, void *parameters, unsigned flags, CUdevice card)
+{
+    CREATE(dp_next.CtxCreate_v4(handle, parameters, flags, card));
+}
+
+/* Detaching ends a context only with its last user, and leaves the thread without it if so. */
+static CUresult destroy(CUresult (*call)(CUcontext), CUcontext handle, bool may_survive)
+{
+    CUcontext current = NULL;
+    if (!handle || !dp_hooks_active())
+        return call(handle);
+    pthread_rwlock_wrlock(&dp_lifetimes);
+    CUresult result = call(handle);
+    if (may_survive)
+        dp_cu.CtxGetCurrent(&current);
+    if (result == CUDA_SUCCESS && current != handle)
+        forget(find(handle));
+    pthread_rwlock_unlock(&dp_lifetimes);
+    return result;
+}
+
+CUresult dp_hook_CtxDestroy(CUcontext handle)
+{
+    return destroy(dp_next.CtxDestroy, handle, false);
+}
+
+CUresult dp_hook_CtxDestroy_v2(CUcontext handle)
+{
+    return destroy(dp_next.CtxDestroy_v2, handle, false);
+}
+
+CUresult dp_hook_CtxDetach(CUcontext handle)
+{
+    return destroy(dp_next.CtxDetach, handle, true);
+}
+
+static void let_go(int card)
+{
+    pthread_mutex_lock(&contexts_lock);
+    if (retained[card])
+        dp_next.DevicePrimaryCtxRelease_v2(card);
+    retained[card] = false;
+    pthread_mutex_unlock(&contexts_lock);
+}
+
+static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice card, bool resets)
+{
+    if (!dp_hooks_active() || card < 0 || card >= dp_hooks_cards())
+        return call(card);
+    pthread_rwlock_wrlock(&dp_lifetimes);
+    if (resets)
+        let_go(card);
+    CUresult result = call(card);
+    if (!resets && result == CUDA_SUCCESS)
+        let_go(card);
+    pthread_mutex_lock(&contexts_lock);
+    dp_context *context = primaries[card];
+    pthread_mutex_unlock(&contexts_lock);
+    if (context && ((resets && result == CUDA_SUCCESS) || !is_active(card)))
+        forget(context);
+    pthread_rwlock_unlock(&dp_lifetimes);
+    return result;
+}
+
+CUresult dp_hook_DevicePrimaryCtxRelease(CUdevice card)
+{
+    return end_primary(dp_next.DevicePrimaryCtxRelease, card, false);
+}
+
+CUresult dp_hook_DevicePrimaryCtxRelease_v2(CUdevice card)
+{
+    return end_primary(dp_next.DevicePrimaryCtxRelease_v2, card, false);
+}
+
+CUresult dp_hook_DevicePrimaryCtxReset(CUdevice card)
+{
+    return end_primary(dp_next.DevicePrimaryCtxReset, card, true);
+}
+
+CUresult dp_hook_DevicePrimaryCtxReset_v2(CUdevice card)
+{
+    return end_primary(dp_next.DevicePrimaryCtxReset_v2, card, true);
+}

@@ -1,0 +1,212 @@
+/* Stream-ordered allocations, and those of graphs. The driver serves them; they are counted. */
+#include "core/error.h"
+#include "preload/holdings.h"
+
+typedef struct request {
+    CUdeviceptr *address;
+    size_t size;
+    CUmemoryPool pool; /* NULL for the current one of the stream's card */
+    CUstream stream;   /* in the words of the legacy form */
+    void *caller;
+} request;
+
+/* Until a graph has memory of its own, launches are left alone. */
+static atomic_bool graphs_allocate;
+
+/* False if the driver will refuse the stream. A capturing one must not be asked for its context. */
+static bool locate(CUstream stream, int *card, bool *capturing)
+{
+    CUstreamCaptureStatus state;
+    if (dp_cu.StreamIsCapturing(stream, &state) != CUDA_SUCCESS)
+        return false;
+    *capturing = state != CU_STREAM_CAPTURE_STATUS_NONE;
+    *card = 0;
+    if (dp_hooks_cards() == 1)
+        return true;
+    return (*capturing || dp_stream_is_default(stream)
+                ? dp_cuda_table.card_current(card)
+                : dp_cuda_table.stream_card(stream, card)) == DEVPOOL_OK;
+}
+
+static CUresult from_driver(const request *r)
+{
+    return r->pool ? dp_next.MemAllocFromPoolAsync(r->address, r->size, r->pool, r->stream)
+                   : dp_next.MemAllocAsync(r->address, r->size, r->stream);
+}
+
+/* How far a pool grows is known only afterwards. If that is too far, the block goes back, and the
+ * stream is waited for so that the pool can shrink. That may have freed enough for a second try. */
+static CUresult within_limit(const request *r, const dp_held *model)
+{
+    for (int tries = 0; tries < 2; tries++) {
+        dp_shortage shortage = {0};
+        CUresult result;
+        do
+            result = from_driver(r);
+        while (dp_account_relieve(model->account, result, r->size, &shortage));
+        if (result != CUDA_SUCCESS || model->reservoir->of_graphs ||
+            dp_reservoir_cover(model->reservoir, false))
+            return result;
+        CUstreamCaptureMode mode = dp_relax();
+        dp_next.MemFreeAsync(*r->address, r->stream);
+        dp_cu.StreamSynchronize(r->stream);
+        dp_next.MemPoolTrimTo(model->reservoir->handle, 0);
+        dp_unrelax(mode);
+        *r->address = 0;
+    }
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+static CUresult allocate(request r)
+{
+    dp_held model = {.kind = DP_BLOCK_ORDERED, .asked = r.size, .size = r.size}, *block;
+    CUmemoryPool pool = r.pool;
+    bool capturing;
+    int card;
+    if (!r.address || !r.size || !dp_hooks_active() || !locate(r.stream, &card, &capturing) ||
+        (!pool && !capturing && dp_next.DeviceGetMemPool(&pool, card) != CUDA_SUCCESS))
+        return from_driver(&r);
+    model.reservoir = pool ? dp_reservoir_of(pool, card) : NULL;
+    if (capturing) {
+        graphs_allocate = true;
+        bool named = model.reservoir && model.reservoir->card != DP_ON_HOST;
+        model.reservoir = dp_reservoir_of(NULL, named ? model.reservoir->card : card);
+    }
+    CUresult result = model.reservoir ? dp_account_open(model.reservoir->card, &model.account)
+                                      : CUDA_ERROR_OUT_OF_MEMORY;
+    if (result != CUDA_SUCCESS)
+        return result;
+    model.site = dp_account_site(model.account, r.caller);
+    if ((result = dp_held_prepare(&model, &block)) != CUDA_SUCCESS)
+        return result;
+    result = within_limit(&r, &model);
+    dp_held_commit(block, result, result ? 0 : *r.address, r.stream);
+    if (result != CUDA_SUCCESS)
+        dp_reservoirs_settle(model.account);
+    return result;
+}
+
+CUresult dp_hook_MemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream)
+{
+    return allocate((request){address, size, NULL, stream, DP_CALLER});
+}
+
+CUresult dp_hook_MemAllocAsync_ptsz(CUdeviceptr *address, size_t size, CUstream stream)
+{
+    return allocate((request){address, size, NULL, dp_per_thread(stream), DP_CALLER});
+}
+
+CUresult dp_hook_MemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool pool,
+                                       CUstream stream)
+{
+    return pool ? allocate((request){address, size, pool, stream, DP_CALLER})
+                : dp_next.MemAllocFromPoolAsync(address, size, pool, stream);
+}
+
+CUresult dp_hook_MemAllocFromPoolAsync_ptsz(CUdeviceptr *address, size_t size, CUmemoryPool pool,
+                                            CUstream stream)
+{
+    return pool ? allocate((request){address, size, pool, dp_per_thread(stream), DP_CALLER})
+                : dp_next.MemAllocFromPoolAsync_ptsz(address, size, pool, stream);
+}
+
+/* It also takes a block from cudaMalloc, which then does not come back to the cache. */
+CUresult dp_hook_MemFreeAsync(CUdeviceptr address, CUstream stream)
+{
+    if (!address || !dp_hooks_active())
+        return dp_next.MemFreeAsync(address, stream);
+    dp_held *block = dp_held_withdraw(DP_BLOCK_ORDERED, address, stream);
+    if (!block && dp_cache_holds(address))
+        return CUDA_ERROR_INVALID_VALUE;
+    return dp_held_finish(block, dp_next.MemFreeAsync(address, stream));
+}
+
+CUresult dp_hook_MemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
+{
+    return dp_hook_MemFreeAsync(address, dp_per_thread(stream));
+}
+
+/* A node takes no memory until its graph runs, but one that could not fit now is refused now. */
+static CUresult admit(const CUDA_MEM_ALLOC_NODE_PARAMS *node)
+{
+    dp_account *account;
+    if (!node || !node->bytesize || !dp_hooks_active())
+        return CUDA_SUCCESS;
+    graphs_allocate = true;
+    int card = dp_card_of_location(node->poolProps.location);
+    CUresult result = dp_account_open(card, &account);
+    if (result != CUDA_SUCCESS)
+        return result;
+    if ((result = dp_account_charge(account, node->bytesize)) == CUDA_SUCCESS)
+        dp_counter_release(account->cache.counter, node->bytesize);
+    return dp_account_refuse(account, result, node->bytesize, NULL);
+}
+
+/* CUgraphNodeParams, which CUDA 12.0 lacks, as far as an allocation's node goes. */
+typedef struct any_node {
+    CUgraphNodeType type;
+    int reserved[3];
+    CUDA_MEM_ALLOC_NODE_PARAMS allocation;
+} any_node;
+
+static CUresult admit_any(const any_node *node)
+{
+    return node && node->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC ? admit(&node->allocation)
+                                                              : CUDA_SUCCESS;
+}
+
+CUresult dp_hook_GraphAddMemAllocNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                                      size_t count, CUDA_MEM_ALLOC_NODE_PARAMS *parameters)
+{
+    CUresult result = admit(parameters);
+    return result ? result : dp_next.GraphAddMemAllocNode(node, graph, after, count, parameters);
+}
+
+CUresult dp_hook_GraphAddNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                              size_t count, void *parameters)
+{
+    CUresult result = admit_any(parameters);
+    return result ? result : dp_next.GraphAddNode(node, graph, after, count, parameters);
+}
+
+CUresult dp_hook_GraphAddNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                                 const void *edges, size_t count, void *parameters)
+{
+    CUresult result = admit_any(parameters);
+    return result ? result : dp_next.GraphAddNode_v2(node, graph, after, edges, count, parameters);
+}
+
+/* A launch cannot be taken back, so its memory is counted even past the limit. */
+static CUresult count_graphs(CUresult result, CUstream stream)
+{
+    dp_account *account;
+    dp_reservoir *graphs;
+    bool capturing;
+    int card;
+    if (result == CUDA_SUCCESS && graphs_allocate && dp_hooks_active() &&
+        locate(stream, &card, &capturing) && dp_account_open(card, &account) == CUDA_SUCCESS &&
+        (graphs = dp_reservoir_of(NULL, card)) && !dp_reservoir_cover(graphs, true))
+        dp_log(DEVPOOL_LOG_WARNING, "a graph's own allocations have passed the limit: %s",
+               devpool_last_error());
+    return result;
+}
+
+CUresult dp_hook_GraphLaunch(CUgraphExec graph, CUstream stream)
+{
+    return count_graphs(dp_next.GraphLaunch(graph, stream), stream);
+}
+
+CUresult dp_hook_GraphLaunch_ptsz(CUgraphExec graph, CUstream stream)
+{
+    return count_graphs(dp_next.GraphLaunch_ptsz(graph, stream), dp_per_thread(stream));
+}
+
+CUresult dp_hook_GraphUpload(CUgraphExec graph, CUstream stream)
+{
+    return count_graphs(dp_next.GraphUpload(graph, stream), stream);
+}
+
+CUresult dp_hook_GraphUpload_ptsz(CUgraphExec graph, CUstream stream)
+{
+    return count_graphs(dp_next.GraphUpload_ptsz(graph, stream), dp_per_thread(stream));
+}

@@ -1,0 +1,112 @@
+#include "run/environment.h"
+#include "cli/message.h"
+#include "core/foreign.h"
+#include "core/meeting.h"
+#include "core/text.h"
+#include "run/places.h"
+#include <inttypes.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static devpool_status set(const char *name, const char *value)
+{
+    return setenv(name, value, 1) ? dp_fail(DEVPOOL_ERROR_SYSTEM, "%s cannot be set: %m", name)
+                                  : DEVPOOL_OK;
+}
+
+/* Adds to a list that colons separate. */
+static devpool_status extend(const char *name, const char *item, bool first)
+{
+    const char *old = getenv(name);
+    char *list;
+    if (strchr(item, ':'))
+        return dp_fail(DEVPOOL_ERROR_INVALID, "%s cannot name %s, which has a colon in it", name,
+                       item);
+    if (!old || !*old)
+        return set(name, item);
+    if (asprintf(&list, "%s:%s", first ? item : old, first ? old : item) < 0)
+        return dp_fail_metadata();
+    devpool_status status = set(name, list);
+    free(list);
+    return status;
+}
+
+static bool inherits_group(void)
+{
+    char name[DP_GROUP_NAME_MAX + 1] = "";
+    const char *given = getenv("DEVPOOL_GROUP");
+    if (!given || !*given)
+        return dp_foreign_setting(DP_OPTION_GROUP, -1, &(dp_setting){0});
+    return !dp_text_trim(given, name, sizeof name) || (*name && strcmp(name, "none") != 0);
+}
+
+/* A limit for the program and its children is a group's. Without a name, they get one of their own;
+ * inside the group that they would have been in, if any, so that its limit still holds. */
+devpool_status set_group_and_limit(const char *group, const char *limit)
+{
+    char own[DP_SUBGROUP_NAME_MAX + 1], numbered[48];
+    if (!group && !limit)
+        return DEVPOOL_OK;
+    snprintf(own, sizeof own, "run-%d-%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
+    if (!group && inherits_group()) {
+        DP_TRY(set("DEVPOOL_SUBGROUP", own));
+        return set("DEVPOOL_SUBGROUP_GPU_LIMIT", limit);
+    }
+    DP_TRY(set("DEVPOOL_GROUP", group ? group : own));
+    for (int card = 0; limit && card < DP_MAX_CARDS; card++) {
+        snprintf(numbered, sizeof numbered, "DEVPOOL_GROUP_GPU%d_LIMIT", card);
+        unsetenv(numbered);
+    }
+    return limit ? set("DEVPOOL_GROUP_GPU_LIMIT", limit) : DEVPOOL_OK;
+}
+
+/* Children may start in other directories. */
+devpool_status set_trace(const char *path)
+{
+    char copy[PATH_MAX], directory[PATH_MAX], whole[2 * PATH_MAX];
+    struct stat about;
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    if (!*name || !strcmp(path, "-") || (!stat(path, &about) && S_ISDIR(about.st_mode)))
+        return dp_fail(DEVPOOL_ERROR_INVALID, "--trace '%s': it takes the name of a file", path);
+    snprintf(copy, sizeof copy, "%s", path);
+    if (!realpath(dirname(copy), directory) || access(directory, W_OK | X_OK))
+        return dp_fail(DEVPOOL_ERROR_INVALID, "--trace '%s': its directory cannot be written: %m",
+                       path);
+    snprintf(whole, sizeof whole, "%s/%s", directory, name);
+    return set("DEVPOOL_TRACE", whole);
+}
+
+devpool_status set_torch(void)
+{
+    char boot[PATH_MAX];
+    DP_TRY(find_python_boot(boot));
+    const char *old = getenv("PYTHONPATH");
+    if (!old || strcspn(old, ":") != strlen(boot) || strncmp(old, boot, strlen(boot)) != 0)
+        DP_TRY(extend("PYTHONPATH", boot, true));
+    return set("DEVPOOL_TORCH", "on");
+}
+
+/* It goes last, since sanitizers and allocators need to come first. */
+devpool_status set_preload(void)
+{
+#ifdef HAVE_SHIM
+    char shim[PATH_MAX];
+    const char *old = getenv("LD_PRELOAD");
+    if (old && strstr(old, SHIM_NAME))
+        return DEVPOOL_OK;
+    DP_TRY(find_shim(shim));
+    if (!strchr(shim, ' '))
+        return extend("LD_PRELOAD", shim, false);
+    /* A space separates the names in LD_PRELOAD, and cannot be escaped. */
+    DP_TRY(extend("LD_LIBRARY_PATH", dirname(shim), true));
+    return extend("LD_PRELOAD", SHIM_NAME, false);
+#else
+    message("warning: this devpool was built without its shim, which needs the CUDA toolkit and "
+            "x86-64 or aarch64: only programs that use libdevpool are pooled and limited");
+    return DEVPOOL_OK;
+#endif
+}
