@@ -1,0 +1,242 @@
+// PyTorch's CUDA allocator, over devpool's default pools.
+//
+// `mutex_` guards every field that is not atomic. It is never held across a devpool call or while a
+// stack is gathered, since either may run Python or come back here to free something.
+//
+// PYTORCH_RELEASE is 211 for 2.11. The interface differs between releases, so the functions that
+// only some of them have go without `override`.
+#pragma once
+
+#include "arena.h"
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/flat_hash_map.h>
+#include <deque>
+#include <devpool/devpool.h>
+#include <mutex>
+
+namespace devpool_torch
+{
+
+using namespace c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::cuda::CUDAStream;
+using Context = std::shared_ptr<c10::GatheredContext>;
+using Lock = std::unique_lock<std::mutex>;
+
+// PyTorch's own figures: kernels may count on the first, and the statistics split at the second.
+constexpr size_t ALIGNMENT = 512;
+constexpr size_t LARGEST_SMALL = 1 << 20;
+
+constexpr size_t round_up(size_t size, size_t unit)
+{
+    return (size + unit - 1) / unit * unit;
+}
+
+// What a CUDA graph or a torch.cuda.MemPool allocates from.
+struct PrivatePool {
+    MempoolId_t id;
+    int users = 0;
+    int growing = 0; // calls that are fetching a segment, with the lock dropped
+    Arena arena;
+    std::shared_ptr<CUDAAllocator> source; // of segments; null for devpool
+};
+
+struct Block {
+    size_t requested;
+    cudaStream_t stream;
+    PrivatePool *pool; // null for a block of devpool's
+    DeviceIndex device;
+    bool external; // the stream is not PyTorch's, and may be destroyed before the block is freed
+    Context context;
+
+    devpool_stream freed_on() const
+    {
+        return external ? DEVPOOL_STREAM_LEGACY : stream;
+    }
+
+    size_t size() const
+    {
+        return round_up(requested, ALIGNMENT);
+    }
+};
+
+// A block on its way back.
+struct Freed {
+    void *ptr;
+    Block block;
+    std::vector<CUDAStream> further_streams; // those that devpool has not been told of
+};
+
+struct Card {
+    struct Route {
+        PrivatePool *pool;
+        std::function<bool(cudaStream_t)> takes;
+    };
+
+    std::string name;
+    std::atomic<devpool_pool *> pool{nullptr};
+    std::array<std::atomic<bool>, 2048> bound{}; // by the id of a stream of PyTorch's
+    std::map<MempoolId_t, PrivatePool> private_pools;
+    std::vector<Route> routes;
+    DeviceStats stats;
+    uint64_t earlier_driver_calls = 0;
+    size_t source_bytes = 0; // in segments that came from a MemPool's own allocator
+    double fraction = 1;
+    size_t fraction_limit = 0, outer_limit = 0; // the limit as last set here, and before that
+    std::deque<TraceEntry> trace;
+};
+
+class Allocator final : public CUDAAllocator
+{
+  public:
+    explicit Allocator(CUDAAllocator *stock);
+
+    // blocks.cpp
+    void init(int device_count) override;
+    bool initialized() override;
+    std::string name() override;
+    c10::DataPtr allocate(size_t size) override;
+    c10::DeleterFnPtr raw_deleter() const override;
+    void *raw_alloc(size_t size) override;
+    void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override;
+    void raw_delete(void *ptr) override;
+    void *getBaseAllocation(void *ptr, size_t *size) override;
+    void copy_data(void *to, const void *from, size_t size) const override;
+    void enable(bool value) override;
+    bool isEnabled() const override;
+
+    // streams.cpp
+    void recordStream(const c10::DataPtr &data, CUDAStream stream) override;
+
+    // capacity.cpp
+    DeviceStats getDeviceStats(DeviceIndex device) override;
+    void resetAccumulatedStats(DeviceIndex device) override;
+    void resetPeakStats(DeviceIndex device) override;
+    double getMemoryFraction(DeviceIndex device) override;
+    void setMemoryFraction(double fraction, DeviceIndex device) override;
+    void cacheInfo(DeviceIndex device, size_t *largest) override;
+    void emptyCache(MempoolId_t id) override;
+    void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override;
+#if PYTORCH_RELEASE >= 210
+    std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override
+    {
+        return {};
+    }
+#endif
+#if PYTORCH_RELEASE >= 212
+    // These hear of requests that the stock allocator refuses without trying. devpool always tries.
+    void attachOomRejectionObserver(OomRejectionObserver) override
+    {
+    }
+#endif
+
+    // private_pools.cpp
+    void beginAllocateToPool(DeviceIndex device, MempoolId_t id,
+                             std::function<bool(cudaStream_t)> takes) override;
+    void endAllocateToPool(DeviceIndex device, MempoolId_t id) override;
+    void releasePool(DeviceIndex device, MempoolId_t id) override;
+    int getPoolUseCount(DeviceIndex device, MempoolId_t id) override;
+    void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
+                            std::shared_ptr<CUDAAllocator> source);
+    void createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAllocator *source);
+    void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool lend);
+    void setUseOnOOM(DeviceIndex device, MempoolId_t id);
+    void setNoSplit(DeviceIndex device, MempoolId_t id);
+    bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id,
+                                  const std::unordered_set<void *> &expected) override;
+    std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t id) override;
+    CheckpointDelta setCheckpointPoolState(DeviceIndex device,
+                                           std::shared_ptr<AllocatorState> state) override;
+
+    // sharing.cpp
+    ShareableHandle shareIpcHandle(void *ptr) override;
+    std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
+    void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override;
+    cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
+                            cudaStream_t stream, bool peers) override;
+
+    // history.cpp
+    bool isHistoryEnabled() override;
+    void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries,
+                       RecordContext when, bool clear, const std::vector<std::string> &skipped);
+    void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries,
+                       RecordContext when, bool clear);
+    void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override;
+    SnapshotInfo snapshot(MempoolId_t id, bool with_traces);
+    SnapshotInfo snapshot(MempoolId_t id);
+
+  private:
+    Card &card(DeviceIndex device);
+    devpool_pool *open(DeviceIndex device);
+    bool bind_if_own(CUDAStream stream);
+    void *new_block(size_t size, DeviceIndex device, cudaStream_t stream, bool own);
+    void *from_devpool(const Block &block);
+    void release(Freed freed);
+    void release_postponed();
+    void report(void *ptr, int64_t change, DeviceIndex device);
+    devpool_pool_stats pool_stats(DeviceIndex device);
+    [[noreturn]] void fail(devpool_status status, const Block &block);
+    static size_t reclaim(void *self, const char *scope, size_t bytes);
+    void *from_private_pool(Block &block);
+    Arena::Segment new_segment(const PrivatePool &pool, const Block &block);
+    size_t release_unused_pools(DeviceIndex device);
+    void close_imports(void *another);
+    Context gather(RecordContext least);
+
+    // These are called with the lock held.
+    void remember(void *ptr, Block block);
+    Freed forget(void *ptr, const Context &context);
+    PrivatePool &private_pool(DeviceIndex device, MempoolId_t id);
+    std::vector<void *> live_blocks(const PrivatePool &pool);
+    void note(TraceEntry::Action action, const void *ptr, size_t size, const Block &block,
+              const Context &context);
+    void describe(const PrivatePool &pool, DeviceIndex device, std::vector<SegmentInfo> &segments);
+    void describe_shared_blocks(std::vector<SegmentInfo> &segments);
+
+    CUDAAllocator *stock_; // opens what processes without devpool share
+    std::mutex mutex_;
+    std::mutex capture_gate_; // taken first; no capture begins while it is held
+    std::array<std::unique_ptr<Card>, C10_COMPILE_TIME_MAX_GPUS> cards_;
+    std::atomic<int> card_count_{0};
+    std::atomic<int> open_routes_{0};
+    ska::flat_hash_map<void *, Block> blocks_;
+    // Of blocks in private pools, and streams of other cards. devpool keeps track of the rest.
+    ska::flat_hash_map<void *, std::vector<CUDAStream>> further_streams_;
+    std::vector<Freed> postponed_; // until a capture has ended
+    std::vector<void *> unclosed_imports_;
+    std::vector<OutOfMemoryObserver> observers_;
+
+    std::atomic<CreateContextFn> gather_{nullptr};
+    std::atomic<RecordContext> gather_when_{RecordContext::NEVER};
+    bool recording_ = false;
+    size_t most_entries_ = 1;
+    std::vector<TraceEntry::Action> skipped_;
+    std::vector<AllocatorTraceTracker> trackers_;
+    c10::ApproximateClockToUnixTimeConverter clock_;
+};
+
+// Never destroyed: tensors are freed until the very end of the process.
+inline Allocator *instance;
+
+inline void delete_block(void *ptr)
+{
+    instance->raw_delete(ptr);
+}
+
+inline void check(devpool_status status)
+{
+    TORCH_CHECK(status == DEVPOOL_OK, "devpool: ", devpool_last_error());
+}
+
+// For calls that destructors make. In a forked child, or at exit, there is nothing to give back to.
+inline void check_cleanup(devpool_status status)
+{
+    if (status != DEVPOOL_OK && status != DEVPOOL_ERROR_FORKED && status != DEVPOOL_ERROR_NO_DEVICE)
+        TORCH_WARN_ONCE("devpool: ", devpool_last_error());
+}
+
+} // namespace devpool_torch
