@@ -1,0 +1,43 @@
+bootdir = $(pkglibdir)/boot
+dist_boot_DATA = python/boot/sitecustomize.py
+
+EXTRA_DIST += \
+	python/devpool/torch/__init__.py \
+	python/devpool/torch/_build.py \
+	python/devpool/torch/csrc \
+	tests/torch/common.py \
+	tests/torch/scripts \
+	tests/torch/test_allocator.py \
+	tests/torch/test_boot.py \
+	tests/torch/test_graphs.py \
+	tests/torch/test_processes.py \
+	tests/torch/torch.sh
+
+if HAVE_CHECK
+if HAVE_CXX
+check_PROGRAMS += tests/torch/arena
+TESTS += tests/torch/arena
+tests_torch_arena_SOURCES = tests/torch/arena.cpp
+tests_torch_arena_CPPFLAGS = $(test_cppflags) -I$(top_srcdir)/python/devpool/torch/csrc
+tests_torch_arena_LDADD = $(CHECK_LIBS)
+endif
+endif
+
+if !SANITIZED
+if HAVE_PYTEST
+TESTS += tests/torch/test_boot.py
+endif
+if HAVE_CUDART
+TESTS += tests/torch/torch.sh
+check_LTLIBRARIES += tests/torch/stand-in.la
+tests_torch_stand_in_la_SOURCES = tests/torch/stand_in.h tests/torch/stand_in_driver.c \
+	tests/torch/stand_in_runtime.c
+tests_torch_stand_in_la_LDFLAGS = -module -avoid-version -shared -rpath /nowhere \
+	-Wl,-soname,libcuda.so.1
+endif
+endif
+
+clean-local: clean-torch-adapter
+.PHONY: clean-torch-adapter
+clean-torch-adapter:
+	rm -rf tests/torch/cache

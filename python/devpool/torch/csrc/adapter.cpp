@@ -15,6 +15,7 @@ extern "C" __attribute__((visibility("default"))) bool devpool_torch_install()
         return true;
     if (stock->initialized())
         return false;
+    static thread_local ThreadEnd end;
     auto *ours = new Allocator(stock);
     // PyTorch's changeCurrentAllocator does only the first, and torch.accelerator reads the second.
     c10::cuda::CUDACachingAllocator::allocator.store(ours);

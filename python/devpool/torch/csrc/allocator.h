@@ -175,6 +175,7 @@ class Allocator final : public CUDAAllocator
     bool bind_if_own(CUDAStream stream);
     void *new_block(size_t size, DeviceIndex device, cudaStream_t stream, bool own);
     void *from_devpool(const Block &block);
+    void use_on_current_stream(void *ptr, const Block &block);
     void release(Freed freed);
     void release_postponed();
     void report(void *ptr, int64_t change, DeviceIndex device);
@@ -222,6 +223,17 @@ class Allocator final : public CUDAAllocator
 // Never destroyed: tensors are freed until the very end of the process.
 inline Allocator *instance;
 
+// Tensors are also freed after a thread's locals are gone, PyTorch's current streams among them. One
+// of these, made after those, is destroyed before them.
+struct ThreadEnd {
+    static inline thread_local bool passed;
+
+    ~ThreadEnd()
+    {
+        passed = true;
+    }
+};
+
 inline void delete_block(void *ptr)
 {
     instance->raw_delete(ptr);
@@ -235,8 +247,9 @@ inline void check(devpool_status status)
 // For calls that destructors make. In a forked child, or at exit, there is nothing to give back to.
 inline void check_cleanup(devpool_status status)
 {
-    if (status != DEVPOOL_OK && status != DEVPOOL_ERROR_FORKED && status != DEVPOOL_ERROR_NO_DEVICE)
-        TORCH_WARN_ONCE("devpool: ", devpool_last_error());
+    if (status == DEVPOOL_OK || status == DEVPOOL_ERROR_FORKED || status == DEVPOOL_ERROR_NO_DEVICE)
+        return;
+    TORCH_WARN_ONCE("devpool: ", devpool_last_error());
 }
 
 } // namespace devpool_torch

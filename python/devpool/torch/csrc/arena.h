@@ -107,11 +107,6 @@ class Arena
         return segments_;
     }
 
-    const Segment &segment_of(uintptr_t block) const
-    {
-        return segments_.at(taken_.at(block).segment);
-    }
-
     // Calls visit(start, size, taken) on each range of a segment, in address order.
     template <typename Visit> void walk(const Segment &segment, Visit visit) const
     {

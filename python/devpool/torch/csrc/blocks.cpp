@@ -156,6 +156,7 @@ void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream,
 c10::DataPtr Allocator::allocate(size_t size)
 {
     CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    static thread_local ThreadEnd end;
     void *ptr = new_block(size, stream.device_index(), stream, size && bind_if_own(stream));
     return {ptr, ptr, delete_block, stream.device()};
 }
@@ -187,6 +188,8 @@ void Allocator::raw_delete(void *ptr)
     lock.unlock();
     // Once it is released, another thread may report the same address as allocated.
     report(ptr, -static_cast<int64_t>(freed.block.size()), freed.block.device);
+    if (!freed.block.pool)
+        use_on_current_stream(ptr, freed.block);
     release(std::move(freed));
 }
 

@@ -47,6 +47,19 @@ void Allocator::recordStream(const c10::DataPtr &data, CUDAStream stream)
     check(devpool_pool_use(open(stream.device_index()), ptr, stream.stream()));
 }
 
+// PyTorch's allocator reuses a block only on its own stream, and much code leans on that: it drops
+// a tensor while working on another stream, and orders the two streams only afterwards. devpool may
+// give the block to a third stream, or move its pages, so it must know of the second.
+void Allocator::use_on_current_stream(void *ptr, const Block &block)
+{
+    if (ThreadEnd::passed)
+        return;
+    CUDAStream current = c10::cuda::getCurrentCUDAStream(block.device);
+    static thread_local ThreadEnd end;
+    if (C10_UNLIKELY(current.stream() != block.stream) && bind_if_own(current))
+        check_cleanup(devpool_pool_use(cards_[block.device]->pool, ptr, current.stream()));
+}
+
 static bool succeeded(cudaError_t error)
 {
     if (error != cudaSuccess)
