@@ -29,11 +29,10 @@ TESTS += tests/torch/test_boot.py
 endif
 if HAVE_CUDART
 TESTS += tests/torch/torch.sh
-check_LTLIBRARIES += tests/torch/stand-in.la
-tests_torch_stand_in_la_SOURCES = tests/torch/stand_in.h tests/torch/stand_in_driver.c \
+check_LTLIBRARIES += tests/torch/libcuda.la
+tests_torch_libcuda_la_SOURCES = tests/torch/stand_in.h tests/torch/stand_in_driver.c \
 	tests/torch/stand_in_runtime.c
-tests_torch_stand_in_la_LDFLAGS = -module -avoid-version -shared -rpath /nowhere \
-	-Wl,-soname,libcuda.so.1
+tests_torch_libcuda_la_LDFLAGS = -shared -version-info 1 -rpath /nowhere
 endif
 endif
 

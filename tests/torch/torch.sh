@@ -12,7 +12,7 @@ raise SystemExit(1 if not torch.version.cuda else 0 if torch.cuda.is_available()
 case $? in
 0) ;;
 2)
-    export TEST_STAND_IN=1 LD_PRELOAD="$BUILD_DIR/tests/torch/.libs/stand-in.so"
+    export TEST_STAND_IN=1 LD_PRELOAD="$BUILD_DIR/tests/torch/.libs/libcuda.so.1"
     # Its pages are file descriptors.
     # shellcheck disable=SC3045
     ulimit -n "$(ulimit -Hn)"

@@ -1,0 +1,84 @@
+"""Whole programs: how the allocator gets into them, their children, and their end."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from common import MIB, needs_card
+
+from devpool import _layout
+
+SCRIPTS = Path(__file__).parent / "scripts"
+UNDER_RUN = (_layout.COMMAND, "run", "--torch")
+
+
+def run(*command, status=0, **variables):
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | variables, timeout=300
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout.splitlines()[-1]
+
+
+def test_installing_too_late_is_refused():
+    script = "import torch, devpool.torch; torch.cuda.init(); devpool.torch.install()"
+    assert "has started CUDA already" in run(sys.executable, "-c", script, status=1)
+
+
+def test_an_unedited_script_is_charged_once():
+    script = """
+import torch, devpool
+kept = torch.empty(700 << 20, dtype=torch.uint8, device="cuda")
+try:
+    torch.empty(700 << 20, dtype=torch.uint8, device="cuda")
+except torch.OutOfMemoryError:
+    print(torch.cuda.get_allocator_backend(), devpool.get_limit("gpu:0").held_bytes >> 20)
+"""
+    backend, held = run(*UNDER_RUN, "--limit", "1G", "--", sys.executable, "-c", script).split()
+    assert backend == "devpool" and 700 <= int(held) <= 710
+
+
+@pytest.mark.parametrize("how", ["call", "command"])
+def test_tensors_pass_to_a_spawned_child_and_back(how):
+    script = (sys.executable, SCRIPTS / "send.py")
+    command = (*script, "install") if how == "call" else (*UNDER_RUN, "--", *script)
+    assert run(*command) == "devpool devpool 0"
+
+
+@needs_card
+def test_ddp_over_nccl_under_torchrun(tmp_path):
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=1")
+    here = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    command = (*UNDER_RUN, "--limit", "4G", "--", *torchrun, *here, SCRIPTS / "ddp.py")
+    assert run(*command, NCCL_SOCKET_IFNAME="lo") == "devpool"
+
+
+def test_sites_name_the_python_line(tmp_path):
+    (tmp_path / "job.py").write_text("""import sys, torch, devpool.torch
+devpool.torch.install()
+kept = torch.empty(5 << 20, dtype=torch.uint8, device="cuda")
+devpool.snapshot(sys.argv[1])
+print("done")
+""")
+    run(sys.executable, tmp_path / "job.py", tmp_path / "job.json", DEVPOOL_STACKS="on")
+    leaks = subprocess.check_output([_layout.COMMAND, "leaks", "--json", tmp_path / "job.json"])
+    assert "job.py:3" in json.dumps(json.loads(leaks)) and str(5 * MIB) in leaks.decode()
+
+
+def test_a_forked_child_drops_tensors_and_the_program_ends_with_some():
+    script = """
+import os, threading, torch, devpool.torch
+devpool.torch.install()
+kept = [torch.empty(1 << 20, device="cuda") for _ in range(4)]
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    kept.append(kept[0] + 1)
+if os.fork() == 0:
+    kept.clear()
+    os._exit(7)
+threading.Thread(target=lambda t: threading.Event().wait(), args=(kept.pop(),), daemon=True).start()
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run(sys.executable, "-c", script) == "7"
