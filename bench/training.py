@@ -1,0 +1,138 @@
+"""Real PyTorch training on varying lengths, with devpool beside PyTorch's own allocator.
+
+Each allocator has a process of its own. For timings they take turns on the card.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+SETTINGS = {"default": "", "expandable": "expandable_segments:True", "devpool": ""}
+GIB = 1 << 30
+BATCH, STEPS = 64, 16
+
+
+class Worker:
+    def __init__(self, allocator: str) -> None:
+        self.allocator = allocator
+        variables = {k: v for k, v in os.environ.items() if not k.endswith("_ALLOC_CONF")}
+        if SETTINGS[allocator]:
+            variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
+        self.process = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("training_worker.py"), allocator],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=variables,
+        )
+
+    def send(self, name: str, *arguments: Any) -> None:
+        print(json.dumps([name, arguments]), file=self.process.stdin, flush=True)
+
+    def receive(self) -> Any:
+        assert self.process.stdout
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        raise SystemExit(f"the worker for {self.allocator} has failed")
+
+    def ask(self, name: str, *arguments: Any) -> Any:
+        self.send(name, *arguments)
+        return self.receive()
+
+
+def ask_all(workers: list[Worker], name: str, *arguments: Any) -> dict[str, Any]:
+    for worker in workers:
+        worker.send(name, *arguments)
+    return {worker.allocator: worker.receive() for worker in workers}
+
+
+def time_steps(workers: list[Worker], rounds: int, cap: int | None) -> dict[str, list[Any]]:
+    """The rounds of each allocator that finished. The first, untimed one comes first."""
+    ask_all(workers, "reset", cap)
+    runs = {name: [run] for name, run in ask_all(workers, "train", BATCH, STEPS, 0).items()}
+    for seed in range(1, rounds + 1):
+        first = seed % len(workers)
+        for worker in workers[first:] + workers[:first]:
+            if all(runs[worker.allocator]):
+                runs[worker.allocator].append(worker.ask("train", BATCH, STEPS, seed))
+    return {name: done for name, done in runs.items() if all(done)}
+
+
+def ratio(runs: list[Any], base: list[Any]) -> str:
+    ratios = [a["step_ms"] / b["step_ms"] for a, b in zip(runs[1:], base[1:], strict=True)]
+    return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+
+
+def mean_ms(runs: list[Any]) -> str:
+    return f"{statistics.mean(run['step_ms'] for run in runs[1:]):.2f}"
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def steps(workers: list[Worker], options: argparse.Namespace) -> None:
+    # Every length comes up again when timed, so no library is still choosing kernels by then.
+    for seed in range(1, options.rounds + 1):
+        ask_all(workers, "train", BATCH, STEPS, seed)
+    free = time_steps(workers, options.rounds, None)
+    losses = {name: [run["losses"] for run in runs] for name, runs in free.items()}
+    header("Allocator", "Step, ms", "Against default", "Same losses", "Peak reserved, GiB")
+    for name, runs in free.items():
+        same = losses[name] == losses["default"]
+        reserved = f"{runs[-1]['peak_reserved'] / GIB:.2f}"
+        row(name, mean_ms(runs), ratio(runs, free["default"]), same, reserved)
+
+    cap = int(free["default"][-1]["peak_requested"] * options.tight)
+    capped = time_steps(workers, options.rounds, cap)
+    header(f"Under {options.tight} times the peak, {cap / GIB:.2f} GiB", "Step, ms", "Against no cap")
+    for name in free:
+        if name in capped:
+            row(name, mean_ms(capped[name]), ratio(capped[name], free[name]))
+        else:
+            row(name, "out of memory", "")
+    ask_all(workers, "reset")
+
+
+def batch(workers: list[Worker], options: argparse.Namespace) -> None:
+    largest = ask_all(workers, "largest_batch", int(options.cap * GIB), 9)
+    header("Allocator", f"Largest batch under {options.cap:g} GiB")
+    for name, size in largest.items():
+        row(name, size)
+
+
+def pipeline(workers: list[Worker], _: argparse.Namespace) -> None:
+    header("PyTorch's allocator, beside CuPy", "Each takes 60% of the card in turn")
+    for worker in workers:
+        row(worker.allocator, worker.ask("pipeline", 0.6, 3))
+        worker.process.communicate()  # its caches would crowd the next one out
+
+
+def main() -> None:
+    sections = {"steps": steps, "batch": batch, "pipeline": pipeline}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--rounds", type=int, default=7, help=f"timed rounds of {STEPS} steps")
+    parser.add_argument("--cap", type=float, default=12, help="GiB, for the largest batch")
+    parser.add_argument("--tight", type=float, default=1.03, help="a cap, in peaks")
+    options = parser.parse_args()
+    workers = [Worker(allocator) for allocator in SETTINGS]
+    print(ask_all(workers, "card")["default"], flush=True)
+    for name, section in sections.items():
+        if name in options.sections:
+            section(workers, options)
+
+
+if __name__ == "__main__":
+    main()

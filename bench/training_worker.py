@@ -1,0 +1,162 @@
+"""One allocator's side of training.py: answers a JSON request a line on standard input."""
+
+import gc
+import json
+import random
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+LAYERS, WIDTH, HEADS, VOCABULARY = 8, 768, 12, 8192
+SHORTEST, LONGEST = 32, 256
+
+
+def block(layer: Any, x: Any) -> Any:
+    """Attention is written out, since the fused kernels' gradients differ from run to run."""
+    batch, length, _ = x.shape
+    heads = layer.qkv(layer.before(x)).view(batch, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+    query, key, value = heads.unbind()
+    future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+    scores = (query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5).masked_fill(future, -1e4)
+    x = x + layer.out((scores.softmax(-1) @ value).transpose(1, 2).reshape(x.shape))
+    return x + layer.down(functional.gelu(layer.up(layer.between(x))))
+
+
+class Training:
+    """A GPT-style decoder under AdamW and bfloat16 autocast, on seeded batches."""
+
+    def __init__(self) -> None:
+        nn = torch.nn
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            self.embed = nn.Embedding(VOCABULARY, WIDTH)
+            self.layers = nn.ModuleList(
+                nn.ModuleDict(
+                    {
+                        "before": nn.LayerNorm(WIDTH),
+                        "qkv": nn.Linear(WIDTH, 3 * WIDTH),
+                        "out": nn.Linear(WIDTH, WIDTH),
+                        "between": nn.LayerNorm(WIDTH),
+                        "up": nn.Linear(WIDTH, 4 * WIDTH),
+                        "down": nn.Linear(4 * WIDTH, WIDTH),
+                    }
+                )
+                for _ in range(LAYERS)
+            )
+            self.head = nn.Linear(WIDTH, VOCABULARY)
+        parameters = nn.ModuleList([self.embed, self.layers, self.head]).parameters()
+        self.optimizer = torch.optim.AdamW(parameters, lr=1e-4)
+
+    def step(self, batch: int, length: int) -> Any:
+        tokens = torch.randint(VOCABULARY, (batch, length), device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            x = self.embed(tokens)
+            for layer in self.layers:
+                x = block(layer, x)
+            loss = functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def run(self, batch: int, steps: int, seed: int) -> list[float]:
+        """Every run has one batch of the longest length, so that they all have the same peak."""
+        generator = random.Random(seed)
+        lengths = [generator.randint(SHORTEST, LONGEST) for _ in range(steps)]
+        lengths[steps * 2 // 3] = LONGEST
+        return list(torch.stack([self.step(batch, length) for length in lengths]).tolist())
+
+
+class Worker:
+    def __init__(self, allocator: str) -> None:
+        self.allocator = allocator
+        self.training: Training | None = None
+
+    def reset(self, cap: int | None = None) -> None:
+        self.training = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(cap / total if cap else 1.0)
+        torch.cuda.reset_peak_memory_stats()
+
+    def train(self, batch: int, steps: int, seed: int) -> dict[str, Any] | None:
+        """Goes on from the last call. None if memory ran out."""
+        try:
+            self.training = self.training or Training()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            losses = self.training.run(batch, steps, seed)
+        except torch.OutOfMemoryError:
+            return None
+        return {
+            "step_ms": (time.perf_counter() - start) * 1000 / steps,
+            "losses": losses,
+            "peak_requested": torch.cuda.memory_stats()["requested_bytes.all.peak"],
+            "peak_reserved": torch.cuda.max_memory_reserved(),
+        }
+
+    def largest_batch(self, cap: int, steps: int) -> int:
+        def finishes(batch: int) -> bool:
+            self.reset(cap)
+            return self.train(batch, steps, 0) is not None
+
+        low, high = 0, 64
+        while finishes(high):
+            low, high = high, high * 2
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if finishes(middle) else (low, middle)
+        # Fragmentation can fail one size and pass the next.
+        while larger := next((size for size in (low + 2, low + 3) if finishes(size)), None):
+            low = larger
+        self.reset()
+        return low
+
+    def pipeline(self, share: float, rounds: int) -> str:
+        """PyTorch and CuPy take turns, and each needs `share` of the card while it works."""
+        import cupy
+
+        if self.allocator == "devpool":
+            import devpool.cupy
+
+            devpool.cupy.install()
+        self.reset()
+        count = int(torch.cuda.mem_get_info()[0] * share) // 64 // 4
+        try:
+            for turn in range(rounds):
+                features = [torch.full((count,), turn + 1.0, device="cuda") for _ in range(64)]
+                summary = torch.stack([part[-1024:] for part in features]).sum(0)
+                del features
+                spread = [cupy.full(count, i, cupy.float32) for i in range(64)]
+                total = sum(part[-1024:] for part in spread) + cupy.from_dlpack(summary)
+                del spread
+                if float(total[0]) != 64 * (turn + 1) + sum(range(64)):
+                    return "wrong result"
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            return f"{type(error).__module__}.{type(error).__name__}"
+        return "finished"
+
+    def card(self) -> str:
+        return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
+
+
+def main() -> None:
+    allocator = sys.argv[1]
+    if allocator == "devpool":
+        import devpool.torch
+
+        devpool.torch.install()
+    worker = Worker(allocator)
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        call: Callable[..., Any] = getattr(worker, name)
+        print(json.dumps(call(*arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
