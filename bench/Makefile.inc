@@ -30,4 +30,5 @@ bench/torch_peers.so: bench/peers/torch.cc bench/peers/peer.h tools/replay/alloc
 
 CLEANFILES += bench/torch_peers.so
 EXTRA_DIST += bench/README.md bench/peers/torch.cc \
-	bench/measure.py bench/report.py bench/run.py bench/sections.py bench/workers.py
+	bench/measure.py bench/report.py bench/run.py bench/sections.py bench/training.py \
+	bench/training_worker.py bench/workers.py
