@@ -41,9 +41,12 @@ include python/Makefile.inc
 include examples/Makefile.inc
 include bench/Makefile.inc
 
-# Runs clang-tidy over the C files of this configuration.
+# Runs clang-tidy over the C and C++ files of this configuration.
 .PHONY: tidy
 tidy: config.h $(BUILT_SOURCES)
 	@printf '$(top_srcdir)/%s\n' $(SOURCES) | grep '\.c$$' | sort -u | \
 	    xargs -P "`nproc`" -I {} clang-tidy --quiet {} -- -std=c11 -Wall -Wextra $(DEFS) \
 	    $(tool_cppflags) $(CHECK_CFLAGS) -I$(top_srcdir)/tests $(CPPFLAGS)
+	@printf '$(top_srcdir)/%s\n' $(SOURCES) | grep '\.cpp$$' | sort -u | \
+	    xargs -P "`nproc`" -I {} clang-tidy --quiet {} -- -std=c++17 -Wall -Wextra $(DEFS) \
+	    $(AM_CPPFLAGS) $(CHECK_CFLAGS) -I$(top_srcdir)/python/devpool/torch/csrc $(CPPFLAGS)

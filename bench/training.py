@@ -96,7 +96,9 @@ def steps(workers: list[Worker], options: argparse.Namespace) -> None:
 
     cap = int(free["default"][-1]["peak_requested"] * options.tight)
     capped = time_steps(workers, options.rounds, cap)
-    header(f"Under {options.tight} times the peak, {cap / GIB:.2f} GiB", "Step, ms", "Against no cap")
+    header(
+        f"Under {options.tight} times the peak, {cap / GIB:.2f} GiB", "Step, ms", "Against no cap"
+    )
     for name in free:
         if name in capped:
             row(name, mean_ms(capped[name]), ratio(capped[name], free[name]))

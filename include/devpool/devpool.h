@@ -4,10 +4,12 @@
 
 #include <devpool/buffer.h>
 #include <devpool/context.h>
+#include <devpool/debug.h>
 #include <devpool/dlpack.h>
 #include <devpool/limit.h>
 #include <devpool/malloc.h>
 #include <devpool/observe.h>
+#include <devpool/plan.h>
 #include <devpool/pool.h>
 #include <devpool/queue.h>
 #include <devpool/share.h>

@@ -58,7 +58,9 @@ def cap(mib):
     """Leaves room for this much more."""
     clean_up()
     total = torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + mib * MIB + 1) / total)
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + mib * MIB + 1) / total
+    )
 
 
 @pytest.fixture(autouse=True)

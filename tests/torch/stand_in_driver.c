@@ -155,7 +155,10 @@ static int object_retain(graph *g, user_object *object)
     return 0;
 }
 
-#define ENTRY(name, function) {"cu" #name, (void (*)(void))(function)}
+#define ENTRY(name, function)                                                                      \
+    {                                                                                              \
+        "cu" #name, (void (*)(void))(function)                                                     \
+    }
 
 /* Each takes the leading arguments of the function that it stands in for. */
 static const struct {
@@ -197,8 +200,8 @@ static const struct {
     ENTRY(GraphRetainUserObject, object_retain),
 };
 
-int cuGetProcAddress_v2(const char *name, void (**function)(void), int version,
-                               uint64_t flags, int *result)
+int cuGetProcAddress_v2(const char *name, void (**function)(void), int version, uint64_t flags,
+                        int *result)
 {
     (void)version, (void)flags;
     *function = (void (*)(void))succeed;

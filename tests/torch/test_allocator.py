@@ -5,10 +5,9 @@ import json
 import pickle
 import threading
 
+import devpool
 import pytest
 from common import MIB, cap, cudart, empty, filled, fresh, holds, needs_card, stall, torch  # noqa: F401
-
-import devpool
 
 
 def test_tensors_are_devpools_blocks():
@@ -27,7 +26,10 @@ def test_statistics_follow_the_tensors():
     now = torch.cuda.memory_stats()
     assert {key: now[key] - base[key] for key in now if key.startswith(("allocation.", "req"))} == {
         f"{name}.{pool}.{what}": 0 if what == "freed" else value
-        for name, values in [("allocation", (2, 1, 1)), ("requested_bytes", (64 * MIB + 100, 100, 64 * MIB))]
+        for name, values in [
+            ("allocation", (2, 1, 1)),
+            ("requested_bytes", (64 * MIB + 100, 100, 64 * MIB)),
+        ]
         for pool, value in zip(("all", "small_pool", "large_pool"), values, strict=True)
         for what in ("current", "peak", "allocated", "freed")
     }

@@ -2,6 +2,7 @@
 
 import ctypes
 
+import devpool
 import pytest
 from common import (  # noqa: F401
     MIB,
@@ -18,8 +19,6 @@ from common import (  # noqa: F401
     torch,
 )
 
-import devpool
-
 
 def segments(pool):
     return [s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] == tuple(pool)]
@@ -27,7 +26,9 @@ def segments(pool):
 
 def overlaps(tensor, pool):
     start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-    return any(s["address"] < end and start < s["address"] + s["total_size"] for s in segments(pool))
+    return any(
+        s["address"] < end and start < s["address"] + s["total_size"] for s in segments(pool)
+    )
 
 
 @pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from common import MIB, needs_card
-
 from devpool import _layout
 
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -58,7 +58,7 @@ def _compiler() -> list[str]:
 
 
 def _cuda_headers(target: Target) -> list[Path]:
-    """NVIDIA's wheels come first, since they match PyTorch. They leave crt/ to a toolkit or Triton."""
+    """NVIDIA's wheels match PyTorch, so they come first. They leave crt/ to the others."""
     site = target.folder.parent
     nvcc = shutil.which("nvcc")
     toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]

@@ -1,10 +1,12 @@
 // The adapter is one translation unit, since PyTorch's headers take most of the compile time.
+// NOLINTBEGIN(bugprone-suspicious-include)
 #include "blocks.cpp"
 #include "capacity.cpp"
 #include "history.cpp"
 #include "private_pools.cpp"
 #include "sharing.cpp"
 #include "streams.cpp"
+// NOLINTEND(bugprone-suspicious-include)
 
 // False if it is too late.
 extern "C" __attribute__((visibility("default"))) bool devpool_torch_install()

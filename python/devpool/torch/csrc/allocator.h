@@ -17,6 +17,10 @@
 #include <devpool/devpool.h>
 #include <mutex>
 
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Winconsistent-missing-override"
+#endif
+
 namespace devpool_torch
 {
 
@@ -154,7 +158,7 @@ class Allocator final : public CUDAAllocator
 
     // sharing.cpp
     ShareableHandle shareIpcHandle(void *ptr) override;
-    std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
+    std::shared_ptr<void> getIpcDevPtr(std::string text) override;
     void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override;
     cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
                             cudaStream_t stream, bool peers) override;
@@ -181,7 +185,7 @@ class Allocator final : public CUDAAllocator
     void report(void *ptr, int64_t change, DeviceIndex device);
     devpool_pool_stats pool_stats(DeviceIndex device);
     [[noreturn]] void fail(devpool_status status, const Block &block);
-    static size_t reclaim(void *self, const char *scope, size_t bytes);
+    static size_t reclaim(void *arg, const char *scope, size_t bytes);
     void *from_private_pool(Block &block);
     Arena::Segment new_segment(const PrivatePool &pool, const Block &block);
     size_t release_unused_pools(DeviceIndex device);
@@ -202,7 +206,7 @@ class Allocator final : public CUDAAllocator
     std::mutex mutex_;
     std::mutex capture_gate_; // taken first; no capture begins while it is held
     std::array<std::unique_ptr<Card>, C10_COMPILE_TIME_MAX_GPUS> cards_;
-    std::atomic<int> card_count_{0};
+    std::atomic<DeviceIndex> card_count_{0};
     std::atomic<int> open_routes_{0};
     ska::flat_hash_map<void *, Block> blocks_;
     // Of blocks in private pools, and streams of other cards. devpool keeps track of the rest.
@@ -223,8 +227,8 @@ class Allocator final : public CUDAAllocator
 // Never destroyed: tensors are freed until the very end of the process.
 inline Allocator *instance;
 
-// Tensors are also freed after a thread's locals are gone, PyTorch's current streams among them. One
-// of these, made after those, is destroyed before them.
+// Tensors are also freed after a thread's locals are gone, PyTorch's current streams among them.
+// One of these, made after those, is destroyed before them.
 struct ThreadEnd {
     static inline thread_local bool passed;
 

@@ -15,16 +15,15 @@ Allocator::Allocator(CUDAAllocator *stock) : stock_(stock)
 
 void Allocator::init(int device_count)
 {
-    int known = card_count_;
-    if (device_count <= known)
+    if (initialized())
         return;
-    for (int device = known; device < device_count; device++) {
+    for (int device = 0; device < device_count; device++) {
         cards_.at(device) = std::make_unique<Card>();
         cards_[device]->name = "gpu:" + std::to_string(device);
     }
-    if (!known)
+    if (device_count)
         check(devpool_reclaimer_add(reclaim, this));
-    card_count_ = device_count;
+    card_count_ = static_cast<DeviceIndex>(device_count);
 }
 
 bool Allocator::initialized()

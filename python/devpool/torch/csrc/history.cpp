@@ -15,6 +15,7 @@ void Allocator::recordHistory(bool enabled, CreateContextFn gather, size_t most_
                               const std::vector<std::string> &skipped)
 {
     std::vector<TraceEntry::Action> actions;
+    actions.reserve(skipped.size());
 #if PYTORCH_RELEASE >= 211
     for (const std::string &name : skipped)
         actions.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(name));

@@ -67,7 +67,8 @@ void Allocator::endAllocateToPool(DeviceIndex device, MempoolId_t id)
     release_postponed();
 }
 
-// The graph may still be running, so its segments stay until the cache is emptied or memory is short.
+// The graph may still be running, so its segments stay until the cache is emptied or memory is
+// short.
 void Allocator::releasePool(DeviceIndex device, MempoolId_t id)
 {
     Lock lock(mutex_);
@@ -161,15 +162,16 @@ void *Allocator::from_private_pool(Block &block)
         }
         pool.arena.add(segment);
         on.source_bytes += pool.source ? segment.size : 0;
-        note(TraceEntry::SEGMENT_ALLOC, reinterpret_cast<void *>(segment.start), segment.size, block,
-             block.context);
+        note(TraceEntry::SEGMENT_ALLOC, reinterpret_cast<void *>(segment.start), segment.size,
+             block, block.context);
         pool.arena.take_at(start = segment.start, block.size());
     }
     remember(reinterpret_cast<void *>(start), std::move(block));
     return reinterpret_cast<void *>(start);
 }
 
-// Gives back the empty segments of pools that no graph or MemPool uses any more. Waits for the card.
+// Gives back the empty segments of pools that no graph or MemPool uses any more. Waits for the
+// card.
 size_t Allocator::release_unused_pools(DeviceIndex device)
 {
     Card &on = card(device);

@@ -12,8 +12,10 @@ ShareableHandle Allocator::shareIpcHandle(void *ptr)
 {
     Lock lock(mutex_);
     auto found = blocks_.find(ptr);
-    // PyTorch makes the storage's device current. torch.compile's outputs have no block of their own.
-    DeviceIndex device = found != blocks_.end() ? found->second.device : c10::cuda::current_device();
+    // PyTorch makes the storage's device current. torch.compile's outputs have no block of their
+    // own.
+    DeviceIndex device =
+        found != blocks_.end() ? found->second.device : c10::cuda::current_device();
     lock.unlock();
     devpool_share_handle handle;
     TORCH_CHECK(devpool_share_export(open(device), ptr, &handle) == DEVPOOL_OK,
