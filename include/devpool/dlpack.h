@@ -14,6 +14,11 @@ extern "C" {
 struct DLManagedTensorVersioned;
 struct DLManagedTensor;
 
+/* Add to the access of a device tensor whose consumer's streams are unknown, or may be destroyed
+ * first. What must come after the consumer then waits for the whole card, by an event that ruins an
+ * open graph capture. While devpool knows of one, calls on the buffer fail with CAPTURE instead. */
+#define DEVPOOL_ANY_STREAM 0x8u
+
 /* Syncs a side and lends it as a tensor, which the caller owns. `access` is DEVPOOL_READ or
  * DEVPOOL_READ_WRITE, and `queue` the consumer's. `shape` has `dimensions` sizes, at most 64, whose
  * product is the length; NULL gives one dimension.

@@ -86,6 +86,10 @@ DEVPOOL_API devpool_status devpool_event_record(devpool_event *event, devpool_qu
 /* Makes the queue's later work wait for the event, which may be of another card. */
 DEVPOOL_API devpool_status devpool_queue_wait_event(devpool_queue *queue, devpool_event *event);
 
+/* Makes the later work of a stream on the queue's card wait for the work queued so far on `queue`.
+ * The handle is not kept. Errors: CAPTURE (either is capturing). */
+DEVPOOL_API devpool_status devpool_stream_wait_queue(devpool_stream stream, devpool_queue *queue);
+
 /* Ask whether the event has completed, and block until it has.
  * Errors: CAPTURE (it was last recorded in a graph capture). */
 DEVPOOL_API devpool_status devpool_event_query(devpool_event *event, bool *done);

@@ -1,5 +1,6 @@
 /* Getting blocks, and giving them back without waiting where a pool allows it. */
 #include "buffer/storage.h"
+#include "ctx/capture.h"
 #include "pool/pool.h"
 #include <stdlib.h>
 #include <string.h>
@@ -153,6 +154,8 @@ static devpool_status give_to_owner(dp_block *block)
 
 static devpool_status give_back(dp_block *block, devpool_queue *queue)
 {
+    if (block->awaits_card && !dp_block_lost(block))
+        DP_TRY(dp_card_fence_all(block->device->runtime, block->device->card, NULL));
     if (block->origin == DP_OWNED || block->origin == DP_BORROWED)
         return give_to_owner(block);
     return dp_block_lost(block) ? DEVPOOL_OK : free_to_pool(block, queue);

@@ -53,6 +53,7 @@ typedef struct dp_block {
     /* While it is parked. */
     struct dp_block *next;
     dp_loan *graphs;
+    bool awaits_card; /* any stream may still be using it */
 } dp_block;
 
 static inline dp_extent dp_block_whole(const dp_block *block)

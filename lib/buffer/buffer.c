@@ -223,12 +223,17 @@ void dp_storage_clear(dp_storage *storage)
 {
     dp_spill_unlist(storage);
     /* With no room to note what an export's queue did, the only safe way is to wait for it. */
-    if (storage->loans && dp_loans_settle(storage) != DEVPOOL_OK)
-        for (const dp_loan *loan = storage->loans; loan; loan = loan->next)
-            dp_mark_wait(dp_mark_of_ref(loan->queue));
+    dp_block *device = storage->blocks[DEVPOOL_DEVICE];
+    if (storage->loans && dp_loans_settle(storage) != DEVPOOL_OK) {
+        for (const dp_loan *loan = storage->loans; loan; loan = loan->next) {
+            if (!loan->any_stream)
+                dp_mark_wait(dp_mark_of_ref(loan->queue));
+            else if (device)
+                device->awaits_card = true;
+        }
+    }
 
     /* Only graphs can be left. A pool knows of them itself, but an owner's memory waits here. */
-    dp_block *device = storage->blocks[DEVPOOL_DEVICE];
     if (device && (device->origin == DP_OWNED || device->origin == DP_BORROWED)) {
         device->graphs = storage->loans;
         storage->loans = NULL;

@@ -68,11 +68,12 @@ static devpool_status lend(const devpool_buffer *buffer, devpool_side side, unsi
         return dp_fail(DEVPOOL_ERROR_INVALID, "a tensor is lent for DEVPOOL_READ or _READ_WRITE");
     if (side == DEVPOOL_DEVICE)
         DP_TRY(dp_storage_queue(storage, queue, &queue));
-    DP_TRY(dp_storage_lend(buffer, side, access, queue, ptr));
+    DP_TRY(dp_storage_lend(buffer, side, access & ~DEVPOOL_ANY_STREAM, queue, ptr));
     storage->pointers[side]--;
     dp_loan model = {.side = side,
                      .extent = dp_extent_of(buffer),
                      .writes = access & DEVPOOL_WRITE,
+                     .any_stream = side == DEVPOOL_DEVICE && access & DEVPOOL_ANY_STREAM,
                      .queue = dp_queue_refer(side == DEVPOOL_DEVICE ? queue : NULL)};
     DP_TRY(dp_loan_begin(storage, &model, &export->loan));
     export->storage = storage;

@@ -2,6 +2,7 @@
  * used, on its queue. A graph's end is reported where CUDA may not be called, so ending a loan only
  * lowers a count, and the storage notices later. */
 #include "buffer/storage.h"
+#include "ctx/capture.h"
 #include <stdlib.h>
 
 static bool has_ended(const dp_loan *loan)
@@ -33,6 +34,7 @@ devpool_status dp_loan_begin(dp_storage *storage, const dp_loan *model, dp_loan 
                       .side = model->side,
                       .extent = model->extent,
                       .writes = model->writes,
+                      .any_stream = model->any_stream,
                       .queue = model->queue,
                       .capture = model->capture,
                       .owners = 2};
@@ -78,17 +80,43 @@ static bool is_held(const dp_storage *storage, devpool_side side, dp_extent exte
     return false;
 }
 
-static void assume_used(dp_storage *storage, const dp_loan *loan, bool ended)
+/* The queue's card is current. */
+static devpool_status follow_card(const devpool_queue *queue)
+{
+    const dp_runtime *runtime = queue->device->runtime;
+    void *event;
+    DP_TRY(runtime->event_create(&event));
+    devpool_status status = dp_card_fence_all(runtime, queue->device->card, event);
+    if (status == DEVPOOL_OK)
+        status = runtime->stream_wait(queue->stream, event);
+    runtime->event_destroy(event);
+    return status;
+}
+
+/* Gives a queue that now comes after all of the card's work. */
+static devpool_status queue_after_card(dp_device *card, devpool_queue **queue)
+{
+    DP_TRY(dp_queue_of_job(card, DP_JOB_FREES, queue));
+    DP_RETURN_ON_CARD(card->runtime, card->card, follow_card(*queue));
+}
+
+static devpool_status assume_used(dp_storage *storage, const dp_loan *loan, bool ended)
 {
     dp_block *block = storage->blocks[loan->side];
-    /* A graph is gone only after its launches are. */
-    if (block && loan->queue.queue && !(ended && loan->capture))
+    if (block && loan->any_stream) {
+        devpool_queue *queue;
+        DP_TRY(queue_after_card(storage->card, &queue));
+        dp_block_touch(block, loan->extent, loan->writes, dp_mark_now(queue));
+    } else if (block && loan->queue.queue && !(ended && loan->capture)) {
+        /* A graph is gone only after its launches are. */
         dp_block_touch(block, loan->extent, loan->writes, dp_mark_of_ref(loan->queue));
+    }
     /* What was written on the other side since then stays newer, and a reader there is left in
      * peace for as long as possible. */
     if (loan->writes && (ended || !is_held(storage, dp_other(loan->side), loan->extent)))
         dp_states_change(&storage->states, loan->extent, (dp_filter){.with = dp_on(loan->side)}, 0,
                          dp_on(loan->side));
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_loans_settle(dp_storage *storage)
@@ -97,7 +125,7 @@ devpool_status dp_loans_settle(dp_storage *storage)
         dp_loan *loan = *link;
         bool ended = has_ended(loan);
         DP_TRY(dp_storage_reserve(storage));
-        assume_used(storage, loan, ended);
+        DP_TRY(assume_used(storage, loan, ended));
         if (ended) {
             *link = loan->next;
             free(loan);

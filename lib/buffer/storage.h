@@ -33,6 +33,7 @@ struct dp_loan {
     devpool_side side;
     dp_extent extent;
     bool writes;
+    bool any_stream; /* not only `queue` */
     dp_queue_ref queue;
     uint64_t capture;  /* of a graph */
     atomic_int owners; /* the storage and the borrower */

@@ -85,6 +85,32 @@ devpool_status devpool_queue_wait_event(devpool_queue *queue, devpool_event *eve
     DP_RETURN_ON_QUEUE(queue, stream_wait, queue->stream, event->raw);
 }
 
+/* The queue's card is current. */
+static devpool_status follow(devpool_stream stream, const devpool_queue *queue)
+{
+    const dp_runtime *runtime = queue->device->runtime;
+    uint64_t capture;
+    void *event;
+    DP_TRY(runtime->stream_capture(stream, &capture));
+    if (capture)
+        return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream is being captured into a graph");
+    DP_TRY(runtime->event_create(&event));
+    devpool_status status = runtime->event_record(event, queue->stream);
+    if (status == DEVPOOL_OK)
+        status = runtime->stream_wait(stream, event);
+    runtime->event_destroy(event);
+    return status;
+}
+
+devpool_status devpool_stream_wait_queue(devpool_stream stream, devpool_queue *queue)
+{
+    if (stream == DEVPOOL_NO_STREAM)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "with no stream to wait, call devpool_queue_wait");
+    DP_TRY(dp_queue_resolve(queue, NULL, &queue));
+    DP_TRY(dp_queue_not_capturing(queue));
+    DP_RETURN_ON_CARD(queue->device->runtime, queue->device->card, follow(stream, queue));
+}
+
 static devpool_status check_observable(const devpool_event *event)
 {
     if (!event)

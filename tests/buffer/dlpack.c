@@ -118,6 +118,35 @@ START_TEST(memory_is_freed_after_the_consumers_work)
 }
 END_TEST
 
+/* The last variant deletes the tensor during a capture, when the card cannot be waited for. */
+START_TEST(a_consumer_may_use_a_stream_and_destroy_it)
+{
+    begin(2 * MIB);
+    devpool_queue *consumer = new_queue();
+    devpool_buffer *buffer = new_buffer(2 * MIB), *next = new_buffer(2 * MIB);
+    stall(stream_of(NULL));
+    set_on(DEVICE, buffer, 1, NULL);
+    dp_dl_versioned *tensor = export(buffer, DEVICE, READ_WRITE | DEVPOOL_ANY_STREAM, NULL);
+    OK(devpool_stream_wait_queue(stream_of(consumer), NULL));
+    OK(work->check(stream_of(consumer), tensor->tensor.data, 2 * MIB, pattern_of(1)));
+    stall(stream_of(consumer));
+    OK(work->fill(stream_of(consumer), tensor->tensor.data, 2 * MIB, pattern_of(2)));
+    OK(devpool_queue_destroy(consumer));
+    if (_i == 0)
+        check_on(HOST, buffer, 2, NULL);
+    OK(devpool_buffer_destroy(buffer));
+    if (_i == 2)
+        OK(devpool_capture_begin());
+    tensor->deleter(tensor);
+    if (_i == 2)
+        OK(devpool_capture_end());
+    set_on(DEVICE, next, 3, NULL);
+    check_on(HOST, next, 3, NULL);
+    OK(devpool_buffer_destroy(next));
+    end();
+}
+END_TEST
+
 START_TEST(a_round_trip_copies_nothing_and_keeps_read_only)
 {
     begin(0);
@@ -202,6 +231,7 @@ int main(void)
         {an_export_describes_the_view_and_keeps_it_alive, SIM_ONLY, 0},
         {a_consumers_writes_are_seen_without_a_mark, ANYWHERE, 2},
         {memory_is_freed_after_the_consumers_work, ANYWHERE, 2},
+        {a_consumer_may_use_a_stream_and_destroy_it, ANYWHERE, 3},
         {a_round_trip_copies_nothing_and_keeps_read_only, ANYWHERE, 2},
         {a_tensor_that_is_refused_stays_the_callers, SIM_ONLY, 0},
     };
