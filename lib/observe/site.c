@@ -158,6 +158,14 @@ static const dp_site *intern(uint16_t tag, void *const *frames, size_t frame_cou
     return site;
 }
 
+static void keep_lines(char *text, size_t count)
+{
+    while (count-- && (text = strchr(text, '\n')))
+        text++;
+    if (text)
+        *text = '\0';
+}
+
 static DP_NOINLINE const dp_site *with_stack(uint16_t tag, size_t depth, void *caller)
 {
     devpool_stack_hook hook = stack_hook;
@@ -166,6 +174,7 @@ static DP_NOINLINE const dp_site *with_stack(uint16_t tag, size_t depth, void *c
         *script = '\0';
         hook(script, sizeof script);
         script[sizeof script - 1] = '\0';
+        keep_lines(script, depth);
         if (*script)
             return intern(tag, NULL, 0, script);
     }
