@@ -14,6 +14,7 @@ const command *const commands[] = {
     &leaks_command,
     &report_command,
     &replay_command,
+    &convert_command,
     &plan_command,
     &devices_command,
     &config_command,

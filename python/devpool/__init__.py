@@ -8,7 +8,9 @@ import importlib
 from types import ModuleType
 
 from . import _native
+from ._buffer import Buffer, BufferStats, from_dlpack
 from ._errors import (
+    BadPointerError,
     BusyError,
     ConfigError,
     Error,
@@ -20,10 +22,14 @@ from ._errors import (
 from ._limits import Limit, get_limit, set_limit
 from ._observe import snapshot, tag
 from ._pools import Device, Stats, TagStats, devices, reset_peaks, stats, tag_stats, trim
+from ._side import Side
 
 __version__: str = _native.library.devpool_version().decode()
 
 __all__ = [
+    "BadPointerError",
+    "Buffer",
+    "BufferStats",
     "BusyError",
     "ConfigError",
     "Device",
@@ -32,10 +38,12 @@ __all__ = [
     "Limit",
     "NoDeviceError",
     "OutOfMemoryError",
+    "Side",
     "Stats",
     "TagStats",
     "UnsupportedError",
     "devices",
+    "from_dlpack",
     "get_include",
     "get_library",
     "get_limit",

@@ -1,4 +1,4 @@
-"""The devpool command. `convert` is written in Python; the rest is the native program."""
+"""The devpool command: hands over to the native program."""
 
 import os
 import signal
@@ -20,6 +20,8 @@ def original_environment() -> dict[bytes, bytes]:
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["convert"]:
+        os.environ.setdefault("PYTHON", sys.executable)
     # Python ignores these, and the program behind `devpool run` would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

@@ -19,6 +19,12 @@ class InvalidError(Error, ValueError):
     status = 2
 
 
+class BadPointerError(Error):
+    """The address is not that of a live block."""
+
+    status = 3
+
+
 class ConfigError(Error):
     """An environment variable cannot be read."""
 
@@ -43,15 +49,10 @@ class BusyError(Error, BufferError):
     status = 10
 
 
+_KINDS = {kind.status: kind for kind in Error.__subclasses__()}
+
+
 def error_of(status: int, message: str) -> Error:
-    kinds = (
-        OutOfMemoryError,
-        InvalidError,
-        ConfigError,
-        NoDeviceError,
-        UnsupportedError,
-        BusyError,
-    )
-    error = next((kind for kind in kinds if kind.status == status), Error)(message)
+    error = _KINDS.get(status, Error)(message)
     error.status = status
     return error

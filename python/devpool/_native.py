@@ -101,8 +101,11 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "pool_get_stats": (pointer, POINTER(PoolStats)),
     "pool_get_tag_stats": (pointer, c_size_t, POINTER(TagStats)),
     "pool_reset_peaks": (pointer,),
-    "malloc_async": (_out, c_size_t, pointer),
-    "free_async": (pointer, pointer),
+    "pool_alloc_aligned": (pointer, c_size_t, c_size_t, pointer, _out),
+    "device_reset": (),
+    "share_export": (pointer, pointer, pointer),
+    "share_import": (pointer, _out, _size_out),
+    "share_close": (pointer,),
     "mem_get_info": (_size_out, _size_out),
     "limit_get": (c_char_p, POINTER(LimitInfo)),
     "limit_set": (c_char_p, c_size_t),
@@ -111,11 +114,11 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "snapshot_write": (c_char_p,),
     "queue_wrap": (c_char_p, pointer, _out),
     "queue_active": (c_char_p, _out),
+    "queue_wait": (pointer,),
+    "stream_wait_queue": (pointer, pointer),
     "buffer_create": (c_char_p, c_int, c_size_t, POINTER(BufferOptions), _out),
     "buffer_view": (pointer, c_size_t, c_size_t, _out),
     "buffer_destroy": (pointer,),
-    "buffer_acquire": (pointer, c_int, c_uint, pointer, _out),
-    "buffer_release": (pointer, pointer, pointer),
     "buffer_sync": (pointer, c_int, c_uint, pointer),
     "buffer_prefetch": (pointer, pointer),
     "buffer_clone": (pointer, pointer, _out),
@@ -163,6 +166,16 @@ library.devpool_queue_device.restype = c_char_p
 glue = ctypes.CDLL(str(_layout.GLUE))
 glue.dp_python_parse_size.argtypes = (c_char_p, _size_out, POINTER(c_double))
 glue.dp_python_parse_size.restype = c_char_p
+glue.dp_python_tensor_delete.argtypes = (pointer, c_bool)
+
+# The same module, for the calls that keep the GIL.
+capsules = ctypes.PyDLL(str(_layout.GLUE))
+capsules.dp_python_capsule.argtypes = (pointer, c_bool)
+capsules.dp_python_capsule.restype = ctypes.py_object
+capsules.dp_python_capsule_peek.argtypes = (ctypes.py_object, c_bool)
+capsules.dp_python_capsule_peek.restype = pointer
+capsules.dp_python_capsule_take.argtypes = (ctypes.py_object, c_bool)
+
 glue.dp_python_start(os.fsencode(Path(__file__).parent) + b"/")
 library.devpool_set_stack_hook(glue.dp_python_stack)
 atexit.register(glue.dp_python_stop)

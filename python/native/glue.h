@@ -6,6 +6,7 @@
 #define DP_PYTHON_GLUE_H
 
 #include <devpool/status.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef struct PyObject PyObject;
@@ -40,6 +41,16 @@ DEVPOOL_API void dp_python_start(const char *package);
 DEVPOOL_API void dp_python_stack(char *text, size_t capacity);
 /* Call without the GIL, before the interpreter is finalized. */
 DEVPOOL_API void dp_python_stop(void);
+
+/* capsule.c. These need the GIL, except the last. `versioned` tells which struct a tensor is. */
+
+/* A new capsule that owns the tensor until a consumer takes it; or NULL, with the tensor deleted.
+ */
+DEVPOOL_API PyObject *dp_python_capsule(void *tensor, bool versioned);
+/* The tensor in a capsule of this form that has not been taken, or NULL. */
+DEVPOOL_API void *dp_python_capsule_peek(PyObject *capsule, bool versioned);
+DEVPOOL_API void dp_python_capsule_take(PyObject *capsule, bool versioned);
+DEVPOOL_API void dp_python_tensor_delete(void *tensor, bool versioned);
 
 /* size.c. Returns NULL, or a static phrase that says what is wrong. */
 DEVPOOL_API const char *dp_python_parse_size(const char *text, size_t *bytes, double *percent);

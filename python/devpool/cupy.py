@@ -1,0 +1,174 @@
+"""CuPy's device and pinned memory, from devpool's default pools."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from typing import Any
+
+import cupy
+
+from . import _blocks, _errors
+from ._limits import get_limit, set_limit
+from ._native import NO_STREAM, check, library
+from ._pools import card_names, stats, total_bytes
+from ._sizes import to_bytes
+
+__all__ = ["allocate", "allocate_pinned", "install", "record_stream"]
+
+_PER_THREAD_STREAM = 2
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
+
+# Each block's stream, by the id of its memory object. Were the object to hold it, the garbage
+# collector could destroy the stream before the block is freed on it.
+_streams: dict[int, Any] = {}
+_thread = threading.local()
+_used_pools: list[_blocks.Pool] = []
+
+
+class OutOfMemoryError(_errors.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
+    """CuPy's exception, with devpool's account of what is held."""
+
+    def __init__(self, message: str, size: int = 0, held: int = 0, limit: int = 0) -> None:
+        cupy.cuda.memory.OutOfMemoryError.__init__(self, size, held, limit)
+        self.args = (message,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (*self.args, self._size, self._total, self._limit)
+
+
+class PinnedOutOfMemoryError(cupy.cuda.runtime.CUDARuntimeError):  # type: ignore[misc]
+    """The exception on which CuPy falls back to a copy from ordinary memory."""
+
+    def __init__(self, message: str) -> None:
+        RuntimeError.__init__(self, message)
+        self.status = _CUDA_ERROR_MEMORY_ALLOCATION
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
+
+
+def _this_thread() -> object:
+    """Unlike a thread's number, this is never another thread's."""
+    return _thread.__dict__.setdefault("token", object())
+
+
+@functools.cache
+def _pool_of_card(number: int) -> _blocks.Pool:
+    """CuPy's kernels reach other cards' arrays, which mapped pages allow only when told."""
+    pool = _blocks.card_pool(number)
+    _used_pools.append(pool)
+    for other in [used for used in _used_pools if used is not pool]:
+        for owner, peer in ((pool, other), (other, pool)):
+            status = library.devpool_pool_grant_peer(owner.handle, peer.device.encode())
+            check(0 if status == _errors.UnsupportedError.status else status)
+    return pool
+
+
+class _Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
+    identity = "devpool"
+
+    def __init__(self, size: int) -> None:
+        self.device_id = cupy.cuda.runtime.getDevice()
+        self.pool = _pool_of_card(self.device_id)
+        self.resets = self.pool.resets
+        stream = cupy.cuda.get_current_stream(self.device_id)
+        self.thread = _this_thread() if stream.ptr == _PER_THREAD_STREAM else None
+        self.ptr = self.pool.allocate(size, stream.ptr)
+        self.size = size
+        if self.ptr:
+            _streams[id(self)] = stream
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not self.ptr or is_finalizing():
+            return
+        stream = _streams.pop(id(self))
+        if self.resets != self.pool.resets:
+            return
+        handle = stream.ptr
+        try:
+            current = cupy.cuda.get_current_stream(self.device_id).ptr
+            if self.thread and self.thread is not _this_thread():
+                handle = NO_STREAM
+            elif current != handle and isinstance(stream, cupy.cuda.ExternalStream):
+                handle = NO_STREAM  # its owner may have destroyed it
+            elif current != handle:
+                # CuPy's own pool never hands a block to another stream, so programs drop an array
+                # that the current stream still reads.
+                self.pool.use(self.ptr, current)
+        except (_errors.Error, cupy.cuda.runtime.CUDARuntimeError):
+            handle = NO_STREAM
+        self.pool.free(self.ptr, handle)
+
+
+class _PinnedMemory:
+    ptr = 0
+
+    def __init__(self, size: int) -> None:
+        self.pool = _blocks.pool("pinned")
+        self.resets = self.pool.resets
+        self.size = size
+        self.ptr = self.pool.allocate(size)
+
+    def __int__(self) -> int:
+        return self.ptr
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        # CuPy keeps the memory of its own transfers alive until they have run.
+        if self.ptr and not is_finalizing() and self.resets == self.pool.resets:
+            try:
+                stream = cupy.cuda.get_current_stream().ptr
+            except cupy.cuda.runtime.CUDARuntimeError:  # as in a forked child
+                stream = NO_STREAM
+            self.pool.free(self.ptr, stream)
+
+
+def allocate(size: int) -> Any:
+    """An allocator for cupy.cuda.set_allocator or using_allocator, on the current stream."""
+    try:
+        return cupy.cuda.MemoryPointer(_Memory(to_bytes(size)), 0)
+    except _errors.OutOfMemoryError as error:
+        held = stats(card_names()[cupy.cuda.runtime.getDevice()])
+        raise OutOfMemoryError(str(error), size, held.reserved_bytes, held.limit_bytes) from None
+
+
+def allocate_pinned(size: int) -> Any:
+    """An allocator for cupy.cuda.set_pinned_memory_allocator."""
+    try:
+        return cupy.cuda.PinnedMemoryPointer(_PinnedMemory(to_bytes(size)), 0)
+    except _errors.OutOfMemoryError as error:
+        raise PinnedOutOfMemoryError(str(error)) from None
+
+
+def record_stream(array: Any, stream: Any) -> None:
+    """Keeps an array's memory from reuse until the work on a further stream has run."""
+    memory = array.data.mem
+    if not isinstance(memory, _Memory):
+        raise _errors.InvalidError("the array's memory was not allocated by devpool.cupy")
+    memory.pool.use(memory.ptr, stream.ptr)
+
+
+def _honour_cupy_limit() -> None:
+    value = os.environ.get("CUPY_GPU_MEMORY_LIMIT", "")
+    for card in card_names():
+        try:
+            wanted = to_bytes(value, functools.partial(total_bytes, card))
+        except _errors.InvalidError as error:
+            raise _errors.ConfigError(f"CUPY_GPU_MEMORY_LIMIT: {error}") from None
+        if wanted and not 0 < get_limit(card).limit_bytes <= wanted:
+            set_limit(wanted, card)
+
+
+def install() -> None:
+    """Makes CuPy allocate from devpool. Arrays that exist already keep their memory.
+
+    CUPY_GPU_MEMORY_LIMIT becomes the process's limit on each card, unless that is lower.
+    """
+    _honour_cupy_limit()
+    cupy.cuda.set_allocator(allocate)
+    cupy.cuda.set_pinned_memory_allocator(allocate_pinned)
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    # CuPy reads the variable again here, and knows no units.
+    with contextlib.suppress(ValueError):
+        cupy.get_default_memory_pool().free_all_blocks()

@@ -1,0 +1,225 @@
+"""The adapters and buffers on a real card. Each check runs in a process of its own, and can be run
+alone: python test_gpu.py NAME."""
+
+import faulthandler
+import importlib.util
+import json
+import multiprocessing
+import pickle
+import sys
+
+from processes import MIB, python
+
+CHECKS = {}
+# Waits about a fifth of a second, and then copies.
+SLOW_COPY = """
+extern "C" __global__ void slow_copy(int *to, const int *from) {
+    for (long long start = clock64(); clock64() - start < 300000000;) {}
+    to[threadIdx.x] = *(const volatile int *)&from[threadIdx.x];
+}"""
+
+
+def needs(*modules):
+    return lambda check: CHECKS.setdefault(check.__name__, (check, modules))[0]
+
+
+def refused(kind, call):
+    try:
+        call()
+    except kind as error:
+        return "limit" in str(error)
+    return False
+
+
+@needs("cupy")
+def cupy_arrays(devpool):
+    import cupy
+    import cupyx
+    import numpy
+
+    devpool.cupy.install()
+    devpool.set_limit("256M")
+    with devpool.tag("cupy"):
+        x = cupy.asarray(numpy.arange(MIB, dtype="int32"))
+    assert devpool.tag_stats()["cupy"].live_bytes == 4 * MIB
+    pinned = cupyx.empty_pinned(MIB, "int32")
+    assert devpool.stats("pinned").live_bytes >= 4 * MIB
+    assert (x + x).get(out=pinned)[-1] == 2 * (MIB - 1)
+    assert refused(cupy.cuda.memory.OutOfMemoryError, lambda: cupy.empty(256 * MIB, "uint8"))
+    for _ in range(20):
+        with cupy.cuda.Stream(non_blocking=True):
+            cupy.zeros(200 * MIB, "uint8")
+    assert devpool.stats().peak_reserved_bytes <= 256 * MIB
+    assert cupy.get_default_memory_pool().total_bytes() == 0
+
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        stream.begin_capture()
+        y = (x + x) + x
+        graph = stream.end_capture()
+        graph.launch()
+        assert y.get()[5] == 15
+
+
+@needs("cupy")
+def cupy_streams(devpool):
+    import cupy
+    import numpy
+
+    devpool.cupy.install()
+    slow_copy = cupy.RawKernel(SLOW_COPY, "slow_copy")
+    result = cupy.zeros(32, "int32")
+    devpool.set_limit(devpool.stats().reserved_bytes + 96 * MIB)
+    source = cupy.asarray(numpy.full(16 * MIB, 7, "int32"))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        slow_copy((1,), (32,), (result, source))
+        del source
+    with cupy.cuda.Stream(non_blocking=True):
+        successor = cupy.zeros(16 * MIB, "int32")
+    cupy.cuda.Device().synchronize()
+    assert result.get().tolist() == [7] * 32 and successor.get().max() == 0
+
+
+@needs("cupy")
+def buffers_with_cupy(devpool):
+    import cupy
+    import numpy
+
+    slow_copy = cupy.RawKernel(SLOW_COPY, "slow_copy")
+    for new_stream in (lambda: cupy.cuda.Stream.null, lambda: cupy.cuda.Stream(non_blocking=True)):
+        buffer = devpool.Buffer(64, "int32")
+        with buffer.on_host() as side:
+            numpy.asarray(side)[32:] = 5
+        with new_stream(), buffer.on_device() as side:
+            array = cupy.from_dlpack(side)
+            slow_copy((1,), (32,), (array[:32], array[32:]))
+        assert numpy.array(buffer).tolist() == [5] * 64
+        assert cupy.asarray(buffer.on_device(writable=False)).data.ptr == array.data.ptr
+    borrowed = devpool.from_dlpack(own := cupy.asarray(numpy.arange(4.0)))
+    assert cupy.from_dlpack(borrowed).data.ptr == own.data.ptr
+    assert numpy.array(borrowed).tolist() == [0, 1, 2, 3]
+
+
+@needs("torch")
+def buffers_and_snapshots_with_torch(devpool):
+    import numpy
+    import torch
+    from processes import command
+
+    torch.cuda.init()
+    weights = torch.empty(32 * MIB, dtype=torch.uint8, device="cuda")
+    torch.cuda.memory._record_memory_history(stacks="python")
+    torch.empty(8 * MIB, dtype=torch.uint8, device="cuda")
+    try:
+        torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
+    except torch.OutOfMemoryError:
+        data = pickle.dumps(torch.cuda.memory._snapshot())
+    for oom, peak in (("none", 40 * MIB), ("last", weights.nbytes + (1 << 40))):
+        trace = command("convert", "-", "--oom", oom, stdin=data)[0].encode()
+        replay = ("replay", "-", "--device", "sim:0", "--json")
+        out, _ = command(*replay, stdin=trace, DEVPOOL_SIM_MEMORY="2T")
+        assert json.loads(out)["peak_live_bytes"] == peak
+
+    buffer = devpool.Buffer((2, 3), torch.float32)
+    numpy.asarray(buffer)[:] = 2
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.from_dlpack(buffer)
+        torch.cuda._sleep(200_000_000)
+        tensor += 1
+    assert numpy.asarray(buffer).tolist() == [[3] * 3] * 2
+    assert torch.from_dlpack(devpool.from_dlpack(tensor)).data_ptr() == tensor.data_ptr()
+
+
+def read_shared(handle, results):
+    with handle as array:
+        results.put(array.copy_to_host().tolist())
+
+
+@needs("numba_cuda")
+def numba_arrays(devpool):
+    import numpy
+    from numba import cuda
+
+    devpool.numba.install()
+    devpool.set_limit("256M")
+
+    @cuda.jit
+    def double(values):
+        values[cuda.threadIdx.x] *= 2
+
+    array = cuda.to_device(numpy.arange(32))
+    double[1, 32](array)
+    assert array.copy_to_host()[31] == 62 and devpool.stats().live_blocks == 1
+    assert cuda.current_context().get_memory_info().total == 256 * MIB
+    assert refused(MemoryError, lambda: cuda.device_array(256 * MIB, "uint8"))
+    buffer = devpool.Buffer(32, "int64")
+    numpy.asarray(buffer)[:] = 4
+    with buffer.on_device() as side:
+        double[1, 32](side)
+    assert numpy.array(buffer).tolist() == [8] * 32
+
+
+@needs("numba_cuda")
+def numba_sharing_and_closing(devpool):
+    import numpy
+    from numba import cuda
+
+    devpool.numba.install()
+    array = cuda.to_device(numpy.arange(8))
+    spawn = multiprocessing.get_context("spawn")
+    results = spawn.Queue()
+    child = spawn.Process(target=read_shared, args=(array[4:].get_ipc_handle(), results))
+    child.start()
+    cuda.current_context().synchronize()
+    assert results.get(timeout=30) == [4, 5, 6, 7]
+    child.join()
+    cuda.close()
+    fresh = cuda.to_device(numpy.arange(3))
+    del array
+    assert fresh.copy_to_host().tolist() == [0, 1, 2] and devpool.stats().live_blocks == 1
+
+
+@needs("cupy", "numba_cuda", "rmm")
+def one_pool_for_cupy_numba_and_rmm(devpool):
+    import cupy
+    import rmm
+    from numba import cuda
+
+    for adapter in (devpool.cupy, devpool.numba, devpool.rmm):
+        adapter.install()
+    devpool.set_limit("256M")
+    assert rmm.DeviceBuffer.to_device(b"there and back").tobytes() == b"there and back"
+    stream = rmm.pylibrmm.stream.Stream()
+    makers = [
+        lambda: cupy.zeros(200 * MIB, "uint8"),
+        lambda: cuda.device_array(200 * MIB, "uint8"),
+        lambda: rmm.DeviceBuffer(size=200 * MIB, stream=stream),
+    ]
+    for make in makers:
+        held = make()
+        assert all(refused(MemoryError, other) for other in makers)
+        del held
+    assert devpool.stats().peak_reserved_bytes <= 256 * MIB
+    globals()["left_at_exit"] = [rmm.DeviceBuffer(size=1), cupy.empty(1), cuda.device_array(1)]
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("name", CHECKS)
+
+
+def test_on_a_gpu(name):
+    import devpool
+    import pytest
+
+    if not any(device.name.startswith("gpu:") for device in devpool.devices()):
+        pytest.skip("there is no GPU")
+    if missing := [module for module in CHECKS[name][1] if not importlib.util.find_spec(module)]:
+        pytest.skip(f"{missing[0]} is not installed")
+    assert "Exception ignored" not in python(__file__, name)[1]
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    CHECKS[sys.argv[1]][0](importlib.import_module("devpool"))
+    print(sys.argv[1], "passed")
