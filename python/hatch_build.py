@@ -17,8 +17,9 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 CUDA_HEADERS = "nvidia-cuda-runtime>=13.0,<14"
-SOURCES = ["bench", "examples", "include", "lib", "m4", "python", "tests", "tools"]
-SOURCE_FILES = ["LICENSE", "Makefile.am", "configure.ac", "devpool.pc.in"]
+BUILT = shutil.ignore_patterns(
+    ".*", "*.o", "*.lo", "*.la", "__pycache__", "autom4te.cache", "build-aux", "config.status"
+)
 
 # What a build needs, and the Debian package that has it.
 PROGRAMS = {
@@ -94,17 +95,20 @@ def find_cuda() -> Path | None:
     return None
 
 
+def not_sources(folder: str, names: list[str]) -> set[str]:
+    """What earlier builds left, and build directories and virtual environments."""
+    marks = ("config.status", "pyvenv.cfg", "conda-meta")
+    others = {name for name in names if any(Path(folder, name, mark).exists() for mark in marks)}
+    return BUILT(folder, names) | others
+
+
 def configure(root: Path, scratch: Path) -> Path:
     """Configures a copy, since autoreconf writes beside the sources."""
     cuda = find_cuda()
     if not cuda:
         sys.exit(f"devpool needs cuda.h: set CUDA_HOME, or `pip install '{CUDA_HEADERS}'`")
     source = scratch / "source"
-    built = shutil.ignore_patterns("*.o", "*.lo", "*.la", ".libs", ".deps", "__pycache__")
-    for name in SOURCES:
-        shutil.copytree(root / name, source / name, ignore=built, copy_function=shutil.copyfile)
-    for name in SOURCE_FILES:
-        shutil.copyfile(root / name, source / name)
+    shutil.copytree(root, source, ignore=not_sources, symlinks=True, copy_function=shutil.copyfile)
     # configure cannot take a path with blanks.
     if cuda != Path("/usr"):
         (scratch / "cuda").symlink_to(cuda)

@@ -1,4 +1,4 @@
-"""The wheel, made from this build and installed outside the checkout."""
+"""The wheel, built from the sources and installed outside the checkout."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import sys
 import zipfile
 
 import pytest
-from processes import BUILD, ROOT, run
+from processes import ROOT, run
 
 ALONE = {"PYTHONPATH": None, "BUILD_DIR": None, "LD_LIBRARY_PATH": None}
 
@@ -32,7 +32,7 @@ def build_wheel(venv, path, **options):
 
 @pytest.fixture(scope="module")
 def wheel(venv):
-    build_wheel(venv, f"{venv}/bin:{os.environ['PATH']}", DEVPOOL_WHEEL_FROM=BUILD)
+    build_wheel(venv, f"{venv}/bin:{os.environ['PATH']}", CFLAGS="-O0")
     (made,) = venv.parent.glob("*.whl")
     run(venv / "bin/pip", "install", "--no-index", made, **ALONE)
     return made
