@@ -18,7 +18,15 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 CUDA_HEADERS = "nvidia-cuda-runtime>=13.0,<14"
 BUILT = shutil.ignore_patterns(
-    ".*", "*.o", "*.lo", "*.la", "__pycache__", "autom4te.cache", "build-aux", "config.status"
+    ".*",
+    "*.o",
+    "*.lo",
+    "*.la",
+    "__pycache__",
+    "autom4te.cache",
+    "build-aux",
+    "config.status",
+    "devpool-wheel-*",
 )
 
 # What a build needs, and the Debian package that has it.
@@ -109,6 +117,8 @@ def configure(root: Path, scratch: Path) -> Path:
         sys.exit(f"devpool needs cuda.h: set CUDA_HOME, or `pip install '{CUDA_HEADERS}'`")
     source = scratch / "source"
     shutil.copytree(root, source, ignore=not_sources, symlinks=True, copy_function=shutil.copyfile)
+    for folder, _, _ in os.walk(source):  # the original may be read-only
+        Path(folder).chmod(0o755)
     # configure cannot take a path with blanks.
     if cuda != Path("/usr"):
         (scratch / "cuda").symlink_to(cuda)
