@@ -21,6 +21,6 @@ extern "C" __attribute__((visibility("default"))) bool devpool_torch_install()
     auto *ours = new Allocator(stock);
     // PyTorch's changeCurrentAllocator does only the first, and torch.accelerator reads the second.
     c10::cuda::CUDACachingAllocator::allocator.store(ours);
-    c10::SetAllocator(c10::kCUDA, ours);
+    c10::SetAllocator(c10::kCUDA, ours, UINT8_MAX);
     return true;
 }
