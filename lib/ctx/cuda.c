@@ -396,6 +396,28 @@ static devpool_status event_synchronize(void *event)
     return DP_CU(EventSynchronize, event);
 }
 
+static devpool_status event_create_timed(void **out)
+{
+    CUevent event;
+    DP_TRY(DP_CU(EventCreate, &event, CU_EVENT_DEFAULT));
+    *out = event;
+    return DEVPOOL_OK;
+}
+
+static devpool_status event_elapsed(void *start, void *end, uint64_t *nanoseconds)
+{
+    static _Atomic(PFN_cuEventElapsedTime_v2000) found;
+    PFN_cuEventElapsedTime_v2000 elapsed = found;
+    float milliseconds;
+    if (!elapsed) {
+        DP_TRY(dp_cuda_find("cuEventElapsedTime", 2000, &elapsed));
+        found = elapsed;
+    }
+    DP_TRY(dp_cuda_check(elapsed(&milliseconds, start, end), "cuEventElapsedTime"));
+    *nanoseconds = dp_nanoseconds_of(milliseconds);
+    return DEVPOOL_OK;
+}
+
 static devpool_status synchronize(void)
 {
     return dp_cuda_check(dp_cu.CtxSynchronize(), "cuCtxSynchronize");
@@ -480,6 +502,8 @@ const dp_runtime dp_cuda_table = {
     .event_record = event_record,
     .event_query = event_query,
     .event_synchronize = event_synchronize,
+    .event_create_timed = event_create_timed,
+    .event_elapsed = event_elapsed,
     .event_record_all = event_record_all,
     .synchronize = synchronize,
     .graph_retain = graph_retain,

@@ -61,6 +61,7 @@
 
 static struct {
     FUNCTIONS(MEMBER)
+    MEMBER(hipEventElapsedTime) /* only timed events need it */
 
     /* HIP 5.2 has none of these, in its library or its headers. */
     hipError_t (*hipUserObjectCreate)(void **object, void *arg, void (*destroy)(void *),
@@ -121,6 +122,7 @@ static devpool_status start(int *cards)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: HIP cannot be loaded (%s)",
                        dlerror());
     FUNCTIONS(LOAD)
+    *(void **)&hip.hipEventElapsedTime = dlsym(library, "hipEventElapsedTime");
     *(void **)&hip.hipUserObjectCreate = dlsym(library, "hipUserObjectCreate");
     *(void **)&hip.hipUserObjectRelease = dlsym(library, "hipUserObjectRelease");
     *(void **)&hip.hipGraphRetainUserObject = dlsym(library, "hipGraphRetainUserObject");
@@ -388,6 +390,21 @@ static devpool_status event_synchronize(void *event)
     return HIP(hipEventSynchronize, event);
 }
 
+static devpool_status event_create_timed(void **event)
+{
+    if (!hip.hipEventElapsedTime)
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot time events", LIBRARY);
+    return HIP(hipEventCreateWithFlags, (hipEvent_t *)event, hipEventDefault);
+}
+
+static devpool_status event_elapsed(void *start, void *end, uint64_t *nanoseconds)
+{
+    float milliseconds;
+    DP_TRY(HIP(hipEventElapsedTime, &milliseconds, start, end));
+    *nanoseconds = dp_nanoseconds_of(milliseconds);
+    return DEVPOOL_OK;
+}
+
 static devpool_status synchronize(void)
 {
     return check(hip.hipDeviceSynchronize(), "hipDeviceSynchronize");
@@ -464,6 +481,8 @@ const dp_runtime dp_hip_table = {
     .event_record = event_record,
     .event_query = event_query,
     .event_synchronize = event_synchronize,
+    .event_create_timed = event_create_timed,
+    .event_elapsed = event_elapsed,
     .event_record_all = event_record_all,
     .synchronize = synchronize,
     .graph_retain = graph_retain,

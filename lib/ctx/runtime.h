@@ -89,6 +89,10 @@ typedef struct dp_runtime {
     devpool_status (*event_query)(void *event, bool *done);
     devpool_status (*event_synchronize)(void *event);
 
+    /* For events that note when they complete. Both must have completed. */
+    devpool_status (*event_create_timed)(void **event);
+    devpool_status (*event_elapsed)(void *start, void *end, uint64_t *nanoseconds);
+
     /* Both cover destroyed streams, and ruin any open capture. */
     devpool_status (*event_record_all)(void *event);
     devpool_status (*synchronize)(void);
@@ -115,6 +119,12 @@ typedef struct dp_runtime {
 static inline bool dp_stream_is_default(devpool_stream stream)
 {
     return (uintptr_t)stream <= (uintptr_t)DEVPOOL_STREAM_PER_THREAD;
+}
+
+/* Drivers give the time between events in milliseconds. */
+static inline uint64_t dp_nanoseconds_of(float milliseconds)
+{
+    return milliseconds > 0 ? (uint64_t)(milliseconds * 1e6) : 0;
 }
 
 /* Asking a capturing stream for its id would ruin the capture, so the order matters. */

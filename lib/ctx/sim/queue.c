@@ -134,6 +134,8 @@ devpool_status dp_sim_queue(sim_stream *stream, sim_work work)
     *(stream->first ? &stream->last->next : &stream->first) = copy;
     stream->last = copy;
     stream->queued++;
+    if (work.kind == SIM_SPIN || work.kind == SIM_STALL)
+        stream->spun += work.pattern;
     if (!stream->busy) {
         stream->busy = true;
         stream->next_busy = busy_streams;

@@ -57,8 +57,8 @@ typedef struct sim_work {
     sim_work_kind kind;
     uintptr_t address, source;
     size_t size;
-    uint64_t pattern;
-    sim_clock after; /* SIM_WAIT */
+    uint64_t pattern; /* or the nanoseconds of a spin or a stall */
+    sim_clock after;  /* SIM_WAIT */
 } sim_work;
 
 typedef struct sim_graph sim_graph;
@@ -70,6 +70,7 @@ struct sim_stream {
     uint64_t id;
     int card;
     uint64_t queued, run, seen; /* positions */
+    uint64_t spun;              /* nanoseconds queued so far: no other work takes any time */
     sim_work *first, *last;
     sim_clock clock;
     sim_graph *capture;
@@ -81,6 +82,7 @@ typedef struct sim_event {
     sim_clock clock;
     uint64_t capture; /* the graph's id, if it was last recorded in a capture */
     size_t step;
+    uint64_t time; /* its stream's `spun` */
 } sim_event;
 
 typedef struct sim_card {
@@ -143,6 +145,7 @@ devpool_status dp_sim_event_record(void *event, devpool_stream handle);
 devpool_status dp_sim_event_record_all(void *event);
 devpool_status dp_sim_event_query(void *event, bool *done);
 devpool_status dp_sim_event_synchronize(void *event);
+devpool_status dp_sim_event_elapsed(void *start, void *end, uint64_t *nanoseconds);
 devpool_status dp_sim_synchronize(void);
 
 /* graph.c */

@@ -193,6 +193,7 @@ static devpool_status record(sim_event *event, sim_stream *stream)
     if (stream->capture)
         return dp_sim_capture_record(stream, event);
     dp_sim_clock_take(&event->clock, stream);
+    event->time = stream->spun;
     return DEVPOOL_OK;
 }
 
@@ -239,6 +240,22 @@ devpool_status dp_sim_event_synchronize(void *event)
     if (status == DEVPOOL_OK)
         dp_sim_finish(&e->clock);
     return dp_sim_end(status);
+}
+
+static devpool_status measure(const sim_event *start, const sim_event *end, uint64_t *elapsed)
+{
+    DP_TRY(may_observe(start));
+    DP_TRY(may_observe(end));
+    if (!dp_sim_poll(&start->clock, false) || !dp_sim_poll(&end->clock, false))
+        return dp_sim_fault("an event is timed before it has completed");
+    *elapsed = dp_excess(end->time, start->time);
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_sim_event_elapsed(void *start, void *end, uint64_t *nanoseconds)
+{
+    DP_TRY(dp_sim_begin());
+    return dp_sim_end(measure(start, end, nanoseconds));
 }
 
 devpool_status dp_sim_synchronize(void)

@@ -34,7 +34,8 @@ static devpool_status check(devpool_stream stream, const void *ptr, size_t size,
 
 static devpool_status spin(devpool_stream stream, uint64_t nanoseconds)
 {
-    return submit(nanoseconds < STALL_NANOSECONDS ? SIM_SPIN : SIM_STALL, stream, NULL, 0, 0);
+    return submit(nanoseconds < STALL_NANOSECONDS ? SIM_SPIN : SIM_STALL, stream, NULL, 0,
+                  nanoseconds);
 }
 
 static devpool_status faults(uint64_t *count)

@@ -1,0 +1,97 @@
+/* Each node's time on the card. A run never waits for the events: while an earlier run still has
+ * them it goes unmeasured, so a deep queue is sampled. */
+#include "plan/runner/runner.h"
+#include <stdlib.h>
+
+#define RETURN_ON_ITS_CARD(runner, call)                                                           \
+    int cards;                                                                                     \
+    DP_TRY(dp_runtime_start((runner)->card->runtime, &cards)); /* not in a forked child */         \
+    DP_RETURN_ON_CARD((runner)->card->runtime, (runner)->card->card, call)
+
+/* A reset of the card has destroyed the events. */
+static void notice_reset(devpool_runner *runner)
+{
+    dp_timers *timers = &runner->timers;
+    if (timers->count && dp_reset_since(runner->card, timers->resets)) {
+        timers->count = 0;
+        timers->pending = NULL;
+    }
+    timers->resets = dp_resets;
+}
+
+static devpool_status read_events(const dp_runtime *runtime, dp_timers *timers, bool wait)
+{
+    dp_setup *setup = timers->pending;
+    void *last = timers->events[2 * setup->info.node_count - 1];
+    bool done = true;
+    DP_TRY(wait ? runtime->event_synchronize(last) : runtime->event_query(last, &done));
+    if (!done)
+        return DEVPOOL_OK;
+    timers->pending = NULL;
+    for (size_t i = 0; i < setup->info.node_count; i++) {
+        dp_step *step = &setup->steps[setup->order[i]];
+        uint64_t elapsed;
+        DP_TRY(runtime->event_elapsed(timers->events[2 * i], timers->events[2 * i + 1], &elapsed));
+        step->device_ns += elapsed;
+        step->timed_launches++;
+    }
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_timers_collect(devpool_runner *runner, bool wait)
+{
+    notice_reset(runner);
+    if (!runner->timers.pending)
+        return DEVPOOL_OK;
+    RETURN_ON_ITS_CARD(runner, read_events(runner->card->runtime, &runner->timers, wait));
+}
+
+static devpool_status add_event(devpool_runner *runner)
+{
+    dp_timers *timers = &runner->timers;
+    RETURN_ON_ITS_CARD(runner,
+                       runner->card->runtime->event_create_timed(&timers->events[timers->count]));
+}
+
+devpool_status dp_timers_begin(const dp_pass *run, bool *timed)
+{
+    devpool_runner *runner = run->runner;
+    dp_timers *timers = &runner->timers;
+    size_t needed = 2 * run->setup->info.node_count;
+    *timed = false;
+    if (!(runner->options.flags & DEVPOOL_RUNNER_TIME_NODES) || !runner->card || run->captured)
+        return DEVPOOL_OK;
+    DP_TRY(dp_timers_collect(runner, false));
+    DP_TRY(DP_ARRAY_RESERVE(timers->events, timers->capacity, needed));
+    for (; timers->count < needed; timers->count++)
+        DP_TRY(add_event(runner));
+    *timed = !timers->pending;
+    return DEVPOOL_OK;
+}
+
+static devpool_status record(devpool_queue *queue, void *event)
+{
+    DP_RETURN_ON_QUEUE(queue, event_record, event, queue->stream);
+}
+
+devpool_status dp_timers_record(const dp_pass *run, size_t position, bool after)
+{
+    dp_timers *timers = &run->runner->timers;
+    DP_TRY(record(run->args.queue, timers->events[2 * position + after]));
+    if (after && position + 1 == run->setup->info.node_count)
+        timers->pending = run->setup;
+    return DEVPOOL_OK;
+}
+
+static devpool_status destroy_event(const devpool_runner *runner, void *event)
+{
+    RETURN_ON_ITS_CARD(runner, runner->card->runtime->event_destroy(event));
+}
+
+void dp_timers_destroy(devpool_runner *runner)
+{
+    notice_reset(runner);
+    for (size_t i = 0; i < runner->timers.count; i++)
+        destroy_event(runner, runner->timers.events[i]);
+    free(runner->timers.events);
+}
