@@ -166,9 +166,9 @@ static void keep_lines(char *text, size_t count)
         *text = '\0';
 }
 
-static DP_NOINLINE const dp_site *with_stack(uint16_t tag, size_t depth, void *caller)
+static DP_NOINLINE const dp_site *with_stack(uint16_t tag, size_t depth, void *caller,
+                                             devpool_stack_hook hook)
 {
-    devpool_stack_hook hook = stack_hook;
     if (hook) {
         char script[SCRIPT_MAX];
         *script = '\0';
@@ -186,11 +186,23 @@ static DP_NOINLINE const dp_site *with_stack(uint16_t tag, size_t depth, void *c
     return intern(tag, frames + first, dp_min(count - first, depth), NULL);
 }
 
-const dp_site *dp_site_here(void *caller)
+DP_INLINE const dp_site *site_here(void *caller, bool native)
 {
     uint16_t tag = scopes.depth ? scopes.tags[scopes.depth - 1] : 0;
     size_t depth = dp_option_get(DP_OPTION_STACKS)->number;
-    return depth ? with_stack(tag, depth, caller) : tag ? intern(tag, NULL, 0, NULL) : NULL;
+    if (depth)
+        return with_stack(tag, depth, caller, native ? NULL : stack_hook);
+    return tag ? intern(tag, NULL, 0, NULL) : NULL;
+}
+
+const dp_site *dp_site_here(void *caller)
+{
+    return site_here(caller, false);
+}
+
+const dp_site *dp_site_native(void *caller)
+{
+    return site_here(caller, true);
 }
 
 const dp_site *dp_site_retag(const dp_site *site, uint16_t tag)

@@ -26,6 +26,10 @@ const char *dp_tag_name(size_t tag);
  * there is neither a tag nor a stack, or no memory. No lock may be held. */
 const dp_site *dp_site_here(void *caller);
 
+/* The same without the stack hook, for a caller that may hold a lock which the interpreter wants.
+ */
+const dp_site *dp_site_native(void *caller);
+
 /* The same stack with another tag. `site` may be NULL. NULL without memory. */
 const dp_site *dp_site_retag(const dp_site *site, uint16_t tag);
 

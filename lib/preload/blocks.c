@@ -64,7 +64,7 @@ const dp_site *dp_account_site(dp_account *account, void *caller)
     if (dp_likely(!account->observed))
         return NULL;
     dp_trace_relieve(account->subject.trace);
-    return dp_site_here(caller);
+    return dp_site_native(caller);
 }
 
 /* NULL if the block has no site, or there is no memory to count it. */

@@ -52,8 +52,10 @@ CUresult dp_hook_MemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
     size_t card_free, card_total;
     dp_account *account;
-    CUdevice card;
-    if (!dp_hooks_active() || dp_cu.CtxGetDevice(&card) != CUDA_SUCCESS)
+    dp_context *context;
+    bool is_own;
+    int card;
+    if (!dp_hooks_active() || !dp_context_current(&context, &card, &is_own))
         return dp_next.MemGetInfo_v2(free_bytes, total_bytes);
     dp_account_open(card, &account); /* which may charge the context */
     allowance a = allowance_on(card);

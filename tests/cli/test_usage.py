@@ -8,7 +8,8 @@ import pytest
 from command import BUILD, ROOT, devpool
 
 WITH_JSON = ("stats", "limit", "trim", "leaks", "report", "replay", "devices", "config")
-COMMANDS = (*WITH_JSON, "top", "snapshot", "completion", "manual")
+WITH_JSON += ("plan", "convert")
+COMMANDS = (*WITH_JSON, "top", "snapshot", "completion", "manual", "run")
 
 
 def test_help_lists_every_command() -> None:
@@ -22,7 +23,7 @@ def test_every_flag_has_help_and_is_in_the_manual(name: str) -> None:
     assert text == devpool("help", name).out
     flags = re.findall(r"^  (--[a-z-]+)", text, re.M)
     assert ("--json" in flags) == (name in WITH_JSON)
-    manual = (ROOT / "docs/command.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert [flag for flag in flags if f"`{flag}" not in manual] == []
 
 
@@ -106,6 +107,10 @@ def test_the_man_page_is_clean_and_whole() -> None:
         ("stats --p", "--prometheus"),
         ("replay --streams ''", "bound raw"),
         ("replay job", ""),
+        ("run --to", "--torch"),
+        ("run --limit 8G mapfil", "mapfile"),
+        ("run --torch -- mapfil", "mapfile"),
+        ("run --group a python --t", ""),
     ],
 )
 def test_bash_completes(line: str, offers: str) -> None:

@@ -26,6 +26,28 @@ static const char *operand_words(const command *cmd)
     return cmd == &completion_command ? "bash zsh" : NULL;
 }
 
+/* Offers programs where the first operand goes, and leaves its arguments to the shell. */
+static void print_bash_program(const command *cmd)
+{
+    fputs("        *)\n"
+          "            local at=2\n"
+          "            while ((at < COMP_CWORD)) && [[ ${COMP_WORDS[at]} == -* ]]; do\n"
+          "                [[ ${COMP_WORDS[at + 1]} != = ]] || ((at += 2))\n"
+          "                case ${COMP_WORDS[at++]} in",
+          stdout);
+    for (const flag *f = cmd->flags; f && f < cmd->flags + cmd->flag_count; f++)
+        if (f->value)
+            printf(" --%s) ((at++)) ;;", f->name);
+    puts(" esac\n"
+         "            done\n"
+         "            if ((at < COMP_CWORD)); then\n"
+         "                flags=\n"
+         "            elif [[ $word != [-./]* ]]; then\n"
+         "                mapfile -t COMPREPLY < <(compgen -c -- \"$word\")\n"
+         "                return\n"
+         "            fi ;;");
+}
+
 static void print_bash_case(const command *cmd)
 {
     char words[64];
@@ -40,6 +62,8 @@ static void print_bash_case(const command *cmd)
             printf("        --%s) words='%s' ;;\n", f->name,
                    choices_of(f, words) ? choices_of(f, words) : "");
     }
+    if (cmd->takes_program)
+        print_bash_program(cmd);
     if (operand_words(cmd))
         printf("        *) [[ $word == -* ]] || words=\"%s\" ;;\n", operand_words(cmd));
     puts("        esac ;;");
@@ -92,7 +116,9 @@ static void print_zsh_case(const command *cmd)
         }
         putchar('\'');
     }
-    if (cmd->operands)
+    if (cmd->takes_program)
+        fputs(" '*::program:_normal'", stdout);
+    else if (cmd->operands)
         printf(" '*:operand:%s'", cmd->takes_pid               ? "_pids"
                                   : cmd == &completion_command ? "(bash zsh)"
                                                                : "_files");

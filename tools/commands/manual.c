@@ -68,9 +68,9 @@ static int run(const arguments *args)
         print_item(option->name, "", text);
     }
     print_item("NO_COLOR", "", "Turns the command's colours off.");
-    puts(".SH EXIT STATUS");
+    puts(".SH EXIT STATUS\nOnce its program has started, devpool run has that program's.");
     print_item("0", "", "Success.");
-    print_item("1", "", "Memory ran out.");
+    print_item("1", "", "Memory ran out, or no plan fits.");
     print_item("2", "", "Bad usage or input.");
     print_item("3", "", "Any other failure.");
     return EXIT_OK;

@@ -1,0 +1,411 @@
+/* The stand-in's cards, contexts, streams and captures. */
+#include "stand_in.h"
+#include <stdio.h>
+#include <string.h>
+
+#define MOST 256
+
+pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+bool initialised;
+
+static struct CUctx_st contexts[MOST]; /* the primary ones first */
+static struct CUstream_st streams[MOST];
+static struct CUgraph_st graphs[MOST];
+static int context_count = CARDS, stream_count, graph_count, work_count;
+static unsigned long long ids;
+static struct work {
+    CUcontext context;
+    CUhostFn run;
+    void *arg;
+} works[MOST];
+
+static _Thread_local CUcontext stack[16];
+static _Thread_local int depth;
+static _Thread_local CUstreamCaptureMode thread_mode;
+static _Thread_local CUstream per_thread;
+
+CUcontext current(void)
+{
+    return stack[depth];
+}
+
+CUstream stream_of(CUstream handle)
+{
+    static struct CUstream_st legacy;
+    if (handle == CU_STREAM_PER_THREAD && !per_thread)
+        per_thread = &streams[stream_count++];
+    if (handle > CU_STREAM_PER_THREAD)
+        return handle;
+    handle = handle == CU_STREAM_PER_THREAD ? per_thread : &legacy;
+    handle->context = current();
+    return handle;
+}
+
+void run_work(CUcontext context, bool peers_too)
+{
+    int kept = 0;
+    for (int i = 0; i < work_count; i++) {
+        CUcontext its = works[i].context;
+        if (!context || its == context || its->owner == context ||
+            (peers_too && its->reaches_peers))
+            works[i].run(works[i].arg);
+        else
+            works[kept++] = works[i];
+    }
+    work_count = kept;
+}
+
+static bool ruin_captures(bool only_global)
+{
+    bool any = false;
+    for (CUstream s = streams; s < streams + stream_count; s++) {
+        if (s->capture && (!only_global || s->mode == CU_STREAM_CAPTURE_MODE_GLOBAL)) {
+            s->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+            any = true;
+        }
+    }
+    return any;
+}
+
+bool forbidden(void)
+{
+    return thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && ruin_captures(true);
+}
+
+static void note_fork(void)
+{
+    pthread_mutex_init(&driver_lock, NULL);
+    initialised = false;
+}
+
+void report_lookups(void);
+
+API(Init, unsigned flags)
+{
+    report_lookups();
+    pthread_mutex_lock(&driver_lock);
+    if (!initialised)
+        pthread_atfork(NULL, NULL, note_fork);
+    initialised = true;
+    pthread_mutex_unlock(&driver_lock);
+    return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+API(DriverGetVersion, int *version)
+{
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
+API(GetErrorName, CUresult error, const char **name)
+{
+    *name = error ? "a stand-in's error" : "CUDA_SUCCESS";
+    return CUDA_SUCCESS;
+}
+
+API(DeviceGetCount, int *count)
+{
+    ENTER;
+    *count = CARDS;
+    return CUDA_SUCCESS;
+}
+
+API(DeviceGetName, char *name, int capacity, CUdevice card)
+{
+    snprintf(name, (size_t)capacity, "Stand-in %d", card);
+    return CUDA_SUCCESS;
+}
+
+API(DeviceGetUuid_v2, CUuuid *uuid, CUdevice card)
+{
+    memset(uuid, 0xa0 + card, sizeof *uuid);
+    return CUDA_SUCCESS;
+}
+
+API(DeviceTotalMem_v2, size_t *bytes, CUdevice card)
+{
+    ENTER;
+    *bytes = CARD_BYTES;
+    return card < CARDS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+API(DeviceGetAttribute, int *value, CUdevice_attribute attribute, CUdevice card)
+{
+    (void)card;
+    *value = attribute == CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT
+                 ? 512
+                 : attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
+    return CUDA_SUCCESS;
+}
+
+static CUcontext begin(CUcontext context, int card)
+{
+    if (!context->active)
+        *context = (struct CUctx_st){true, false, card, context->references, ++ids, context};
+    return context;
+}
+
+static void end(CUcontext context)
+{
+    run_work(context, false);
+    free_context_memory(context);
+    for (CUstream s = streams; s < streams + stream_count; s++)
+        if (s->context == context)
+            s->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    context->active = false;
+}
+
+API(DevicePrimaryCtxRetain, CUcontext *context, CUdevice card)
+{
+    ENTER;
+    (*context = begin(&contexts[card], card))->references++;
+    return CUDA_SUCCESS;
+}
+
+API(DevicePrimaryCtxRelease_v2, CUdevice card)
+{
+    ENTER;
+    if (!contexts[card].references)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    if (!--contexts[card].references)
+        end(&contexts[card]);
+    return CUDA_SUCCESS;
+}
+
+API(DevicePrimaryCtxReset_v2, CUdevice card)
+{
+    ENTER;
+    end(&contexts[card]);
+    return CUDA_SUCCESS;
+}
+
+API(DevicePrimaryCtxGetState, CUdevice card, unsigned *flags, int *active)
+{
+    ENTER;
+    *flags = 0;
+    *active = contexts[card].active;
+    return CUDA_SUCCESS;
+}
+
+API(CtxCreate_v2, CUcontext *context, unsigned flags, CUdevice card)
+{
+    ENTER;
+    (void)flags;
+    stack[++depth] = *context = begin(&contexts[context_count++], card);
+    return CUDA_SUCCESS;
+}
+
+API(CtxDestroy_v2, CUcontext context)
+{
+    ENTER;
+    end(context);
+    depth -= current() == context;
+    return CUDA_SUCCESS;
+}
+
+/* A green context needs resources and a description of them, but the stand-in has no use for one.
+ */
+API(DeviceGetDevResource, void)
+{
+    return CUDA_SUCCESS;
+}
+
+API(DevResourceGenerateDesc, void)
+{
+    return CUDA_SUCCESS;
+}
+
+API(GreenCtxCreate, CUcontext *green, void *description, CUdevice card)
+{
+    ENTER;
+    (void)description;
+    (*green = begin(&contexts[context_count++], card))->owner = begin(&contexts[card], card);
+    return CUDA_SUCCESS;
+}
+
+API(CtxFromGreenCtx, CUcontext *context, CUcontext green)
+{
+    *context = green;
+    return CUDA_SUCCESS;
+}
+
+API(GreenCtxDestroy, CUcontext green)
+{
+    ENTER;
+    green->active = false;
+    return CUDA_SUCCESS;
+}
+
+API(CtxGetCurrent, CUcontext *context)
+{
+    ENTER;
+    *context = current();
+    return CUDA_SUCCESS;
+}
+
+API(CtxSetCurrent, CUcontext context)
+{
+    stack[depth] = context;
+    return CUDA_SUCCESS;
+}
+
+API(CtxPushCurrent_v2, CUcontext context)
+{
+    stack[++depth] = context;
+    return CUDA_SUCCESS;
+}
+
+API(CtxPopCurrent_v2, CUcontext *context)
+{
+    *context = stack[depth--];
+    return CUDA_SUCCESS;
+}
+
+API(CtxGetDevice, CUdevice *card)
+{
+    ENTER_CONTEXT;
+    *card = current()->card;
+    return CUDA_SUCCESS;
+}
+
+API(CtxGetId, CUcontext context, unsigned long long *id)
+{
+    ENTER;
+    *id = context->id;
+    return context->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+API(CtxEnablePeerAccess, CUcontext peer, unsigned flags)
+{
+    ENTER_CONTEXT;
+    current()->reaches_peers = true;
+    return peer && !flags ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+API(CtxSynchronize, void)
+{
+    ENTER_CONTEXT;
+    if (ruin_captures(false))
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    run_work(current(), false);
+    note_synchronised();
+    return CUDA_SUCCESS;
+}
+
+API(StreamCreate, CUstream *stream, unsigned flags)
+{
+    ENTER_CONTEXT;
+    (void)flags;
+    (*stream = &streams[stream_count++])->context = current();
+    return CUDA_SUCCESS;
+}
+
+API(StreamDestroy_v2, CUstream stream)
+{
+    ENTER;
+    stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+API(StreamSynchronize, CUstream stream)
+{
+    ENTER;
+    run_work(stream_of(stream)->context, false);
+    note_synchronised();
+    return CUDA_SUCCESS;
+}
+
+API(StreamGetCtx, CUstream stream, CUcontext *context)
+{
+    ENTER;
+    *context = stream_of(stream)->context;
+    return stream_of(stream)->capture && ruin_captures(false)
+               ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+               : CUDA_SUCCESS;
+}
+
+API(LaunchHostFunc, CUstream stream, CUhostFn run, void *arg)
+{
+    ENTER;
+    works[work_count++] = (struct work){stream_of(stream)->context, run, arg};
+    return CUDA_SUCCESS;
+}
+
+API(ThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode old = thread_mode;
+    thread_mode = *mode;
+    *mode = old;
+    return CUDA_SUCCESS;
+}
+
+API(StreamIsCapturing, CUstream stream, CUstreamCaptureStatus *state)
+{
+    ENTER;
+    *state = stream_of(stream)->capture;
+    return CUDA_SUCCESS;
+}
+
+API(GraphCreate, CUgraph *graph, unsigned flags)
+{
+    ENTER;
+    (void)flags;
+    *graph = &graphs[graph_count++];
+    return CUDA_SUCCESS;
+}
+
+API(StreamBeginCapture_v2, CUstream handle, CUstreamCaptureMode mode)
+{
+    ENTER;
+    CUstream stream = stream_of(handle);
+    if (handle < CU_STREAM_PER_THREAD || stream->capture)
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    *stream = (struct CUstream_st){stream->context, CU_STREAM_CAPTURE_STATUS_ACTIVE, mode,
+                                   &graphs[graph_count++]};
+    return CUDA_SUCCESS;
+}
+
+API(StreamEndCapture, CUstream handle, CUgraph *graph)
+{
+    ENTER;
+    CUstream stream = stream_of(handle);
+    CUstreamCaptureStatus was = stream->capture;
+    stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    *graph = stream->graph;
+    return was == CU_STREAM_CAPTURE_STATUS_ACTIVE ? CUDA_SUCCESS
+           : was                                  ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+                                                  : CUDA_ERROR_ILLEGAL_STATE;
+}
+
+/* Other forms of the above. */
+#define FORM(symbol, parameters, call)                                                             \
+    API(symbol, UNPACK parameters)                                                                 \
+    {                                                                                              \
+        return api_##call;                                                                         \
+    }
+#define UNPACK(...) __VA_ARGS__
+#define PER_THREAD(stream) ((stream) ? (stream) : CU_STREAM_PER_THREAD)
+#define IGNORED __attribute__((unused))
+
+/* clang-format off */
+FORM(DevicePrimaryCtxRelease, (CUdevice card), DevicePrimaryCtxRelease_v2(card))
+FORM(DevicePrimaryCtxReset, (CUdevice card), DevicePrimaryCtxReset_v2(card))
+FORM(CtxCreate_v3, (CUcontext *c, IGNORED void *p, IGNORED int n, unsigned flags, CUdevice card),
+     CtxCreate_v2(c, flags, card))
+FORM(CtxCreate_v4, (CUcontext *c, IGNORED void *p, unsigned flags, CUdevice card),
+     CtxCreate_v2(c, flags, card))
+FORM(CtxDestroy, (CUcontext c), CtxDestroy_v2(c))
+FORM(CtxDetach, (CUcontext c), CtxDestroy_v2(c))
+FORM(StreamDestroy, (CUstream s), StreamDestroy_v2(s))
+FORM(StreamBeginCapture, (CUstream s), StreamBeginCapture_v2(s, 0))
+FORM(StreamBeginCapture_ptsz, (CUstream s), StreamBeginCapture_v2(PER_THREAD(s), 0))
+FORM(StreamBeginCapture_v2_ptsz, (CUstream s, CUstreamCaptureMode mode),
+     StreamBeginCapture_v2(PER_THREAD(s), mode))
+FORM(StreamBeginCaptureToGraph, (CUstream s, IGNORED CUgraph g, IGNORED void *after,
+     IGNORED void *edges, IGNORED size_t n, CUstreamCaptureMode mode),
+     StreamBeginCapture_v2(s, mode))
+FORM(StreamBeginCaptureToGraph_ptsz, (CUstream s, IGNORED CUgraph g, IGNORED void *after,
+     IGNORED void *edges, IGNORED size_t n, CUstreamCaptureMode mode),
+     StreamBeginCapture_v2(PER_THREAD(s), mode))
+FORM(StreamEndCapture_ptsz, (CUstream s, CUgraph *graph), StreamEndCapture(PER_THREAD(s), graph))
+/* clang-format on */

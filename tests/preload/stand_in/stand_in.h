@@ -1,0 +1,69 @@
+/* A stand-in for libcuda.so.1: two cards of 4 GiB that keep the driver's books and rules, but hold
+ * no data. Work on a stream runs only when something waits for it. */
+#ifndef TESTS_PRELOAD_STAND_IN_H
+#define TESTS_PRELOAD_STAND_IN_H
+
+#include <cuda.h>
+#include <pthread.h>
+#include <stdbool.h>
+
+#define CARDS 2
+#define MIB ((size_t)1 << 20)
+#define CARD_BYTES (4096 * MIB)
+#define EXPORTED __attribute__((visibility("default")))
+
+/* Defines cu`symbol`, out of the reach of cuda.h's macros. */
+#define API(symbol, ...)                                                                           \
+    EXPORTED CUresult api_##symbol(__VA_ARGS__) __asm__("cu" #symbol);                             \
+    CUresult api_##symbol(__VA_ARGS__)
+
+/* Holds the driver's lock until the function returns. */
+#define ENTER                                                                                      \
+    __attribute__((cleanup(leave), unused)) int entered = pthread_mutex_lock(&driver_lock);        \
+    if (!initialised)                                                                              \
+    return CUDA_ERROR_NOT_INITIALIZED
+#define ENTER_CONTEXT                                                                              \
+    ENTER;                                                                                         \
+    if (!current() || !current()->active)                                                          \
+    return CUDA_ERROR_INVALID_CONTEXT
+
+struct CUctx_st {
+    bool active, reaches_peers;
+    int card, references;
+    unsigned long long id;
+    CUcontext owner; /* of its memory and work: itself, unless it is a green context */
+};
+
+struct CUstream_st {
+    CUcontext context;
+    CUstreamCaptureStatus capture;
+    CUstreamCaptureMode mode;
+    CUgraph graph;
+};
+
+struct CUgraph_st {
+    size_t live, peak;
+};
+
+extern pthread_mutex_t driver_lock;
+extern bool initialised;
+
+static inline void leave(const int *entered)
+{
+    (void)entered;
+    pthread_mutex_unlock(&driver_lock);
+}
+
+/* contexts.c. The lock is held. */
+CUcontext current(void);
+CUstream stream_of(CUstream handle);
+/* With NULL, that of all contexts. */
+void run_work(CUcontext context, bool peers_too);
+/* Whether a global capture forbids this thread a call such as cuMemAlloc. If so, it is ruined. */
+bool forbidden(void);
+
+/* memory.c */
+void free_context_memory(CUcontext context);
+void note_synchronised(void);
+
+#endif
