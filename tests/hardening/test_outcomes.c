@@ -13,7 +13,7 @@ static char directory[] = "/tmp/devpool-test-XXXXXX";
 static void use_every_service(void)
 {
     char path[sizeof directory + 16];
-    strcpy(directory + strlen(directory) - 6, "XXXXXX");
+    memset(directory + strlen(directory) - 6, 'X', 6);
     EXPECT(mkdtemp(directory));
     setenv("DEVPOOL_DIR", directory, 1);
     setenv("DEVPOOL_GROUP", "outcomes", 1);
@@ -119,7 +119,7 @@ static void act_as_child(devpool_pool *cpu, char *inherited, void *on_card)
 {
     void *ptr;
     EXPECT(!strcmp(inherited, "parent"));
-    strcpy(inherited, "child");
+    memcpy(inherited, "child", sizeof "child");
     OK(devpool_pool_free(cpu, inherited, NULL));
     OK(devpool_pool_free(cpu, alloc(cpu, 8 * MIB, NULL), NULL));
     check_pool(cpu);
@@ -144,7 +144,7 @@ static void fork_among_busy_threads(void)
     OK(devpool_default_pool("cpu", &cpu));
     OK(devpool_malloc(&on_card, 64 * MIB));
     OK(work->fill(NULL, on_card, 64 * MIB, 5));
-    char *on_host = strcpy(alloc(cpu, 100, NULL), "parent");
+    char *on_host = memcpy(alloc(cpu, 100, NULL), "parent", sizeof "parent");
     start_churning(threads);
     for (int round = 0; round < (on_gpu ? 3 : 20); round++) {
         pid_t child = fork();
