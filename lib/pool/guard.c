@@ -22,7 +22,9 @@ typedef dp_span damage;
 
 void dp_guard_configure(devpool_pool *pool)
 {
-    if (pool->is_host && dp_shadow_exists())
+    /* The sanitizer ends the process over addresses that it has no shadow for, which those of a
+     * registered context may be. */
+    if (pool->is_host && pool->device->kind != DP_DEVICE_CUSTOM && dp_shadow_exists())
         pool->detour |= DP_DETOUR_SHADOWED;
     if (!dp_option_get(DP_OPTION_GUARD)->number)
         return;

@@ -1,7 +1,6 @@
 /* Physical pages and the addresses they are mapped at. A page is released when its last mapping
  * goes, and is charged until then. */
 #include "pool/hot.h"
-#include "pool/shadow.h"
 #include <stdlib.h>
 
 /* Moves leave holes and vacated addresses behind, so large blocks get room to spare. */
@@ -58,7 +57,6 @@ static devpool_status set_peer_access(const dp_device *device, uintptr_t address
 devpool_status dp_pages_enable(devpool_pool *pool, uintptr_t address, size_t size)
 {
     DP_TRY(DP_MEMORY_CALL(pool, page_enable, (void *)address, size));
-    dp_shadow_forbid(pool, address, size);
     for (uint64_t peers = pool->peers; peers; peers &= peers - 1)
         DP_TRY(DP_UNLOCKED(
             pool, set_peer_access(pool->device, address, size, __builtin_ctzll(peers), true)));
@@ -125,7 +123,6 @@ static devpool_status unmap_range(devpool_pool *pool, const dp_range *range)
     uintptr_t end = range->start;
     while (end < dp_range_end(range) && *slot_at(pool, region, end))
         end += (*slot_at(pool, region, end))->size;
-    dp_shadow_allow(pool, range->start, end - range->start);
     if (end > range->start)
         DP_TRY(DP_MEMORY_CALL(pool, page_unmap, (void *)range->start, end - range->start));
     for (uintptr_t at = range->start; at < end;) {

@@ -112,7 +112,7 @@ enum {
     DP_DETOUR_LARGE_PAGES = 8, /* a block on them was freed under a limit */
     DP_DETOUR_OBSERVED = 16,   /* alone, it leads to a copy of the fast path that takes notes */
     DP_DETOUR_GUARD = 32,
-    DP_DETOUR_SHADOWED = 64 /* host memory, in a process with AddressSanitizer */
+    DP_DETOUR_SHADOWED = 64 /* cpu or pinned, in a process with AddressSanitizer */
 };
 
 #define DP_LANE_TABLE_BITS 8

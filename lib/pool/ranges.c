@@ -118,8 +118,7 @@ dp_range *dp_region_add(devpool_pool *pool, dp_region *region, int tier)
     if (region->next)
         region->next->link = &region->next;
     pool->regions = region;
-    if (!region->slots)
-        dp_shadow_forbid(pool, region->start, region->size);
+    dp_shadow_forbid(pool, region->start, region->size);
     return whole;
 }
 
