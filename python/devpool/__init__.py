@@ -5,7 +5,7 @@ an install(). A device is "cpu", "pinned", "gpu:N" or "sim:N", and None is the c
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 from . import _native
 from ._buffer import Buffer, BufferStats, from_dlpack
@@ -67,8 +67,15 @@ def get_library() -> str:
     return str(_native.library_path)
 
 
-def __getattr__(name: str) -> ModuleType:
-    # An adapter imports its framework, so it is loaded when first named.
-    if name in ("cupy", "numba", "rmm", "torch"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# An adapter imports its framework, so it is loaded when first named.
+if TYPE_CHECKING:
+    from . import cupy as cupy
+    from . import numba as numba
+    from . import rmm as rmm
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("cupy", "numba", "rmm", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

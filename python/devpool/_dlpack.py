@@ -1,7 +1,9 @@
 """DLPack's tensors, element types and stream numbers."""
 
+import contextlib
 import ctypes
 import functools
+import importlib
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,9 @@ def type_name(dtype: object) -> str:
     """The name of a type that is given as text, or as Python, NumPy, CuPy or PyTorch has it."""
     name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
     name = _PYTHON_TYPES.get(name, name)
+    if name not in TYPES and dtype is not None:
+        with contextlib.suppress(ImportError, TypeError, ValueError):  # such as "f4" or "double"
+            name = str(importlib.import_module("numpy").dtype(dtype))
     if name not in TYPES:
         raise UnsupportedError(f"{dtype!r} is not an element type: use one of {', '.join(TYPES)}")
     return name

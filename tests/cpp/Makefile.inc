@@ -15,7 +15,7 @@ check_PROGRAMS += tests/cpp/cccl
 TESTS += tests/cpp/cccl tests/cpp/rmm.sh
 tests_cpp_cccl_SOURCES = tests/cpp/cccl.cpp
 tests_cpp_cccl_CPPFLAGS = $(AM_CPPFLAGS) -isystem $(CUDA_LIBDIR)/../include/cccl
-tests_cpp_cccl_LDADD = libdevpool.la
+tests_cpp_cccl_LDADD = libdevpool.la -L$(CUDA_LIBDIR) -lcudart_static -lrt
 AM_TESTS_ENVIRONMENT += CUDA_CPPFLAGS='$(CUDA_CPPFLAGS)' CUDA_LIBDIR='$(CUDA_LIBDIR)' CXX='$(CXX)'; \
 	export CUDA_CPPFLAGS CUDA_LIBDIR CXX;
 CLEANFILES += tests/cpp/rmm

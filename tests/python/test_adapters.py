@@ -1,6 +1,7 @@
 """The adapters on simulated cards. Each framework that is installed is used as far as it runs
 without a GPU. Without CuPy, a stand-in has the few classes that the adapter needs."""
 
+import functools
 import gc
 import pickle
 import sys
@@ -16,6 +17,7 @@ from processes import MIB
 pytestmark = pytest.mark.usefixtures("clean")
 
 
+@functools.cache
 def cupy_stand_in():
     class OutOfMemoryError(MemoryError):
         def __init__(self, size, total, limit=0):
@@ -24,13 +26,14 @@ def cupy_stand_in():
     def pointer(memory, offset):
         return SimpleNamespace(mem=memory, ptr=memory.ptr + offset)
 
-    cupy = mock.Mock()
+    cupy = SimpleNamespace(cuda=mock.Mock(), get_default_pinned_memory_pool=mock.Mock())
     cupy.cuda.memory.OutOfMemoryError = OutOfMemoryError
     cupy.cuda.runtime.CUDARuntimeError = type("CUDARuntimeError", (RuntimeError,), {})
     cupy.cuda.BaseMemory = type("BaseMemory", (), {"ptr": 0})
     cupy.cuda.ExternalStream = type("ExternalStream", (), {})
     cupy.cuda.MemoryPointer = cupy.cuda.PinnedMemoryPointer = pointer
     cuda = cupy.cuda
+    cuda.get_current_stream = cuda.runtime.getDevice = None
     cuda.set_allocator = lambda call: setattr(cuda, "alloc", call)
     cuda.set_pinned_memory_allocator = lambda call: setattr(cuda, "alloc_pinned_memory", call)
     return cupy
@@ -42,10 +45,11 @@ def cupy(monkeypatch):
     try:
         import cupy
     except ImportError:
-        cupy = sys.modules["cupy"] = cupy_stand_in()
+        cupy = cupy_stand_in()
+        monkeypatch.setitem(sys.modules, "cupy", cupy)
     now = SimpleNamespace(device=0, stream=SimpleNamespace(ptr=0))
     monkeypatch.setattr(cupy, "now", now, raising=False)
-    monkeypatch.setattr(cupy, "get_default_memory_pool", mock.Mock())
+    monkeypatch.setattr(cupy, "get_default_memory_pool", mock.Mock(), raising=False)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: now.device)
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda device=-1: now.stream)
     devpool.cupy.install()
@@ -200,6 +204,19 @@ def test_numbas_reset_frees_only_its_own_blocks(numba_context):
     del memory
     pool.free(successor)
     pool.free(other)
+
+
+def test_blocks_from_before_numba_closes_a_card_are_not_freed_again(cupy, numba_context):
+    driver = sys.modules["numba.cuda.cudadrv.driver"]
+    manager = numba_context.memory_manager
+    old = [numba_context.memalloc(MIB), cupy.cuda.alloc(MIB), cupy.cuda.alloc_pinned_memory(1)]
+    context = mock.Mock(memory_manager=manager, reset=manager.reset)
+    with mock.patch.object(driver, "driver", mock.Mock()):
+        driver.Device.reset(mock.Mock(id=0, primary_context=context))
+    assert devpool.stats().reserved_bytes == 0
+    new = [numba_context.memalloc(MIB), cupy.cuda.alloc(MIB), cupy.cuda.alloc_pinned_memory(1)]
+    old.clear()
+    assert devpool.stats().live_blocks + devpool.stats("pinned").live_blocks == len(new)
 
 
 def test_numbas_ipc_handle_maps_the_block(numba_context):

@@ -46,6 +46,11 @@ def test_numpy_shares_the_host_side(name, device):
     assert array.tolist() == [[0, 0, 0], [1, 1, 1]]
 
 
+@pytest.mark.parametrize("dtype", [float, np.float64, "f8", "double", "Float64", "torch.float64"])
+def test_a_type_has_many_spellings(dtype):
+    assert devpool.Buffer(1, dtype).dtype == "float64"
+
+
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2)])
 def test_shapes_with_one_element_or_none(shape):
     buffer = devpool.Buffer(shape, float, "cpu")
