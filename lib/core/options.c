@@ -255,6 +255,8 @@ static entry table[DP_OPTION_COUNT] = {
         "Whether the devpool command can see and steer the process."),
     [DP_OPTION_TRACE] = OPTION("TRACE", "none", "file", parse_path,
         "Record every call as RMM's CSV. job.csv gives job.PID.DEVICE.csv."),
+    [DP_OPTION_TRACE_LINK] = OPTION("TRACE_LINK", "off", "on|off", parse_switch,
+        "Make job.csv itself, if it does not exist, a link to the first trace of a card."),
     [DP_OPTION_STACKS] = OPTION("STACKS", "off", "on, off or frames from 2 to 128", parse_stacks,
         "Record a call stack for each allocation; on keeps 32 frames."),
     [DP_OPTION_SNAPSHOT] = OPTION("SNAPSHOT", "none", "file", parse_path,

@@ -40,6 +40,7 @@ typedef enum dp_option_id {
     DP_OPTION_UNIX_GROUP, /* `number` is its id */
     DP_OPTION_PUBLISH,
     DP_OPTION_TRACE,
+    DP_OPTION_TRACE_LINK,
     DP_OPTION_STACKS,
     DP_OPTION_SNAPSHOT,
     DP_OPTION_SNAPSHOT_WHEN,

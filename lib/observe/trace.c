@@ -170,6 +170,9 @@ static bool create(dp_trace *trace)
         if (trace->fd < 0 && errno != EEXIST)
             return false;
     }
+    if (dp_option_get(DP_OPTION_TRACE_LINK)->number && trace->device->kind == DP_DEVICE_CARD &&
+        symlink(basename(trace->name), dp_option_get(DP_OPTION_TRACE)->word) && errno != EEXIST)
+        dp_log(DEVPOOL_LOG_WARNING, "no link to %s can be made: %m", trace->name);
     struct stat about;
     struct tm local;
     trace->inode = fstat(trace->fd, &about) ? 0 : about.st_ino;

@@ -159,13 +159,17 @@ void dp_cache_make_way(dp_account *account, size_t bytes)
     CUstreamCaptureMode mode = dp_relax();
     look_at_card(account, bytes);
     dp_unrelax(mode);
-    pthread_mutex_lock(&dp_holdings_lock);
-    size_t reserved = account->stats.reserved_bytes + bytes;
-    size_t peak = dp_max(account->peak_in_use, reserved - account->cached_bytes);
-    size_t surplus = account->crowded ? account->cached_bytes
-                                      : dp_excess(reserved, peak + dp_max(peak / 4, FREE_GROWTH));
-    pthread_mutex_unlock(&dp_holdings_lock);
-    dp_cache_trim(account, surplus);
+    if (account->crowded)
+        dp_cache_trim(account, SIZE_MAX);
+}
+
+/* The driver's free waits for running kernels, and its allocation does not. So unless memory is
+ * short, the cache shrinks only when the program frees. Needs dp_holdings. */
+static size_t surplus_of(const dp_account *account)
+{
+    size_t peak = account->peak_in_use;
+    return dp_max(dp_excess(account->cached_bytes, account->most_cached),
+                  dp_excess(account->stats.reserved_bytes, peak + dp_max(peak / 4, FREE_GROWTH)));
 }
 
 static bool is_worth_keeping(const dp_held *block)
@@ -189,7 +193,7 @@ static bool keep(dp_held *block)
     } else {
         dp_held_unindex(block);
     }
-    size_t surplus = dp_excess(account->cached_bytes, account->most_cached);
+    size_t surplus = idle ? surplus_of(account) : 0;
     pthread_mutex_unlock(&dp_holdings_lock);
     if (surplus)
         release_oldest(account, surplus);

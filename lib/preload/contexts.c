@@ -270,7 +270,11 @@ static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice card, bool rese
 {
     if (!dp_hooks_active() || card < 0 || card >= dp_hooks_cards())
         return call(card);
-    pthread_rwlock_wrlock(&dp_lifetimes);
+    /* Exit does not wait for a free that is under way; a signal may have come in the middle of it.
+     */
+    if (dp_hooks_exiting() ? pthread_rwlock_trywrlock(&dp_lifetimes)
+                           : pthread_rwlock_wrlock(&dp_lifetimes))
+        return call(card);
     if (resets)
         let_go(card);
     CUresult result = call(card);

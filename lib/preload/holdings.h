@@ -81,7 +81,7 @@ typedef struct dp_account {
 
 /* accounts.c. No lock is held, unless noted. */
 /* Opens the account of a card or of DP_ON_HOST, if need be. A failure is logged. */
-CUresult dp_account_open(int card, dp_account **account);
+CUresult dp_account_open(int card, dp_account **out);
 /* NULL if it has not been opened. Any lock may be held. */
 dp_account *dp_account_if_open(int card);
 /* The card, or DP_ON_HOST, that a location names; the current card if it names neither. */
@@ -130,7 +130,7 @@ uintptr_t dp_cache_take(const dp_held *model);
 CUresult dp_cache_free(dp_block_kind kind, uintptr_t address);
 /* Whether `address` lies in a block that the program has freed, and the driver has not. */
 bool dp_cache_holds(uintptr_t address);
-/* Before `bytes` more are taken from the driver: gives back what the cache should not keep. */
+/* Before `bytes` more are taken from the driver: empties the cache if the card gets crowded. */
 void dp_cache_make_way(dp_account *account, size_t bytes);
 void dp_cache_trim(dp_account *account, size_t bytes);
 /* Needs dp_holdings. */

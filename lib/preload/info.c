@@ -2,6 +2,7 @@
 #include "limit/context.h"
 #include "limit/limit.h"
 #include "preload/holdings.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -115,8 +116,7 @@ static allowance allowance_of(void *handle, size_t total_bytes)
     if (!get_uuid || get_uuid(handle, uuid, sizeof uuid) != NVML_SUCCESS ||
         dp_options_check() != DEVPOOL_OK)
         return (allowance){0};
-    memcpy(scope, uuid, sizeof scope);
-    memcpy(scope, "GPU", 3); /* in place of MIG */
+    snprintf(scope, sizeof scope, "GPU%s", uuid + 3); /* in place of MIG */
     for (int card = 0; dp_hooks_active() && card < dp_hooks_cards(); card++)
         if (dp_device_of_card(&dp_gpu_runtime, card, &device) == DEVPOOL_OK &&
             !strcmp(dp_uuid_of(device).text, scope))

@@ -87,8 +87,8 @@ CUresult dp_hook_MemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     *made = (memory){block, 0};
     pthread_mutex_lock(&references_lock);
     add(&handles, *handle, *handle, made);
-    pthread_mutex_unlock(&references_lock);
-    return result; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it */
+    pthread_mutex_unlock(&references_lock); /* NOLINT(clang-analyzer-unix.Malloc): see add */
+    return result;
 }
 
 CUresult dp_hook_MemRelease(CUmemGenericAllocationHandle handle)

@@ -246,6 +246,14 @@ static void cache_is_bounded(void)
     for (size_t size = 2 * MIB; size <= 40 * MIB; size += 2 * MIB)
         OK(cuMemFree(allocated(size)));
     HELD_WITHIN(40 * MIB, 104 * MIB);
+
+    atomic_bool done;
+    if (on_stand_in) { /* where work never ends by itself */
+        start_work(&done);
+        allocated(100 * MIB);
+        EQUAL(done, false);
+        OK(cuCtxSynchronize());
+    }
 }
 
 /* The stand-in's card has 4 GiB. */

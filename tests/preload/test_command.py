@@ -82,6 +82,7 @@ def test_the_flags_become_variables(tmp_path):
         "DEVPOOL_GROUP": "Team",
         "DEVPOOL_GROUP_GPU_LIMIT": "8 GiB",
         "DEVPOOL_TRACE": str(tmp_path / "job.csv"),
+        "DEVPOOL_TRACE_LINK": "on",
     }
 
 

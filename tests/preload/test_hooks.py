@@ -184,8 +184,18 @@ def test_a_trace_has_every_kind_and_replays(tmp_path):
     ]
     assert [size for _, size in rows] == [32, 32, 64, 31, 300]
     assert [action for action, _ in rows][1::3] == ["free", "allocate failure"]
-    replay = run(DEVPOOL, "replay", trace, "--device", "sim:0", "--json")
+    replay = run(DEVPOOL, "replay", tmp_path / "job.csv", "--device", "sim:0", "--json")
     assert json.loads(replay.stdout)["peak_live_bytes"] == 95 * MIB
+
+
+def test_the_name_of_a_trace_leads_to_the_latest_run_and_replaces_no_file(tmp_path):
+    for size in (2, 4):
+        assert obeyed([f"alloc {size}"], *LIMITED, "--trace", tmp_path / "job").stderr == ""
+        assert f",{size * MIB}," in (tmp_path / "job").read_text()
+    assert len(list(tmp_path.glob("job.*.gpu0"))) == 2
+    (tmp_path / "mine.csv").write_text("mine")
+    assert "exists" in obeyed(["alloc 2"], *LIMITED, "--trace", tmp_path / "mine.csv").stderr
+    assert (tmp_path / "mine.csv").read_text() == "mine"
 
 
 def test_leaks_outlast_the_context_at_exit(tmp_path):

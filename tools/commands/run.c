@@ -15,7 +15,7 @@ enum {
 static const flag flags[FLAG_COUNT] = {
     [LIMIT] = {"limit", "SIZE", "the limit on each card, such as 8G or 50%", NULL},
     [GROUP] = {"group", "NAME", "join this group; --limit is then the group's", NULL},
-    [TRACE] = {"trace", "FILE", "record every allocation; job.csv gives job.PID.DEVICE.csv", NULL},
+    [TRACE] = {"trace", "FILE", "record every allocation, for devpool replay", NULL},
     [TORCH] = {"torch", NULL, "make devpool PyTorch's allocator too", NULL},
 };
 

@@ -64,6 +64,20 @@ devpool_status set_group_and_limit(const char *group, const char *limit)
     return limit ? set("DEVPOOL_GROUP_GPU_LIMIT", limit) : DEVPOOL_OK;
 }
 
+/* An earlier run's link leads to a neighbour whose name has a process id after the stem. */
+static void free_name(const char *path, const char *name)
+{
+    char target[PATH_MAX] = "";
+    struct stat about;
+    const char *dot = strrchr(name, '.');
+    size_t stem = dot && dot != name ? (size_t)(dot - name) : strlen(name);
+    if (readlink(path, target, sizeof target - 1) > 0 && !strncmp(target, name, stem) &&
+        target[stem] == '.' && dp_is_digit(target[stem + 1]) && !strchr(target, '/'))
+        unlink(path);
+    if (!lstat(path, &about))
+        message("warning: %s exists and is left as it is; the traces go beside it", path);
+}
+
 /* Children may start in other directories. */
 devpool_status set_trace(const char *path)
 {
@@ -77,6 +91,8 @@ devpool_status set_trace(const char *path)
         return dp_fail(DEVPOOL_ERROR_INVALID, "--trace '%s': its directory cannot be written: %m",
                        path);
     snprintf(whole, sizeof whole, "%s/%s", directory, name);
+    free_name(path, name);
+    DP_TRY(set("DEVPOOL_TRACE_LINK", "on"));
     return set("DEVPOOL_TRACE", whole);
 }
 

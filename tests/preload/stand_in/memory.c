@@ -20,9 +20,10 @@ typedef enum kind {
 
 /* Its address follows from its place in the table, so addresses are reused as soon as can be. */
 typedef struct allocation {
-    kind kind;
     size_t size, footprint;
-    int card, references;
+    int card;
+    kind kind;
+    int references;
     unsigned flags;
     unsigned long long id;
     CUcontext context;
@@ -97,11 +98,10 @@ static CUresult make_plain(kind what, size_t size, unsigned flags, void *address
 {
     ENTER_CONTEXT;
     size_t footprint = round_up(size, size > MIB ? CHUNK : 512);
-    return forbidden()
-               ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-               : make((allocation){what, size, footprint, what == PINNED ? HOST : current()->card,
-                                   .flags = flags, .context = current()->owner},
-                      address);
+    return forbidden() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+                       : make((allocation){size, footprint, what == PINNED ? HOST : current()->card,
+                                           what, .flags = flags, .context = current()->owner},
+                              address);
 }
 
 static void shrink(CUmemoryPool pool, size_t keep)
@@ -240,13 +240,13 @@ API(PointerGetAttributes, unsigned count, CUpointer_attribute *attributes, void 
     return CUDA_SUCCESS;
 }
 
-#define ON_POINTER(symbol, first_type)                                                             \
-    API(symbol, first_type *first, CUdeviceptr address)                                            \
+#define ON_POINTER(symbol)                                                                         \
+    API(symbol, void *first, CUdeviceptr address)                                                  \
     {                                                                                              \
         return api_PointerGetAttribute(first, CU_POINTER_ATTRIBUTE_BUFFER_ID, address);            \
     }
-ON_POINTER(IpcGetMemHandle, void)
-ON_POINTER(MemGetHandleForAddressRange, void)
+ON_POINTER(IpcGetMemHandle)
+ON_POINTER(MemGetHandleForAddressRange)
 
 API(PointerSetAttribute, const void *value, CUpointer_attribute attribute, CUdeviceptr address)
 {
@@ -456,7 +456,7 @@ API(MemCreate, CUmemGenericAllocationHandle *handle, size_t size, const CUmemAll
     ENTER;
     return size % CHUNK
                ? CUDA_ERROR_INVALID_VALUE
-               : make((allocation){PHYSICAL, size, size, card_at(p->location), .references = 1},
+               : make((allocation){size, size, card_at(p->location), PHYSICAL, .references = 1},
                       handle);
 }
 
@@ -529,7 +529,7 @@ API(MipmappedArrayCreate, CUmipmappedArray *array, const CUDA_ARRAY3D_DESCRIPTOR
     size += levels > 1 ? size / 4 : 0;
     if (deferred && current()->card)
         return CUDA_ERROR_NOT_SUPPORTED;
-    return make((allocation){ARRAY, size, deferred ? 0 : size, current()->card,
+    return make((allocation){size, deferred ? 0 : size, current()->card, ARRAY,
                              .context = current()->owner},
                 array);
 }
