@@ -1,0 +1,128 @@
+/* The exact search: is there a plan of one part within one capacity?
+ *
+ * Every item has a low, under which its offset cannot be. A step places an item with the lowest low
+ * right there, which raises the lows of the items that it meets. That reaches every plan in which
+ * nothing can sink, and some such plan is the lowest.
+ *
+ * A dead end comes with a conflict: a few items, each with a bound that its low meets, that cannot
+ * be planned even by themselves. Going back, the search passes over every step that has no part in
+ * the conflict. At a placement that has, it keeps the conflict as a nogood, and draws a lesson: one
+ * of the conflict's items that this item raised must lie beneath it. So it lifts the item's low,
+ * and goes on. It starts afresh now and then, with the nogoods and another order of items. */
+#ifndef DP_PLAN_SEARCH_H
+#define DP_PLAN_SEARCH_H
+
+#include "plan/nogoods.h"
+#include "plan/problem.h"
+
+typedef enum dp_answer {
+    DP_FOUND, /* the part has the plan */
+    DP_NO_PLAN,
+    DP_OUT_OF_STEPS,
+    DP_OUT_OF_TIME /* or of the memory that a search may take */
+} dp_answer;
+
+/* What all the searches of one call share. */
+typedef struct dp_search_clock {
+    uint64_t deadline_us;
+    uint64_t steps;
+    uint64_t restarts; /* seeds the next order of items */
+} dp_search_clock;
+
+/* `capacity` is from the part's base, and no less than its lower bound. The search may start afresh
+ * for `runs` times the length of its shortest run. Errors: OUT_OF_MEMORY. */
+devpool_status dp_search_part(dp_part *part, size_t capacity, uint64_t runs, dp_search_clock *clock,
+                              dp_answer *answer);
+
+/* The rest is shared by the search's own files. */
+
+#define DP_NO_ITEM UINT32_MAX
+#define DP_NO_BOUND SIZE_MAX
+
+/* A growing array of bounds. */
+typedef struct dp_bounds {
+    dp_bound *at;
+    size_t count, capacity;
+} dp_bounds;
+
+/* If `item` is at `least` or above and the `given` bounds hold, one of the `unders` is beneath it.
+ * Both lists are in the search's `lesson_bounds`, the unders first. */
+typedef struct dp_lesson {
+    size_t least;
+    uint32_t start, unders, given;
+} dp_lesson;
+
+typedef struct dp_step {
+    uint32_t item;
+    bool places;      /* or else it lifts */
+    uint32_t trail;   /* its length before the step */
+    uint32_t lessons; /* the length of `lesson_bounds` before it */
+    dp_lesson replaced;
+} dp_step;
+
+typedef struct dp_search {
+    const dp_item *items;
+    uint32_t count, sections;
+    bool aligned;
+    size_t roof;   /* the lowest of the ceilings */
+    uint64_t work; /* since the clock was last read */
+
+    /* For each item. */
+    size_t *lows; /* the offset, once it is placed */
+    size_t *ceilings;
+    bool *placed;
+    bool *repeats; /* it equals the item before it, and must lie above that one */
+    dp_lesson *lessons;
+    double *ranks;
+
+    /* For each section. */
+    size_t *roofs; /* the highest ceiling of its items */
+    size_t *loads; /* scratch */
+    double *blame, next_blame;
+
+    dp_step *path;
+    size_t depth, path_capacity;
+    dp_bounds trail; /* lows as they were */
+    dp_bounds lesson_bounds;
+    dp_nogoods nogoods;
+
+    /* The conflict. */
+    uint32_t *members, member_count;
+    size_t *needs; /* for each item its bound, or DP_NO_BOUND */
+    bool is_known; /* it is a stored nogood */
+
+    /* Scratch, with room for every item. */
+    struct dp_keyed *sorted;
+    uint32_t *group;
+    bool *seen;
+} dp_search;
+
+/* Adds a bound to the conflict. */
+static inline void dp_conflict_add(dp_search *s, uint32_t item, size_t least)
+{
+    if (s->needs[item] == DP_NO_BOUND)
+        s->members[s->member_count++] = item;
+    else if (s->needs[item] >= least)
+        return;
+    s->needs[item] = least;
+}
+
+/* Looks for a dead end, now that the items on the trail from `mark` on have risen to `level` or, by
+ * their alignment, past it. True if it has set the conflict. */
+bool dp_find_conflict(dp_search *s, size_t mark, size_t level);
+
+/* The conflict followed from placing `item`, which has been undone. False if the conflict, perhaps
+ * changed, still holds. True if the item has a new lesson. `lesson_bounds` must have room for two
+ * bounds for each member. */
+bool dp_learn(dp_search *s, uint32_t item);
+
+/* Whether the item's lesson still says that it cannot be placed at its low. */
+bool dp_lesson_applies(const dp_search *s, uint32_t item);
+
+/* The low that the item's lesson gives it. */
+size_t dp_lifted_low(dp_search *s, uint32_t item);
+
+/* Lifting `item` has been undone. Puts its reasons in the place of its bound in the conflict. */
+void dp_explain_lift(dp_search *s, uint32_t item);
+
+#endif
