@@ -28,11 +28,17 @@ const hover = (element) => {
 const all = (selector) => [...document.querySelectorAll(selector)];
 const found = {
   text: document.body.innerText, foreign: all("main img, main script").length,
-  live: all(".live")[0].getBBox().height, reserved: all(".reserved")[0].getBBox().height,
-  limits: all(".limit").length, pieces: all(".map rect").length,
-  chart: hover(all(".chart")[0]), piece: hover(all(".map rect")[0]),
-  requests: performance.getEntriesByType("resource").length,
+  limits: all(".limit").length, requests: performance.getEntriesByType("resource").length,
 };
+Object.assign(found, all(".plan").length ? {
+  boxes: all(".plan rect").map((box) => box.getBBox()).map(({x, y, width, height}) =>
+    [x, y, width, height]),
+  box: hover(all(".plan rect")[0]),
+} : {
+  live: all(".live")[0].getBBox().height, reserved: all(".reserved")[0].getBBox().height,
+  pieces: all(".map rect").length,
+  chart: hover(all(".chart")[0]), piece: hover(all(".map rect")[0]),
+});
 document.body.textContent = "FOUND" + encodeURIComponent(JSON.stringify(found)) + "FOUND";
 </script>"""
 
@@ -100,3 +106,32 @@ def test_a_snapshot_in_a_browser_keeps_text_as_text(host, tmp_path):
     found = in_browser(devpool("report", path, "--output", "-").out, tmp_path)
     assert found["foreign"] == 0 and path.name in found["text"]
     assert NASTY.replace("\udcff", "?") in found["piece"] and "make_tensor" in found["text"]
+
+
+def test_a_plan_in_a_browser(tmp_path):
+    problem = "id,lower,upper,size\n</script><img src=x>,0,4,6144\nb,0,1,2048\n"
+    page = devpool("plan", "-", "--capacity", "9K", "--report", "-", stdin=problem).out
+    found = in_browser(page, tmp_path)
+    (x, y, width, height), (x2, y2, width2, height2) = found["boxes"]
+    assert (x2, y2 + height2, 4 * width2, 3 * height2) == pytest.approx((x, y, width, height))
+    assert found["box"] == "</script><img src=x>\n6 KiB at offset 0\nalive from 0 to 4"
+    assert found["foreign"] == 0 and found["limits"] == 1 and "optimal" in found["text"]
+
+
+def test_a_saved_plan_is_drawn_as_it_is_and_its_fault_named(tmp_path):
+    path = tmp_path / "plan.csv"
+    path.write_text("id,lower,upper,size,offset\na,0,4,8,100\nb,2,3,8,104\n")
+    model = devpool("report", path, "--json").json
+    drawn = model["sections"][0]["plan"]
+    assert drawn["boxes"] == [["a", "0 to 4", 0, 1, 100, 8], ["b", "2 to 3", 0.5, 0.75, 104, 8]]
+    assert drawn["lower_bound"] == 16 and "'b' overlaps 'a'" in model["notes"][0]
+
+
+def test_a_large_plan_s_page_stays_small(tmp_path):
+    path = tmp_path / "problem.csv"
+    rows = (f"{i},{i},{i + 1},{2 if i < 3000 else 1}\n" for i in range(30_000))
+    path.write_text("id,lower,upper,size\n" + "".join(rows))
+    assert len(devpool("report", path, "--output", "-").out) < 500_000
+    drawn = devpool("report", path, "--json").json["sections"][0]["plan"]
+    assert len(drawn["boxes"]) == 3000 and drawn["others"] == 27_000
+    assert drawn["grid"][0] == " " * 48 + "#" * 432 and not drawn["grid"][-1].strip()

@@ -1,10 +1,10 @@
 #include "cli/message.h"
 #include "commands/commands.h"
-#include "report/model.h"
+#include "report/of_plan.h"
+#include "report/write.h"
 #include "snapshot/read.h"
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 enum {
     OUTPUT,
@@ -15,35 +15,9 @@ enum {
 
 static const flag flags[] = {
     [OUTPUT] = {"output", "FILE", "the page, or - (default: the input's name with .html)", NULL},
-    [LIMIT] = {"limit", "SIZE", "replay a trace under this limit", NULL},
+    [LIMIT] = {"limit", "SIZE", "replay a trace under this limit, or hold a plan to it", NULL},
     [JSON] = {"json", NULL, "print the page's data as one JSON object instead", NULL},
 };
-
-static const unsigned char page[] = {
-#include "tools/report/page.inc"
-    0};
-
-/* Inside a script element only '<' can mean anything, and in JSON it occurs only in strings. */
-static int write_escaped(const char *text, size_t size, void *to)
-{
-    for (size_t i = 0; i < size; i++) {
-        if (text[i] == '<')
-            fputs("\\u003c", to);
-        else
-            fputc(text[i], to);
-    }
-    return 0;
-}
-
-static devpool_status print_page(FILE *to, const void *model)
-{
-    static const char marker[] = "@DATA@";
-    const char *start = (const char *)page, *place = strstr(start, marker);
-    fwrite(start, 1, (size_t)(place - start), to);
-    json_dump_callback(model, write_escaped, to, JSON_COMPACT | JSON_ENSURE_ASCII);
-    fputs(place + strlen(marker), to);
-    return DEVPOOL_OK;
-}
 
 static devpool_status print_json(FILE *to, const void *model)
 {
@@ -65,20 +39,16 @@ static void name_after(const char *input, char *name, size_t capacity)
     snprintf(name, capacity, "%.*s.html", (int)length, strcmp(input, "-") == 0 ? "report" : base);
 }
 
-static bool is_same_file(const char *a, const char *b)
-{
-    struct stat x, y;
-    return stat(a, &x) == 0 && stat(b, &y) == 0 && S_ISREG(x.st_mode) && x.st_dev == y.st_dev &&
-           x.st_ino == y.st_ino;
-}
-
 static int run(const arguments *args)
 {
     const char *path = args->operands[0], *output = args->flags[OUTPUT];
     char name[512];
-    dp_size limit;
+    dp_size limit = {0};
     bool is_snapshot = snapshot_is_likely(path);
+    bool is_plan = !is_snapshot && plan_file_is_likely(path);
     const char *problem = args->flags[LIMIT] ? dp_size_parse(args->flags[LIMIT], &limit) : NULL;
+    if (is_plan && limit.percent > 0)
+        problem = "a plan has no device to take a share of";
     if (problem || (args->flags[LIMIT] && is_snapshot))
         return usage_error(args->command, "--limit '%s': %s", args->flags[LIMIT],
                            problem ? problem : "a snapshot has its own limit");
@@ -89,12 +59,13 @@ static int run(const arguments *args)
         return usage_error(args->command, "--output would replace the input");
 
     json_t *model = model_new(path);
-    devpool_status status = is_snapshot
-                                ? model_of_snapshot(model, path)
+    devpool_status status = is_snapshot ? model_of_snapshot(model, path)
+                            : is_plan
+                                ? model_of_plan(model, path, limit.bytes)
                                 : model_of_trace(model, path, args->flags[LIMIT] ? &limit : NULL);
     progress_clear();
     if (status == DEVPOOL_OK)
-        status = write_result(output, args->flags[JSON] ? print_json : print_page, model);
+        status = write_result(output, args->flags[JSON] ? print_json : report_print_page, model);
     json_decref(model);
     if (status == DEVPOOL_OK && output == name)
         message("wrote %s", name);
@@ -103,7 +74,7 @@ static int run(const arguments *args)
 
 const command report_command = {
     .name = "report",
-    .summary = "Draw a trace or a snapshot as one HTML page",
+    .summary = "Draw a trace, a snapshot or a plan as one HTML page",
     .details = "The page shows memory over time, a map of the addresses and the largest owners,\n"
                "and needs no network. A trace is replayed on a simulated card.",
     .operands = "FILE",

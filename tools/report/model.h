@@ -4,7 +4,10 @@
  *   "title", "facts"  pairs of a label and a text
  *   "chart"           "points" of [live, reserved, limit], each "step" "unit"s wide, and a "mark"
  *   "map"             "title", and "pieces" of [address, size, owner, ranges, live, gap before]
- *   "owners"          each with "name", "stack", "live_bytes" and "live_blocks" */
+ *   "owners"          each with "name", "stack", "live_bytes" and "live_blocks"
+ *   "plan"            "boxes" of [id, lifetime, from, to, offset, size], where time goes from 0 at
+ *                     "start" to 1 at "end"; a "grid" for the "others"; "height", "lower_bound"
+ *                     and "capacity" */
 #ifndef TOOLS_REPORT_MODEL_H
 #define TOOLS_REPORT_MODEL_H
 

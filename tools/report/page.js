@@ -59,11 +59,19 @@ function explainOnHover(element, describe) {
   element.addEventListener("pointerleave", () => { tip.hidden = true; });
 }
 
+function drawSizeAxis(chart, left, right, most, y) {
+  const tick = Math.max(1, 2 ** Math.ceil(Math.log2(most / 6)));
+  for (let bytes = 0; bytes <= most * 1.04; bytes += tick) {
+    svg(chart, "path", { d: `M${left} ${y(bytes)}H${right}`, stroke: "var(--rule)" });
+    svg(chart, "text", { x: left - 8, y: y(bytes) + 4, "text-anchor": "end" }, size(bytes));
+  }
+}
+
 function drawChart(parent, { points, step, unit, mark, mark_label: markLabel }) {
   if (!points.length) return;
   const left = 70, top = 18, bottom = 218, right = WIDTH - 30;
   const most = Math.max(1024, ...points.flat());
-  const tick = 2 ** Math.ceil(Math.log2(most / 6)), ceiling = most * 1.04;
+  const ceiling = most * 1.04;
   const x = (i) => left + (right - left) * i / points.length;
   const y = (bytes) => bottom - (bottom - top) * bytes / ceiling;
   const limited = points.some((point) => point[2]);
@@ -73,10 +81,7 @@ function drawChart(parent, { points, step, unit, mark, mark_label: markLabel }) 
                   ...(limited ? [["limit", "var(--limit)"]] : [])]);
   const chart = svg(parent, "svg", { class: "chart", viewBox: `0 0 ${WIDTH} ${bottom + 22}`,
                                      role: "img", "aria-label": "Live and reserved bytes over time" });
-  for (let bytes = 0; bytes <= ceiling; bytes += tick) {
-    svg(chart, "path", { d: `M${left} ${y(bytes)}H${right}`, stroke: "var(--rule)" });
-    svg(chart, "text", { x: left - 8, y: y(bytes) + 4, "text-anchor": "end" }, size(bytes));
-  }
+  drawSizeAxis(chart, left, right, most, y);
   for (const [column, name] of [[1, "reserved"], [0, "live"]]) {
     const steps = points.map((point, i) => `V${y(point[column])}H${x(i + 1)}`).join("");
     svg(chart, "path", { class: name, d: `M${left} ${bottom}${steps}V${bottom}Z`, fill: `var(--${name})` });
@@ -140,6 +145,45 @@ function drawMap(parent, { title, pieces }, owners) {
   explainOnHover(map, ({ target }) => described.has(target) ? describePiece(described.get(target), owners) : null);
 }
 
+// Time runs to the right, and offsets upwards.
+function drawPlan(parent, { start, end, height, lower_bound: lowerBound, capacity, boxes, others, grid }) {
+  if (!boxes.length) return;
+  const left = 70, top = 10, bottom = 490, right = WIDTH - 10, described = new Map();
+  const showsCapacity = capacity && capacity <= 2 * height;
+  const most = Math.max(height, lowerBound, showsCapacity ? capacity : 0);
+  const x = (share) => left + (right - left) * share;
+  const y = (bytes) => bottom - (bottom - top) * bytes / (most * 1.04);
+
+  html(parent, "h3", "Offsets over time");
+  legend(parent, [["a buffer, in any colour", COLOURS[0]],
+                  ...(others ? [[`${number(others)} smaller buffers`, OTHERS]] : []),
+                  ["lower bound", "var(--ink)"], ...(showsCapacity ? [["capacity", "var(--limit)"]] : [])]);
+  const plan = svg(parent, "svg", { class: "plan", viewBox: `0 0 ${WIDTH} ${bottom + 22}`, role: "img",
+                                    "aria-label": "Each buffer's bytes over its lifetime" });
+  drawSizeAxis(plan, left, right, most, y);
+  svg(plan, "text", { x: left, y: bottom + 17 }, `time ${start}`);
+  svg(plan, "text", { x: right, y: bottom + 17, "text-anchor": "end" }, end);
+  const cells = grid.flatMap((row, i) => [...row.matchAll(/#+/g)].map(({ 0: run, index }) =>
+    `M${x(index / row.length)} ${y(height * i / grid.length)}H${x((index + run.length) / row.length)}` +
+    `V${y(height * (i + 1) / grid.length)}H${x(index / row.length)}Z`));
+  if (others) svg(plan, "path", { class: "others", d: cells.join(""), fill: OTHERS });
+  boxes.forEach((box, rank) => {
+    const [, , from, to, offset, bytes] = box;
+    const shape = { x: x(from), y: y(offset + bytes), width: x(to) - x(from), height: y(offset) - y(offset + bytes) };
+    const edge = Math.min(0.6, shape.width / 8, shape.height / 8);
+    described.set(svg(plan, "rect", { ...shape, fill: COLOURS[rank % COLOURS.length], stroke: "var(--paper)",
+                                      "stroke-width": edge }), box);
+  });
+  if (showsCapacity)
+    svg(plan, "path", { class: "limit", d: `M${left} ${y(capacity)}H${right}`, stroke: "var(--limit)", "stroke-width": 2 });
+  svg(plan, "path", { d: `M${left} ${y(lowerBound)}H${right}`, stroke: "var(--ink)", "stroke-dasharray": "6 4" });
+  explainOnHover(plan, ({ target }) => {
+    if (!described.has(target)) return null;
+    const [id, lifetime, , , offset, bytes] = described.get(target);
+    return `${id}\n${size(bytes)} at offset ${number(offset)}\nalive from ${lifetime}`;
+  });
+}
+
 function drawOwners(parent, owners) {
   if (!owners.length) return;
   const total = owners.reduce((sum, owner) => sum + owner.live_bytes, 0) || 1;
@@ -163,7 +207,7 @@ function draw(model, main) {
   document.title = `${model.title} - devpool report`;
   html(main, "h1", model.title);
   for (const note of model.notes) html(main, "p", note);
-  for (const { title, facts, chart, map, owners = [] } of model.sections) {
+  for (const { title, facts, chart, map, plan, owners = [] } of model.sections) {
     const section = html(main, "section");
     html(section, "h2", title);
     const list = html(section, "dl");
@@ -174,6 +218,7 @@ function draw(model, main) {
     }
     if (chart) drawChart(section, chart);
     if (map) drawMap(section, map, owners);
+    if (plan) drawPlan(section, plan);
     drawOwners(section, owners);
   }
 }
