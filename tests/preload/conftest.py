@@ -13,6 +13,7 @@ def own_directory(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     (tmp_path / "shm").mkdir()
     monkeypatch.setenv("DEVPOOL_DIR", str(tmp_path / "shm"))
+    monkeypatch.setenv("TSAN_OPTIONS", os.environ.get("TSAN_OPTIONS", "") + " atexit_sleep_ms=0")
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#define MOST 8192
+#define MOST 2048
+#define FIRST 4096 /* clear of what sanitizers use */
 #define HOST CARDS /* in place of a card */
 #define CHUNK (2 * MIB)
 #define POOL_CHUNK (32 * MIB)
@@ -59,12 +60,12 @@ static size_t round_up(size_t n, size_t unit)
 
 static CUdeviceptr address_of(const allocation *a)
 {
-    return (CUdeviceptr)(a - table + 1) << 33;
+    return (CUdeviceptr)(a - table + FIRST) << 33;
 }
 
 static allocation *holder_of(CUdeviceptr address)
 {
-    size_t place = (address >> 33) - 1;
+    size_t place = (address >> 33) - FIRST;
     return place < MOST && table[place].kind &&
                    address - address_of(&table[place]) < table[place].size
                ? &table[place]
@@ -439,7 +440,7 @@ API(MemGetAllocationGranularity, size_t *bytes)
 
 API(MemAddressReserve, CUdeviceptr *address, size_t size)
 {
-    static CUdeviceptr next = (CUdeviceptr)(MOST + 1) << 33;
+    static CUdeviceptr next = (CUdeviceptr)(FIRST + MOST) << 33;
     ENTER;
     *address = next;
     next += round_up(size, CHUNK);
