@@ -212,7 +212,7 @@ static void arrays(void)
     HELD(64 * MIB);
     OK(cuArray3DCreate(&second, &cube));
     OK(cuMipmappedArrayCreate(&levels, &image, 2));
-    HELD(208 * MIB);
+    HELD_WITHIN(208 * MIB, (on_stand_in ? 208 : 216) * MIB); /* a card pads its levels */
     REFUSED(cuArrayCreate(&none, &flat));
     cube.Flags = CUDA_ARRAY3D_DEFERRED_MAPPING;
     OK(cuArray3DCreate(&none, &cube));

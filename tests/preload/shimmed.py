@@ -12,7 +12,7 @@ import pytest
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build"))
+BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build")).resolve()
 DEVPOOL = BUILD / "devpool"
 SHIM = BUILD / ".libs/libdevpool-preload.so"
 PROGRAMS = BUILD / "tests/preload"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -46,6 +47,8 @@ def test_a_program_without_cuda_notices_nothing(tmp_path):
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_a_sanitized_program_runs(sanitizer, tmp_path):
     run("cc", f"-fsanitize={sanitizer}", "-xc", "-", "-o", tmp_path / "a", stdin="int main(void){}")
+    if subprocess.run([tmp_path / "a"], capture_output=True).returncode:
+        pytest.skip("this sanitizer does not run on this kernel")
     assert run(DEVPOOL, "run", tmp_path / "a").stderr == ""
 
 
