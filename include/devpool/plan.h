@@ -50,7 +50,8 @@ typedef struct devpool_plan_result {
 
 /* Writes `count` offsets such that buffers alive together share no byte. The plan is valid whatever
  * the outcome: one that misses the capacity is the lowest found. The heuristic always runs to its
- * end, and the same problem gives the same plan unless time runs out. `options` may be NULL.
+ * end, and the same problem gives the same plan unless time runs out. A search that would need
+ * more than 256 MiB for one of its arrays ends as if time had. `options` may be NULL.
  * Errors: INVALID (a reversed lifetime, or a limit above is passed), OUT_OF_MEMORY. */
 DEVPOOL_API devpool_status devpool_plan_solve(const devpool_plan_buffer *buffers, size_t count,
                                               const devpool_plan_options *options, size_t *offsets,

@@ -17,6 +17,7 @@ static void begin_conflict(dp_search *s, bool is_known)
 
 static void blame(dp_search *s, uint32_t section)
 {
+    s->last_blamed = section;
     s->blame[section] += s->next_blame;
     s->next_blame *= BLAME_GROWTH;
     if (s->next_blame < BLAME_MAX)

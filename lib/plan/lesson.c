@@ -124,7 +124,8 @@ static support find_support(dp_search *s, uint32_t item, bool follow)
             if (s->seen[under])
                 continue;
             s->seen[under] = true;
-            if (follow && s->lows[under] <= s->lows[item] && dp_lesson_applies(s, under)) {
+            if (follow && s->lows[under] < s->lows[item] + s->items[under].alignment &&
+                dp_lesson_applies(s, under)) {
                 s->group[found.inside++] = under;
             } else {
                 s->group[s->count - ++found.outside] = under;

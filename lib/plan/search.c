@@ -8,7 +8,9 @@
 /* The most that the path, the trail or the lessons may each take. */
 #define MAX_ARRAY_BYTES (256 * DP_MIB)
 #define WORK_PER_CLOCK_READ 100000
-#define SHORTEST_RUN(items) (500 + 3 * (uint64_t)(items))
+/* The dead ends after which the shortest run starts afresh. */
+#define SHORTEST_RUN 200
+#define REORDER_ALL_EVERY 17
 /* How much chance changes an item's rank. */
 #define NOISE 0.06
 
@@ -112,32 +114,6 @@ static bool go_back(dp_search *s, dp_step *lift)
     return false;
 }
 
-/* Of the items with the lowest low, the best ranked in the section with the most blame. */
-static uint32_t choose(dp_search *s)
-{
-    uint32_t *lowest = s->group, count = 0, section = 0, chosen = DP_NO_ITEM;
-    size_t level = SIZE_MAX;
-    for (uint32_t i = 0; i < s->count; i++) {
-        if (s->placed[i] || s->lows[i] > level || (s->repeats[i] && !s->placed[i - 1]))
-            continue;
-        count = s->lows[i] < level ? 0 : count;
-        level = s->lows[i];
-        lowest[count++] = i;
-    }
-    double most = -1;
-    for (uint32_t i = 0, at = 0; i < count; i++)
-        for (at = dp_max(at, s->items[lowest[i]].first); at < s->items[lowest[i]].end; at++)
-            if (s->blame[at] > most) {
-                most = s->blame[at];
-                section = at;
-            }
-    for (uint32_t i = 0; i < count && s->items[lowest[i]].first <= section; i++)
-        if (section < s->items[lowest[i]].end &&
-            (chosen == DP_NO_ITEM || s->ranks[lowest[i]] > s->ranks[chosen]))
-            chosen = lowest[i];
-    return chosen;
-}
-
 /* From 0 to 1 (SplitMix64). */
 static double chance(uint64_t seed)
 {
@@ -148,15 +124,99 @@ static double chance(uint64_t seed)
 }
 
 /* Long items first, or large areas, measured in sections or in time: no one order suits every
- * problem, so the runs take turns. */
-static void rank_items(dp_search *s, uint64_t restart)
+ * problem, so they take turns. */
+static double rank_of(const dp_search *s, uint32_t index, uint64_t order)
 {
-    for (uint32_t i = 0; i < s->count; i++) {
-        const dp_item *item = &s->items[i];
-        double length = restart & 2 ? (double)item->duration : item->end - item->first;
-        double bulk = restart & 1 ? (double)item->size : 100 + dp_log2(item->size);
-        s->ranks[i] = length * bulk * (1 + NOISE * chance(restart << 32 | i));
+    const dp_item *item = &s->items[index];
+    double length = order & 2 ? (double)item->duration : item->end - item->first;
+    double bulk = order & 1 ? (double)item->size : 100 + dp_log2(item->size);
+    return length * bulk * (1 + NOISE * chance(order << 32 | index));
+}
+
+static bool is_next_of_its_kind(const dp_search *s, uint32_t item)
+{
+    return !s->placed[item] && (!s->repeats[item] || s->placed[item - 1]);
+}
+
+/* Placing long items cuts the rest into pieces that do not meet. Staying in one saves the others
+ * from being undone with it. Gives the piece at or after the last blame, or else the last piece. */
+static void find_piece(const dp_search *s, uint32_t *from, uint32_t *to)
+{
+    uint32_t end = 0;
+    for (*from = *to = 0; *to < s->count; ++*to) {
+        const dp_item *item = &s->items[*to];
+        if (s->placed[*to])
+            continue;
+        if (item->first >= end) {
+            if (end > s->last_blamed)
+                return;
+            *from = *to;
+        }
+        end = dp_max(end, item->end);
     }
+}
+
+/* Lists in `group` the items with the lowest low, and those that only their alignment keeps from
+ * it. Nothing fits beneath any of them, so a lesson always lifts them. */
+static uint32_t list_lowest(dp_search *s)
+{
+    uint32_t count = 0, from, to;
+    size_t level = SIZE_MAX, top = SIZE_MAX;
+    find_piece(s, &from, &to);
+    for (uint32_t i = from; s->aligned && i < to; i++)
+        if (!s->placed[i]) {
+            level = dp_min(level, s->lows[i]);
+            top = dp_min(top, s->lows[i] + s->items[i].size);
+        }
+    for (uint32_t i = from; i < to; i++) {
+        size_t low = s->lows[i];
+        if ((low > level && !(s->aligned && low < top && low - level < s->items[i].alignment)) ||
+            !is_next_of_its_kind(s, i))
+            continue;
+        count = low < level ? 0 : count;
+        level = dp_min(level, low);
+        s->group[count++] = i;
+    }
+    return count;
+}
+
+/* Of the lowest items, the best ranked in the section with the most blame. */
+static uint32_t choose(dp_search *s)
+{
+    const uint32_t *lowest = s->group;
+    uint32_t count = list_lowest(s), section = 0, chosen = DP_NO_ITEM;
+    double most = -1, best = -1;
+    for (uint32_t i = 0, at = 0; i < count; i++)
+        for (at = dp_max(at, s->items[lowest[i]].first); at < s->items[lowest[i]].end; at++)
+            if (s->blame[at] > most) {
+                most = s->blame[at];
+                section = at;
+            }
+    for (uint32_t i = 0; i < count && s->items[lowest[i]].first <= section; i++) {
+        if (s->items[lowest[i]].end <= section)
+            continue;
+        double rank = rank_of(s, lowest[i], s->orders[section]);
+        if (rank > best) {
+            best = rank;
+            chosen = lowest[i];
+        }
+    }
+    return chosen;
+}
+
+/* Only the sections around the last conflict get a new order. The others were not the trouble, and
+ * with the nogoods their order soon leads them to where they were. */
+static void reorder(dp_search *s, uint64_t order, bool everywhere)
+{
+    uint32_t first = s->sections, end = 0;
+    for (uint32_t i = 0; i < s->member_count; i++) {
+        first = dp_min(first, s->items[s->members[i]].first);
+        end = dp_max(end, s->items[s->members[i]].end);
+    }
+    size_t margin = dp_excess(end, first) / 2;
+    for (uint32_t section = 0; section < s->sections; section++)
+        if (everywhere || (first <= section + margin && section < end + margin))
+            s->orders[section] = order;
 }
 
 static bool out_of_time(dp_search *s, const dp_search_clock *clock)
@@ -167,12 +227,14 @@ static bool out_of_time(dp_search *s, const dp_search_clock *clock)
     return dp_now_us() >= clock->deadline_us;
 }
 
-static devpool_status run(dp_search *s, uint64_t steps, dp_search_clock *clock, dp_answer *answer)
+static devpool_status run(dp_search *s, uint64_t dead_ends, dp_search_clock *clock,
+                          dp_answer *answer)
 {
     while (s->depth)
         undo(s, false);
-    rank_items(s, clock->restarts++);
-    for (bool stuck = false; steps--; clock->steps++) {
+    reorder(s, clock->restarts, !s->member_count || clock->restarts % REORDER_ALL_EVERY == 0);
+    clock->restarts++;
+    for (bool stuck = false; dead_ends; dead_ends -= stuck, clock->steps++) {
         progress room = make_room(s);
         if (room == NO_MEMORY)
             return dp_fail_metadata();
@@ -208,8 +270,8 @@ static bool allocate(dp_search *s, const dp_part *part)
            (s->placed = calloc(count, sizeof *s->placed)) &&
            (s->repeats = calloc(count, sizeof *s->repeats)) &&
            (s->lessons = calloc(count, sizeof *s->lessons)) &&
-           (s->ranks = calloc(count, sizeof *s->ranks)) && (s->roofs = dp_part_paddings(part)) &&
-           (s->loads = calloc(sections, sizeof *s->loads)) &&
+           (s->orders = calloc(sections, sizeof *s->orders)) &&
+           (s->roofs = dp_part_paddings(part)) && (s->loads = calloc(sections, sizeof *s->loads)) &&
            (s->blame = calloc(sections, sizeof *s->blame)) &&
            (s->members = calloc(count, sizeof *s->members)) &&
            (s->needs = calloc(count, sizeof *s->needs)) &&
@@ -220,7 +282,7 @@ static bool allocate(dp_search *s, const dp_part *part)
 
 static void release(dp_search *s)
 {
-    void *arrays[] = {s->lows,  s->ceilings, s->placed, s->repeats,  s->lessons,         s->ranks,
+    void *arrays[] = {s->lows,  s->ceilings, s->placed, s->repeats,  s->lessons,         s->orders,
                       s->roofs, s->loads,    s->blame,  s->members,  s->needs,           s->sorted,
                       s->group, s->seen,     s->path,   s->trail.at, s->lesson_bounds.at};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
@@ -257,7 +319,7 @@ devpool_status dp_search_part(dp_part *part, size_t capacity, uint64_t runs, dp_
     for (uint64_t index = 1; runs && status == DEVPOOL_OK && *answer == DP_OUT_OF_STEPS; index++) {
         uint64_t length = dp_min(luby(index), runs);
         runs -= length;
-        status = run(&s, length * SHORTEST_RUN(s.count), clock, answer);
+        status = run(&s, length * SHORTEST_RUN, clock, answer);
     }
     if (status == DEVPOOL_OK && *answer == DP_FOUND)
         dp_part_offer(part, s.lows);

@@ -1,14 +1,14 @@
 /* The exact search: is there a plan of one part within one capacity?
  *
- * Every item has a low, under which its offset cannot be. A step places an item with the lowest low
- * right there, which raises the lows of the items that it meets. That reaches every plan in which
- * nothing can sink, and some such plan is the lowest.
+ * Every item has a low, under which its offset cannot be. A step places one of the lowest items at
+ * its low, which raises the lows of the items that it meets.
  *
  * A dead end comes with a conflict: a few items, each with a bound that its low meets, that cannot
  * be planned even by themselves. Going back, the search passes over every step that has no part in
  * the conflict. At a placement that has, it keeps the conflict as a nogood, and draws a lesson: one
  * of the conflict's items that this item raised must lie beneath it. So it lifts the item's low,
- * and goes on. It starts afresh now and then, with the nogoods and another order of items. */
+ * and goes on. No plan is lost that way. The search starts afresh now and then, with the nogoods
+ * and another order of items. */
 #ifndef DP_PLAN_SEARCH_H
 #define DP_PLAN_SEARCH_H
 
@@ -29,8 +29,8 @@ typedef struct dp_search_clock {
     uint64_t restarts; /* seeds the next order of items */
 } dp_search_clock;
 
-/* `capacity` is from the part's base, and no less than its lower bound. The search may start afresh
- * for `runs` times the length of its shortest run. Errors: OUT_OF_MEMORY. */
+/* `capacity` is from the part's base, and no less than its lower bound. The search gives up after
+ * `runs` times the length of its shortest run. Errors: OUT_OF_MEMORY. */
 devpool_status dp_search_part(dp_part *part, size_t capacity, uint64_t runs, dp_search_clock *clock,
                               dp_answer *answer);
 
@@ -73,12 +73,13 @@ typedef struct dp_search {
     bool *placed;
     bool *repeats; /* it equals the item before it, and must lie above that one */
     dp_lesson *lessons;
-    double *ranks;
 
     /* For each section. */
-    size_t *roofs; /* the highest ceiling of its items */
-    size_t *loads; /* scratch */
+    size_t *roofs;    /* the highest ceiling of its items */
+    size_t *loads;    /* scratch */
+    uint64_t *orders; /* which order of items it goes by */
     double *blame, next_blame;
+    uint32_t last_blamed;
 
     dp_step *path;
     size_t depth, path_capacity;

@@ -162,9 +162,10 @@ def test_a_bad_file_names_its_cause(text, cause):
         ("id,lower,upper,size,gaps\na,0,9,4,2-3\n", "gaps are not used"),
         ("id,lower,upper,size,offset\na,0,9,4,64\n", "offsets are not kept"),
         (COLUMNS + "#7,0,9,4\na,0,9,4\n", "line 2 is taken as a comment"),
+        (COLUMNS + "a,0,9,2\nTotal,0,9,2\n", "line 3 looks like a total"),
     ],
 )
-def test_what_is_not_used_gets_a_warning(text, warning):
+def test_what_may_be_misread_gets_a_warning(text, warning):
     outcome = plan(text, "--json")
     assert warning in outcome.err and outcome.json["height_bytes"] == 4
 

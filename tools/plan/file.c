@@ -142,6 +142,9 @@ devpool_status plan_file_read(const char *path, const plan_reading *how, plan_fi
         message("warning: line %" PRIu64 " is taken as a comment; an id that starts with # needs "
                 "quotes",
                 header.hidden_row_at);
+    if (file->count > 1 && strcasecmp(plan_id(file, file->count - 1), "total") == 0)
+        message("warning: line %" PRIu64 " looks like a total, but is taken as a buffer",
+                file->rows[file->count - 1].line);
     if (file->has_gaps)
         message(
             "warning: the gaps are not used: each buffer is taken to be whole for all its life");

@@ -56,7 +56,7 @@ typedef struct plan_fault_text {
 } plan_fault_text;
 plan_fault_text plan_describe_fault(const plan_file *file, const devpool_plan_verdict *verdict);
 
-/* Between the readers and the rest. The error does not say where. */
+/* For the readers, which add to the error where in the file it is. */
 devpool_status plan_file_add(plan_file *file, const char *id, size_t id_length, uint64_t line,
                              devpool_plan_buffer buffer);
 
