@@ -104,7 +104,7 @@ static int by_first_section(const void *left, const void *right)
 size_t *dp_part_paddings(const dp_part *part)
 {
     /* A tree over the sections: an item marks the nodes that make up its lifetime. */
-    size_t leaves = part->sections, *tree = calloc(2 * leaves, sizeof *tree);
+    size_t leaves = part->sections, *tree = calloc(2 * leaves + 1, sizeof *tree);
     if (!tree)
         return NULL;
     for (const dp_item *item = part->items; item < part->items + part->count; item++)

@@ -43,7 +43,7 @@ void plan_file_destroy(plan_file *file);
 bool plan_file_is_likely(const char *path);
 
 /* Prints a plan_file as MiniMalloc's CSV, with its offsets. */
-devpool_status plan_file_print(FILE *to, const void *file);
+devpool_status plan_file_print(FILE *to, const void *arg);
 
 static inline const char *plan_id(const plan_file *file, size_t buffer)
 {
