@@ -17,6 +17,7 @@ def child(tensors, there, back):
     tensors.clear()
     back.put((torch.cuda.get_allocator_backend(), torch.arange(1000).cuda()[10:]))
     there.get(timeout=120)
+    torch.cuda.ipc_collect()  # PyTorch cannot safely do this while it exits
 
 
 if __name__ == "__main__":
