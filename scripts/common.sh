@@ -35,7 +35,8 @@ install_packages() {
 # Installs what building and testing need, and writes ./configure if it is not there.
 prepare_source() {
     install_packages gcc g++ make autoconf automake libtool pkg-config check libjemalloc-dev \
-        zlib1g-dev liblzma-dev libcsv-dev libjansson-dev libdw-dev python3-pytest
+        zlib1g-dev liblzma-dev libcsv-dev libjansson-dev libdw-dev python3-pytest python3-numpy \
+        python3-venv
     [[ -x $root/configure && -f $root/Makefile.in && -f $root/build-aux/ltmain.sh ]] ||
         (cd "$root" && autoreconf --install >&2)
 }

@@ -12,6 +12,7 @@
 #include <devpool/plan.h>
 #include <devpool/pool.h>
 #include <devpool/queue.h>
+#include <devpool/runner.h>
 #include <devpool/share.h>
 #include <devpool/status.h>
 #include <devpool/workspace.h>

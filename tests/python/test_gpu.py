@@ -143,6 +143,8 @@ def numba_arrays(devpool):
 
     devpool.numba.install()
     devpool.set_limit("256M")
+    # numba-cuda 0.30's compiler names this alias, which NumPy 2.5 has dropped.
+    numpy.__dict__.setdefault("row_stack", numpy.vstack)
 
     @cuda.jit
     def double(values):

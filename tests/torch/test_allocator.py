@@ -180,6 +180,20 @@ def test_threads_on_their_own_streams():
     assert torch.cuda.memory_allocated() == base
 
 
+@needs_card
+def test_a_threads_first_tensor_gives_it_a_context():
+    context = ctypes.c_void_p()
+
+    def work():
+        empty(1)
+        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert context.value
+
+
 def test_history_and_snapshots(tmp_path):
     torch.cuda.memory._record_memory_history(stacks="python")
     try:

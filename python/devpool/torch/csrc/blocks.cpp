@@ -152,10 +152,23 @@ void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream,
     return ptr;
 }
 
+// With PyTorch's allocator a thread's first cudaMalloc does this, and libraries that call the
+// driver count on it. Asking a stream about captures does it too, and is allowed during one.
+static void give_thread_a_context(CUDAStream stream)
+{
+    static thread_local bool given;
+    cudaStreamCaptureStatus status{};
+    if (C10_UNLIKELY(!std::exchange(given, true)) &&
+        cudaStreamIsCapturing(stream, &status) != cudaSuccess)
+        (void)cudaGetLastError();
+}
+
 c10::DataPtr Allocator::allocate(size_t size)
 {
     CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     static thread_local ThreadEnd end;
+    if (size)
+        give_thread_a_context(stream);
     void *ptr = new_block(size, stream.device_index(), stream, size && bind_if_own(stream));
     return {ptr, ptr, delete_block, stream.device()};
 }
