@@ -151,7 +151,7 @@ static double heuristic_row(const char *name, const devpool_plan_buffer *buffers
     devpool_plan_result result;
     double seconds = solve(buffers, count, offsets, 0, &result);
     *over = excess(result.height, result.lower_bound);
-    printf("| %s | %zu | %.4f%% | %.3f |\n", name, count, *over, seconds);
+    printf("| %s | %zu | %.6f%% | %.3f |\n", name, count, *over, seconds);
     return seconds;
 }
 

@@ -6,6 +6,8 @@
  * many for each item. Counting steps and not time keeps the result the same on every run. */
 #define EFFORT_PER_ITEM 200
 #define EFFORT_PER_PROBLEM 20000000
+/* With less left, a try would be given up before its end. */
+#define LEAST_EFFORT_PER_ITEM 120
 
 typedef enum measure {
     SIZE,
@@ -63,8 +65,9 @@ static void sort_by(const dp_part *part, measure what, dp_keyed *order)
 
 static devpool_status plan_part(dp_part *part, size_t goal, dp_keyed *order, int64_t effort)
 {
-    for (size_t t = 0; t < sizeof tries / sizeof *tries && effort > 0; t++) {
-        if (t && part->base + part->height <= goal)
+    for (size_t t = 0; t < sizeof tries / sizeof *tries; t++) {
+        if (t && (part->base + part->height <= goal ||
+                  effort < (int64_t)part->count * LEAST_EFFORT_PER_ITEM))
             break;
         if (tries[t].major == ALIGNMENT && !part->aligned)
             continue;

@@ -78,6 +78,13 @@ def test_outcomes(args, status, outcome, bound, tmp_path):
         assert height_of(out.read_text()) == result["height_bytes"]
 
 
+def test_a_huge_problem_is_searched_only_on_request():
+    text = KNOT + "".join(f"{i},{i + 9},{i + 10},1\n" for i in range(50_000))
+    outcome = plan(text, "--json")
+    assert outcome.json["outcome"] == "timed_out" and "--time-limit" in outcome.err
+    assert plan(text, "--json", "--time-limit", "1h").json["outcome"] == "optimal"
+
+
 def test_alignments_are_kept_and_written():
     text = written("id,lower,upper,size,alignment\na,0,2,5,8\nb,1,3,3,\n", "--alignment", "6")
     assert [r["alignment"] for r in rows_of(text)] == [8, 6] and height_of(text) == 9

@@ -8,6 +8,8 @@
 /* A search for the lowest plan often uses all its time, and one within a capacity seldom does. */
 #define LOWEST_TIME_LIMIT_MS 10000
 #define CAPACITY_TIME_LIMIT_MS 60000
+/* With more buffers, that search would not get through them once in its default time. */
+#define MOST_SEARCHED_BY_DEFAULT 50000
 /* A search that is over by then is not announced. */
 #define QUIET_MS 250
 
@@ -178,15 +180,19 @@ static devpool_status draw(const arguments *args, const plan_file *file, size_t 
     return status;
 }
 
-static int plan(const arguments *args, plan_file *file, const devpool_plan_options *options)
+static int plan(const arguments *args, plan_file *file, devpool_plan_options options)
 {
+    bool skips =
+        !options.capacity && !args->flags[TIME_LIMIT] && file->count > MOST_SEARCHED_BY_DEFAULT;
+    if (skips)
+        options.time_limit_ms = 0;
     if (file->offset_rows)
         message("warning: the file's offsets are not kept; --check checks them");
     devpool_plan_result result = {.struct_size = sizeof result};
     uint64_t start = clock_ns();
-    devpool_status status = solve(file, *options, &result);
+    devpool_status status = solve(file, options, &result);
     double seconds = (double)(clock_ns() - start) / 1e9;
-    size_t capacity = options->capacity;
+    size_t capacity = options.capacity;
     bool fits = !capacity || result.height <= capacity;
     if (status == DEVPOOL_OK && fits && args->flags[OUTPUT])
         status = write_result(args->flags[OUTPUT], plan_file_print, file);
@@ -200,6 +206,9 @@ static int plan(const arguments *args, plan_file *file, const devpool_plan_optio
     else if (!fits)
         message("time ran out before a plan within %zu bytes was found; the lowest found has %zu",
                 capacity, result.height);
+    else if (skips && result.outcome == DEVPOOL_PLAN_TIMED_OUT)
+        message("more than %d buffers are searched only with --time-limit or --capacity",
+                MOST_SEARCHED_BY_DEFAULT);
     return fits ? EXIT_OK : EXIT_NO_MEMORY;
 }
 
@@ -222,7 +231,7 @@ static int run(const arguments *args)
     progress_clear();
     int exit_status = status != DEVPOOL_OK ? command_failed(status)
                       : how.needs_offsets  ? check(args, &file, options.capacity)
-                                           : plan(args, &file, &options);
+                                           : plan(args, &file, options);
     plan_file_destroy(&file);
     return exit_status;
 }
