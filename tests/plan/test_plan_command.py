@@ -111,6 +111,21 @@ def test_other_forms_give_the_same_plan(text):
     assert written(text) == written(SIMPLE)
 
 
+@pytest.mark.parametrize("kind", ["trace", "packed trace", "problem"])
+def test_a_long_input_from_a_pipe_is_read_whole(kind, tmp_path):
+    data = EXAMPLE_TRACE.read_bytes()
+    if kind == "trace":
+        data = lzma.decompress(data)
+    if kind == "problem":
+        data = (COLUMNS + "".join(f"{i},{i},{i + 2},64\n" for i in range(20_000))).encode()
+    (tmp_path / "input").write_bytes(data)
+    args = ("--time-limit", 0, "--output", "-")
+    saved = devpool("plan", tmp_path / "input", *args).out
+    assert saved.count("\n") > 20_000
+    for path in ("-", "/dev/stdin"):
+        assert devpool("plan", path, *args, stdin=data).out == saved
+
+
 def test_ids_come_back_as_they_were():
     ids = ["a,b", 'say "x"', "#1", "\u20ac <b>", "007", "7"]
     text = io.StringIO()

@@ -130,11 +130,11 @@ devpool_status plan_file_read(const char *path, const plan_reading *how, plan_fi
     if (piped) {
         DP_TRY(keep_pipe(path));
         path = "-";
-        lseek(STDIN_FILENO, 0, SEEK_SET);
+        rewind(stdin);
     }
     plan_header header = plan_find_header(path);
     if (piped)
-        lseek(STDIN_FILENO, 0, SEEK_SET);
+        rewind(stdin);
     if (header.is_trace)
         return read_trace(path, how, file);
     DP_TRY(plan_read_csv(path, &header, how, file));
