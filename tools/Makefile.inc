@@ -60,7 +60,6 @@ tools/report/page.inc: $(report_page)
 	@$(MKDIR_P) tools/report
 	$(AM_V_GEN)sed -e '/^@SCRIPT@$$/{r $(top_srcdir)/tools/report/page.js' -e 'd;}' \
 	    $(top_srcdir)/tools/report/page.html | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g' >$@
-tools/commands/devpool-report.$(OBJEXT): tools/report/page.inc
 BUILT_SOURCES += tools/report/page.inc
 
 # The command describes itself.

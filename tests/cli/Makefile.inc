@@ -14,6 +14,7 @@ if HAVE_PYTEST
 TESTS += $(cli_tests)
 endif
 PY_LOG_COMPILER = env BUILD_DIR='$(abs_top_builddir)' PYTHONDONTWRITEBYTECODE=1 $(PYTEST) -q
+EXTRA_DIST += tests/conftest.py
 EXTRA_DIST += $(cli_tests) tests/cli/command.py tests/cli/conftest.py tests/cli/snapshot-1.json
 
 if HAVE_CHECK

@@ -6,17 +6,16 @@ import io
 import itertools
 import lzma
 import random
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cli"))
-from command import BUILD, EXAMPLE_TRACE, HEADER, ROOT, devpool, row
+from command import EXAMPLE_TRACE, HEADER, ROOT, devpool, row
 
 SHARED = ROOT.parent / "shared"
-CORPUS = ROOT / "tests/plan/corpus/plan"
+CORPUS = ROOT / "tests/hardening/fuzz/corpus/plan"
 COLUMNS = "id,lower,upper,size\n"
 SIMPLE = COLUMNS + "a,0,3,4096\nb,3,9,4096\nc,0,9,1024\n"
 # At most 4 bytes are alive at once, but the lowest plan has 5.
@@ -266,10 +265,3 @@ def test_the_challenging_problems_fit(mirrored):
             random.Random(1).shuffle(lines)
             text = COLUMNS + "".join(lines)
         assert height_of(written(text, "--capacity", "1M")) <= 1 << 20
-
-
-def test_the_fuzzer_s_corpus_passes():
-    program = BUILD / "tests/hardening/fuzz/plan"
-    if not program.exists():
-        pytest.skip("`make check` builds the fuzz target")
-    assert subprocess.run([program, *CORPUS.iterdir()]).returncode == 0

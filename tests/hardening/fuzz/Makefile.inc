@@ -1,6 +1,7 @@
 # As tests, these run their corpus. scripts/fuzz links them to libFuzzer through FUZZ_LDFLAGS.
 fuzz_targets = \
 	tests/hardening/fuzz/options \
+	tests/hardening/fuzz/plan \
 	tests/hardening/fuzz/shared \
 	tests/hardening/fuzz/sizes \
 	tests/hardening/fuzz/snapshot \
@@ -30,6 +31,11 @@ AM_TESTS_ENVIRONMENT += FUZZ_CORPUS='$(top_srcdir)/tests/hardening/fuzz/corpus';
 tests_hardening_fuzz_options_CPPFLAGS = $(tool_cppflags)
 tests_hardening_fuzz_options_LDFLAGS = $(fuzz_ldflags)
 tests_hardening_fuzz_options_LDADD = $(fuzz_ldadd)
+
+tests_hardening_fuzz_plan_SOURCES = tests/hardening/fuzz/plan.c tools/report/of_plan.c
+tests_hardening_fuzz_plan_CPPFLAGS = $(tool_cppflags)
+tests_hardening_fuzz_plan_LDFLAGS = $(fuzz_ldflags)
+tests_hardening_fuzz_plan_LDADD = $(fuzz_ldadd)
 
 tests_hardening_fuzz_shared_CPPFLAGS = $(tool_cppflags)
 tests_hardening_fuzz_shared_LDFLAGS = $(fuzz_ldflags) -Wl,--wrap=dp_now_us,--wrap=dp_sleep_us

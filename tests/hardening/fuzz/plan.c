@@ -1,6 +1,6 @@
 /* The reader of problems and plans. What it accepts is planned, checked, drawn, written and read
  * again. */
-#include "hardening/fuzz/fuzz.h"
+#include "fuzz.h"
 #include "report/of_plan.h"
 #include <stdlib.h>
 #include <string.h>
