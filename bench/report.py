@@ -1,25 +1,34 @@
-"""Tables and targets, written out as JSON and Markdown."""
+"""Tables, targets and the panels of the chart."""
 
-import json
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 NOT_MEASURED = "-"
+ELSEWHERE = "The cost of a limit in real PyTorch training is measured by `bench/training.py`."
 
 
 def number(value: float | None, digits: int = 0) -> str:
     return NOT_MEASURED if value is None else f"{value:,.{digits}f}"
 
 
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+
+
+def escaped(text: str) -> str:
+    return printable(text).replace("|", "\\|").replace("<", "&lt;")
+
+
 @dataclass
 class Target:
     text: str
     cases: dict[str, bool | None] = field(default_factory=dict)  # None: not measured
+    shown: dict[str, str] = field(default_factory=dict)
 
     def mark(self, case: str, met: bool | None, shown: str) -> str:
         """Records one case, and gives its cell."""
         self.cases[case] = met
+        self.shown[case] = shown
         return shown if met is None else f"{shown} ({'met' if met else '**missed**'})"
 
     @property
@@ -29,9 +38,13 @@ class Target:
         return "met" if self.cases and all(self.cases.values()) else "not measured"
 
     def describe(self) -> str:
-        missed = [case for case, met in self.cases.items() if met is False]
+        missed = [
+            f"{case} ({self.shown[case]})" if self.shown[case] else case
+            for case, met in self.cases.items()
+            if met is False
+        ]
         if missed:
-            return f"**missed** on {', '.join(missed)}"
+            return f"**missed** on {len(missed)} of {len(self.cases)}: {'; '.join(missed)}"
         met = sum(map(bool, self.cases.values()))
         if not met:
             return "not measured"
@@ -49,19 +62,33 @@ class Table:
 
     def markdown(self) -> str:
         def line(cells: list[str]) -> str:
-            return "| " + " | ".join(" ".join(c.split()).replace("|", "\\|") for c in cells) + " |"
+            return "| " + " | ".join(map(escaped, cells)) + " |"
 
         rows = [line(self.header), "|---" * len(self.header) + "|", *map(line, self.rows)]
         return "\n\n".join(filter(None, [f"## {self.title}", self.note, "\n".join(rows)]))
 
 
 @dataclass
+class Panel:
+    title: str
+    rows: dict[str, dict[str, float]] = field(default_factory=dict)  # values by column
+
+    def add(self, label: str, values: dict[str, float | None]) -> None:
+        if known := {name: value for name, value in values.items() if value and value > 0}:
+            self.rows[label] = known
+
+
+@dataclass
 class Report:
-    folder: Path
     setting: dict[str, Any]
     targets: list[Target] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
-    runs: list[dict[str, Any]] = field(default_factory=list)
+    panels: list[Panel] = field(default_factory=list)
+    failures: list[list[str]] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"devpool on {self.setting['card']}"
 
     def target(self, text: str) -> Target:
         self.targets.append(Target(text))
@@ -71,31 +98,18 @@ class Report:
         self.tables.append(Table(title, note, header))
         return self.tables[-1]
 
-    def markdown(self) -> str:
+    def panel(self, title: str) -> Panel:
+        self.panels.append(Panel(title))
+        return self.panels[-1]
+
+    def markdown(self, chart: str | None) -> str:
         targets = [[target.text, target.describe()] for target in self.targets]
-        failures = [
-            [run["allocator"], Path(run["job"]["trace"]).name, run["error"]]
-            for run in self.runs
-            if not run["finished"] and not run.get("out_of_memory")
-        ]
         tables = [
             Table("Setting", "", ["", ""], [[k, str(v)] for k, v in self.setting.items() if v]),
-            Table("Targets", "", ["target", "outcome"], targets),
+            Table("Targets", ELSEWHERE, ["target", "outcome"], targets),
             *self.tables,
-            Table("Failures", "", ["allocator", "trace", "error"], failures),
+            Table("Failures", "", ["what", "trace", "error"], self.failures),
         ]
-        parts = [table.markdown() for table in tables if table.rows]
-        return "\n\n".join([f"# devpool on {self.setting['card']}", *parts]) + "\n"
-
-    def write(self) -> None:
-        """Replaces both files whole, so a run that is killed leaves what it had."""
-        data = {
-            "format_version": 1,
-            "setting": self.setting,
-            "targets": [asdict(target) | {"outcome": target.outcome} for target in self.targets],
-            "runs": self.runs,
-        }
-        for name, text in (("results.json", json.dumps(data)), ("results.md", self.markdown())):
-            partial = self.folder / f"{name}.tmp"
-            partial.write_text(text, errors="replace")
-            partial.replace(self.folder / name)
+        parts = [f"# {escaped(self.title)}", f"![The tables below, drawn]({chart})" * bool(chart)]
+        parts += [table.markdown() for table in tables if table.rows]
+        return "\n\n".join(filter(None, parts)) + "\n"

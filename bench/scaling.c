@@ -1,13 +1,17 @@
-/* Usage: scaling [DEVICE [ROUNDS]]
+/* Usage: scaling [--json] [DEVICE [ROUNDS]]
  *
  * Whether a call, and the metadata behind a block, cost the same when there is ten times as much:
  * live blocks, short-lived streams, short-lived threads. DEVICE is gpu:N or, by default, sim:0.
- * Each call is timed by itself, less the cost of reading the clock. The two sizes take turns. */
+ * Each call is timed by itself, less the cost of reading the clock. The two sizes take turns.
+ * Each row is printed once it is known; with --json, as an object on a line of its own. */
 #include "cli/clock.h"
+#include "cli/json.h"
 #include "ctx/workload.h"
 #include "pool/pool.h"
+#include "replay/tail.h"
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define REPLACEMENTS 100000
 #define BLOCKS_PER_TASK 16
@@ -24,6 +28,7 @@ static dp_device *device;
 static const dp_workload *work;
 static devpool_pool *pool;
 static uint64_t random_state;
+static bool as_json;
 
 static void must(devpool_status status)
 {
@@ -134,19 +139,6 @@ static void with_tasks(size_t count, bool on_threads, samples *s)
     must(devpool_pool_destroy(pool));
 }
 
-static int by_value(const void *a, const void *b)
-{
-    uint32_t x = *(const uint32_t *)a, y = *(const uint32_t *)b;
-    return (x > y) - (x < y);
-}
-
-/* Sorts the samples. */
-static double quantile(uint32_t *ns, size_t count, double share)
-{
-    qsort(ns, count, sizeof *ns, by_value);
-    return ns[(size_t)((double)count * share)];
-}
-
 /* Of runs of calls, since a warm call may be shorter than one step of the clock. */
 static double median(const samples *s)
 {
@@ -154,41 +146,75 @@ static double median(const samples *s)
     uint32_t *sums = must_have(calloc(runs + 1, sizeof *sums));
     for (size_t i = 0; i < runs * RUN; i++)
         sums[i / RUN] += s->ns[i];
-    double ns = quantile(sums, runs, 0.5) / RUN;
+    double ns = call_quantile(sums, runs, 0.5) / RUN;
     free(sums);
     return ns;
 }
 
-static double clock_overhead(void)
+static void put_pair(json_t *row, const char *key, const double pair[2])
 {
-    samples s = {0};
-    for (int i = 0; i < 10000; i++)
-        note(&s, clock_ns());
-    double ns = median(&s);
-    free(s.ns);
-    return ns;
+    if (as_json)
+        json_put(row, key, json_pack("[ff]", pair[0], pair[1]));
+    else
+        printf("  %8.0f %8.0f %5.2f", pair[0], pair[1], pair[1] / pair[0]);
 }
 
-static void print_pair(double few, double many)
+static void print_row(const char *name, samples pair[2])
 {
-    printf("  %8.0f %8.0f %5.2f", few, many, many / few);
+    double medians[2], tails[2], metadata[2], clock_cost = 0;
+    for (int i = 0; i < 2; i++) {
+        double with_clock = median(&pair[i]); /* before the samples are sorted */
+        call_tail tail = call_tail_of(pair[i].ns, pair[i].count);
+        clock_cost = tail.clock_ns;
+        medians[i] = with_clock - clock_cost;
+        tails[i] = tail.p999_ns;
+        metadata[i] = pair[i].metadata;
+        free(pair[i].ns);
+    }
+    json_t *row = as_json ? json_report() : NULL;
+    if (!as_json)
+        printf("%-48s", name);
+    put_pair(row, "median_ns", medians);
+    put_pair(row, "p999_ns", tails);
+    put_pair(row, "metadata_bytes", metadata);
+    if (as_json) {
+        json_put(row, "case", json_text(name));
+        json_put(row, "clock_ns", json_real(clock_cost));
+        json_print(row, 0);
+    } else {
+        putchar('\n');
+    }
+    fflush(stdout);
 }
 
-static void print_row(const char *name, samples pair[2], double overhead)
+static void compare_blocks(long rounds)
 {
-    printf("%-42s", name);
-    print_pair(median(&pair[0]) - overhead, median(&pair[1]) - overhead);
-    print_pair(quantile(pair[0].ns, pair[0].count, 0.999) - overhead,
-               quantile(pair[1].ns, pair[1].count, 0.999) - overhead);
-    print_pair(pair[0].metadata, pair[1].metadata);
-    putchar('\n');
-    free(pair[0].ns);
-    free(pair[1].ns);
+    samples filling[2] = {0}, recent[2] = {0}, any[2] = {0};
+    for (int round = 0; round < 2 * rounds; round++) {
+        int many = round % 2;
+        with_live_blocks(many ? 1000000 : 100000, &filling[many], &recent[many], &any[many]);
+    }
+    print_row("100,000 and 1,000,000 blocks: filling", filling);
+    print_row("100,000 and 1,000,000 blocks: replacing recent", recent);
+    print_row("100,000 and 1,000,000 blocks: replacing any", any);
+}
+
+static void compare_tasks(const char *name, bool on_threads, long rounds)
+{
+    samples pair[2] = {0};
+    for (int round = 0; round < 2 * rounds; round++) {
+        size_t tasks = round % 2 ? 1000 : 100;
+        for (size_t done = 0; done < TASKS_PER_ROUND; done += tasks)
+            with_tasks(tasks, on_threads, &pair[round % 2]);
+    }
+    print_row(name, pair);
 }
 
 int main(int argc, char **argv)
 {
-    static samples filling[2], recent[2], any[2], streams[2], threads[2];
+    as_json = argc > 1 && strcmp(argv[1], "--json") == 0;
+    argc -= as_json;
+    argv += as_json;
     must(dp_device_get(argc > 1 ? argv[1] : "sim:0", &device));
     if (device->kind != DP_DEVICE_CARD)
         must(dp_fail(DEVPOOL_ERROR_INVALID, "%s is not a card", device->name));
@@ -199,23 +225,12 @@ int main(int argc, char **argv)
     long rounds = argc > 2 ? strtol(argv[2], NULL, 10) : 3;
     if (rounds < 1 || rounds > 100)
         must(dp_fail(DEVPOOL_ERROR_INVALID, "ROUNDS is a number from 1 to 100"));
-    for (int round = 0; round < 2 * rounds; round++) {
-        int many = round % 2;
-        size_t tasks = many ? 1000 : 100;
-        with_live_blocks(many ? 1000000 : 100000, &filling[many], &recent[many], &any[many]);
-        for (size_t done = 0; done < TASKS_PER_ROUND; done += tasks) {
-            with_tasks(tasks, false, &streams[many]);
-            with_tasks(tasks, true, &threads[many]);
-        }
-    }
-    double overhead = clock_overhead();
-    printf("%s: %s\n%-42s  %23s  %23s  %23s\n", device->name, device->info.description,
-           "Each has: few, many, their ratio", "median ns", "99.9th percentile ns",
-           "metadata bytes a block");
-    print_row("100,000 and 1,000,000 blocks: filling", filling, overhead);
-    print_row("  replacing recent ones", recent, overhead);
-    print_row("  replacing any", any, overhead);
-    print_row("100 and 1,000 short-lived streams", streams, overhead);
-    print_row("100 and 1,000 short-lived threads", threads, overhead);
+    if (!as_json)
+        printf("%s: %s\n%-48s  %23s  %23s  %23s\n", device->name, device->info.description,
+               "Each has: few, many, their ratio", "median ns", "99.9th percentile ns",
+               "metadata bytes a block");
+    compare_blocks(rounds);
+    compare_tasks("100 and 1,000 short-lived streams", false, rounds);
+    compare_tasks("100 and 1,000 short-lived threads", true, rounds);
     return 0;
 }

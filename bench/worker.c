@@ -6,6 +6,7 @@
 #include "ctx/workload.h"
 #include "peers/peer.h"
 #include "replay/summary.h"
+#include "threads.h"
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -73,27 +74,48 @@ static void answer(json_t *report)
     fflush(stdout);
 }
 
+/* Lets all workers read side by side. A trace that cannot be read fails its own job later. */
+static void read_ahead(const json_t *job)
+{
+    const trace *ignored;
+    EACH_AT (path, job, "read")
+        if (json_is_string(path))
+            trace_at(json_string_value(path), &ignored);
+    answer(json_report());
+}
+
 static devpool_status run_job(json_t *job, replay_options options)
 {
     const char *path;
     double limit_ratio;
-    int passes, raw, verify, busy_us;
+    int passes, raw, verify, busy_us, tail, threads, pinned;
     json_error_t error;
-    if (json_unpack_ex(job, &error, JSON_STRICT, "{ss sF si sb sb si}", "trace", &path,
+    if (json_unpack_ex(job, &error, JSON_STRICT, "{ss sF si sb sb si sb si sb}", "trace", &path,
                        "limit_ratio", &limit_ratio, "passes", &passes, "raw", &raw, "verify",
-                       &verify, "busy_us", &busy_us) != 0)
+                       &verify, "busy_us", &busy_us, "tail", &tail, "threads", &threads, "pinned",
+                       &pinned) != 0)
         return dp_fail(DEVPOOL_ERROR_INVALID, "bad job: %s", error.text);
-    if (limit_ratio < 0 || passes < 1 || passes > REPLAY_MAX_PASSES || busy_us < 0)
+    if (limit_ratio < 0 || passes < 1 || passes > REPLAY_MAX_PASSES || busy_us < 0 || threads < 0 ||
+        threads > MAX_THREADS)
         return dp_fail(DEVPOOL_ERROR_INVALID, "bad job: a number is out of range");
 
     DP_TRY(trace_at(path, &options.trace));
+    if (pinned)
+        DP_TRY(dp_device_get("pinned", &options.device));
     options.sets_limit = true;
     options.limit_bytes = (size_t)(limit_ratio * (double)options.trace->peak_live_bytes);
     options.passes = (size_t)passes;
     options.raw_streams = raw;
     options.verify = verify;
+    options.tail = tail;
     options.busy_ns = (uint64_t)busy_us * 1000;
 
+    if (threads) {
+        json_t *report;
+        DP_TRY(replay_on_threads(&options, (size_t)threads, &report));
+        answer(report);
+        return DEVPOOL_OK;
+    }
     replay_result result;
     replay_run(&options, &result);
     answer(replay_json(path, &options, &result));
@@ -107,7 +129,10 @@ static devpool_status serve(const replay_options *options)
     size_t capacity = 0;
     while (status == DEVPOOL_OK && getline(&line, &capacity, stdin) > 0) {
         json_t *job = json_loads(line, 0, NULL);
-        status = run_job(job, *options);
+        if (json_object_get(job, "read"))
+            read_ahead(job);
+        else
+            status = run_job(job, *options);
         json_decref(job);
     }
     free(line);

@@ -19,6 +19,7 @@ tools_libtools_la_SOURCES = \
 	tools/replay/replay.c tools/replay/replay.h \
 	tools/replay/search.c \
 	tools/replay/summary.c tools/replay/summary.h \
+	tools/replay/tail.c tools/replay/tail.h \
 	tools/trace/builder.c tools/trace/builder.h \
 	tools/trace/index.c tools/trace/index.h \
 	tools/trace/rmm.c \

@@ -1,4 +1,4 @@
-/* cudaMalloc and cudaMallocAsync. */
+/* cudaMalloc, cudaHostAlloc and cudaMallocAsync. */
 #include "peer.h"
 #include <cuda_runtime_api.h>
 #include <string.h>
@@ -7,7 +7,7 @@
 
 static int peer_card;
 static size_t limit_bytes;
-static const char *error_text = "";
+static _Thread_local const char *error_text = "";
 
 static devpool_status check(cudaError_t error)
 {
@@ -58,6 +58,20 @@ static devpool_status plain_free(devpool_pool *pool, void *ptr, devpool_stream s
     (void)pool;
     (void)stream;
     return check(cudaFree(ptr));
+}
+
+static devpool_status host_alloc(devpool_pool *pool, size_t size, devpool_stream stream, void **ptr)
+{
+    (void)pool;
+    (void)stream;
+    return check(cudaHostAlloc(ptr, size, cudaHostAllocDefault));
+}
+
+static devpool_status host_free(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    (void)pool;
+    (void)stream;
+    return check(cudaFreeHost(ptr));
 }
 
 /* The driver does not say what it holds for cudaMalloc. */
@@ -146,6 +160,16 @@ static const allocator plain = {
     .last_error = last_error,
 };
 
+static const allocator host = {
+    .limit_set = refuse_limit,
+    .pool_create = plain_create,
+    .pool_destroy = plain_destroy,
+    .pool_alloc = host_alloc,
+    .pool_free = host_free,
+    .pool_get_stats = plain_stats,
+    .last_error = last_error,
+};
+
 static const allocator async = {
     .limit_set = async_limit,
     .pool_create = async_create,
@@ -160,10 +184,12 @@ const char *peer_open(const char *name, int card, allocator *calls)
 {
     if (strcmp(name, "cudaMalloc") == 0)
         *calls = plain;
+    else if (strcmp(name, "cudaHostAlloc") == 0)
+        *calls = host;
     else if (strcmp(name, "cudaMallocAsync") == 0)
         *calls = async;
     else
-        return "the peers here are cudaMalloc and cudaMallocAsync";
+        return "the peers here are cudaMalloc, cudaHostAlloc and cudaMallocAsync";
     peer_card = card;
     return check(cudaSetDevice(card)) == DEVPOOL_OK ? NULL : error_text;
 }

@@ -14,7 +14,7 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 c10::DeviceIndex peer_card;
 size_t card_bytes;
 size_t limit_bytes;
-std::string error_text;
+thread_local std::string error_text;
 
 template <typename Call> devpool_status guarded(Call call)
 {

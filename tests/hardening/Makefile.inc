@@ -37,7 +37,3 @@ include cmake/Makefile.inc
 installcheck-local:
 	CC='$(CC) $(SANITIZER_FLAGS)' $(SHELL) $(top_srcdir)/tests/hardening/installed.sh \
 	    '$(top_srcdir)' '$(prefix)' '$(libdir)' '$(pkgconfigdir)'
-
-noinst_PROGRAMS += bench/scaling
-bench_scaling_CPPFLAGS = $(tool_cppflags)
-bench_scaling_LDADD = lib/libworkload.la lib/libinternal.la

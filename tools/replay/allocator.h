@@ -19,9 +19,13 @@ typedef struct allocator {
     /* NULL if the allocator treats all streams alike. */
     devpool_status (*pool_bind_stream)(devpool_pool *pool, devpool_stream stream);
     devpool_status (*pool_unbind_stream)(devpool_pool *pool, devpool_stream stream);
+
+    /* NULL, except in a peer that has to be told a block's size. It then replaces pool_free. */
+    devpool_status (*pool_free_sized)(devpool_pool *pool, void *ptr, size_t size,
+                                      devpool_stream stream);
 } allocator;
 
-/* Each member is the library's function of that name, after "devpool_". */
+/* Each of these is the library's function of that name, after "devpool_". */
 #define ALLOCATOR_CALLS(X)                                                                         \
     X(limit_set)                                                                                   \
     X(pool_create)                                                                                 \
@@ -35,5 +39,9 @@ typedef struct allocator {
 
 /* The library that is linked into this program. */
 extern const allocator linked_allocator;
+
+/* Returns `status`, and makes the allocator's last error ours: it may be another copy of the
+ * library, or a peer. */
+devpool_status allocator_relay(const allocator *calls, devpool_status status);
 
 #endif

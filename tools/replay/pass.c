@@ -2,6 +2,7 @@
 #include "cli/clock.h"
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* Between two looks at the clock. */
@@ -61,9 +62,9 @@ static devpool_status refused(const replayer *r, const trace_event *event, devpo
                    r->options->allocator->last_error());
 }
 
-/* Inlined once for each value of `works`, so that the plain loop holds only the calls. */
+/* Inlined once for each way of running, so that the plain loop holds only the calls. */
 static inline __attribute__((always_inline)) devpool_status
-run_events(replayer *r, const trace_event *event, const trace_event *end, bool works)
+run_events(replayer *r, const trace_event *event, const trace_event *end, bool works, bool sized)
 {
     const allocator calls = *r->options->allocator;
     devpool_pool *pool = r->pool;
@@ -80,7 +81,9 @@ run_events(replayer *r, const trace_event *event, const trace_event *end, bool w
         } else {
             if (works || event->allocated_on != event->stream)
                 DP_TRY(before_free(r, event));
-            status = calls.pool_free(pool, *block, streams[event->stream]);
+            status = sized
+                         ? calls.pool_free_sized(pool, *block, event->size, streams[event->stream])
+                         : calls.pool_free(pool, *block, streams[event->stream]);
             *block = NULL;
         }
         if (__builtin_expect(status != DEVPOOL_OK, 0))
@@ -89,12 +92,24 @@ run_events(replayer *r, const trace_event *event, const trace_event *end, bool w
     return DEVPOOL_OK;
 }
 
-static devpool_status run_batch(replayer *r, size_t first, size_t count)
+devpool_status replay_events(replayer *r, size_t first, size_t count)
 {
     const trace_event *events = r->options->trace->events + first;
+    bool sized = r->options->allocator->pool_free_sized != NULL;
     if (r->options->verify || r->options->busy_ns)
-        return run_events(r, events, events + count, true);
-    return run_events(r, events, events + count, false);
+        return run_events(r, events, events + count, true, sized);
+    return sized ? run_events(r, events, events + count, false, true)
+                 : run_events(r, events, events + count, false, false);
+}
+
+devpool_status replay_events_timed(replayer *r, uint32_t *ns)
+{
+    for (size_t i = 0; i < r->options->trace->event_count; i++) {
+        uint64_t start = clock_ns();
+        DP_TRY(replay_events(r, i, 1));
+        ns[i] = (uint32_t)dp_min(clock_ns() - start, UINT32_MAX);
+    }
+    return DEVPOOL_OK;
 }
 
 static devpool_status wait_for_device(const replayer *r)
@@ -111,7 +126,7 @@ static devpool_status run_timed(replayer *r, size_t pass, pass_time *time)
         if (options->on_progress)
             options->on_progress(options, pass, done);
         uint64_t start = clock_ns();
-        DP_TRY(run_batch(r, done, dp_min(count - done, BATCH_EVENTS)));
+        DP_TRY(replay_events(r, done, dp_min(count - done, BATCH_EVENTS)));
         spent += clock_ns() - start;
     }
     uint64_t start = clock_ns();
@@ -144,12 +159,11 @@ static void abandon_blocks(const replayer *r)
     wait_for_device(r);
 }
 
-devpool_status replay_pass(replayer *r, size_t pass, pass_time *time)
+static devpool_status end_pass(replayer *r, size_t pass, devpool_status status)
 {
     const trace *t = r->options->trace;
-    devpool_status status = run_timed(r, pass, time);
     if (status == DEVPOOL_OK)
-        status = run_batch(r, t->event_count, t->leftover_count);
+        status = replay_events(r, t->event_count, t->leftover_count);
     if (status == DEVPOOL_OK)
         status = wait_for_device(r);
     if (status == DEVPOOL_OK)
@@ -162,4 +176,22 @@ devpool_status replay_pass(replayer *r, size_t pass, pass_time *time)
     if (status == DEVPOOL_ERROR_OUT_OF_MEMORY)
         DP_TRY(collect_faults(r));
     return dp_fail(status, "pass %zu, %s", pass + 1, cause);
+}
+
+devpool_status replay_pass(replayer *r, size_t pass, pass_time *time)
+{
+    return end_pass(r, pass, run_timed(r, pass, time));
+}
+
+devpool_status replay_tail_pass(replayer *r, size_t pass, call_tail *tail)
+{
+    size_t count = r->options->trace->event_count;
+    uint32_t *ns = calloc(count, sizeof *ns);
+    if (!ns)
+        return dp_fail_metadata();
+    devpool_status status = end_pass(r, pass, replay_events_timed(r, ns));
+    if (status == DEVPOOL_OK)
+        *tail = call_tail_of(ns, count);
+    free(ns);
+    return status;
 }

@@ -24,4 +24,13 @@ typedef struct replayer {
 /* Ends with the device idle and no block live, after a failure too. */
 devpool_status replay_pass(replayer *r, size_t pass, pass_time *time);
 
+/* The same, with each call timed by itself. */
+devpool_status replay_tail_pass(replayer *r, size_t pass, call_tail *tail);
+
+/* Only makes the calls. The frees of the blocks that the trace leaves live follow its events. */
+devpool_status replay_events(replayer *r, size_t first, size_t count);
+
+/* Makes the call of each event, and puts its time in `ns`. */
+devpool_status replay_events_timed(replayer *r, uint32_t *ns);
+
 #endif

@@ -3,11 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* The allocator may be another copy of the library, or a peer, with a last error of its own. */
 static devpool_status relay(const replayer *r, devpool_status status)
 {
-    return status == DEVPOOL_OK ? status
-                                : dp_fail(status, "%s", r->options->allocator->last_error());
+    return allocator_relay(r->options->allocator, status);
 }
 
 static bool binds(const replayer *r)
@@ -118,6 +116,8 @@ static devpool_status run_passes(replayer *r, replay_result *result)
     if (done > 1)
         result->warm = (pass_time){median(calls + 1, done - 1), median(totals + 1, done - 1)};
     free(calls);
+    if (status == DEVPOOL_OK && r->options->tail)
+        status = replay_tail_pass(r, done, &result->tail);
     return status;
 }
 

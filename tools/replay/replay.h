@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "ctx/device.h"
 #include "replay/allocator.h"
+#include "replay/tail.h"
 #include "trace/trace.h"
 
 #define REPLAY_MAX_PASSES 1000000
@@ -18,6 +19,7 @@ typedef struct replay_options {
     size_t limit_bytes; /* 0 for none */
     bool raw_streams;
     bool verify;
+    bool tail; /* adds a last pass in which each call is timed by itself */
     uint64_t busy_ns;
     /* Optional; runs outside the timed work. */
     void (*on_progress)(const struct replay_options *options, size_t pass, size_t events_done);
@@ -34,6 +36,7 @@ typedef struct replay_result {
     size_t passes; /* that finished */
     pass_time cold;
     pass_time warm; /* medians of the later passes, or the first if it is the only one */
+    call_tail tail;
     uint64_t faults;
     devpool_pool_stats stats; /* over all passes */
 } replay_result;

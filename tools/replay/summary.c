@@ -54,6 +54,12 @@ static void put_pool(json_t *report, const devpool_pool_stats *stats)
     json_put(report, "pageable", json_boolean(stats->pageable));
 }
 
+void replay_put_tail(json_t *report, call_tail tail)
+{
+    json_put(report, "p999_ns", json_real(tail.p999_ns));
+    json_put(report, "clock_ns", json_real(tail.clock_ns));
+}
+
 json_t *replay_json(const char *path, const replay_options *options, const replay_result *result)
 {
     bool finished = result->status == DEVPOOL_OK;
@@ -72,6 +78,8 @@ json_t *replay_json(const char *path, const replay_options *options, const repla
     put_trace(report, options->trace);
     put_pool(report, &result->stats);
     put_times(report, options->trace, result);
+    if (options->tail && finished)
+        replay_put_tail(report, result->tail);
     return report;
 }
 

@@ -7,6 +7,8 @@
 
 json_t *replay_json(const char *path, const replay_options *options, const replay_result *result);
 
+void replay_put_tail(json_t *report, call_tail tail);
+
 /* For a replay that finished. */
 void replay_print(const char *path, const replay_options *options, const replay_result *result);
 
