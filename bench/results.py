@@ -60,10 +60,14 @@ class Results:
     def report(self) -> Report:
         report = Report(self.setting)
         for name in self.plan.sections:
+            study, first = self.plan.study(self.runs, report, self.plan.rounds), len(report.tables)
             try:
-                SECTIONS[name](self.plan.study(self.runs, report, self.plan.rounds))
+                SECTIONS[name](study)
             except Exception as error:  # The other sections are still worth having.
                 self.faults[name] = repr(error)
+            if counts := " or ".join(map(str, sorted(study.rounds_made - {0}))):
+                for table in report.tables[first:]:
+                    table.note += f" Rounds: {counts}."
         report.failures = [[f"section {name}", "", error] for name, error in self.faults.items()]
         report.failures += [
             [allocator, Path(job.trace).name, str(run.figures["error"])]

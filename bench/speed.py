@@ -80,7 +80,10 @@ def threads(s: Study) -> None:
     )
     seen: list[Run] = []
     for work, trace in (("pair", pair_trace(4 * KIB, 1024)), ("mixed", mixed_trace(64, 1024))):
-        one, many = (s.in_turns(with_raw(s, Job(trace, threads=n))) for n in (1, THREADS))
+        one, many = (
+            s.in_turns(with_raw(s, Job(trace, threads=count)), again=targets.__contains__)
+            for count in (1, THREADS)
+        )
         for name in one:
             both = one[name], many[name]
             gain = ratio(call_rate(many[name]), call_rate(one[name]))

@@ -1,10 +1,11 @@
 """What the sections share. A section asks for runs, and makes its tables and verdicts from them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from measure import Job, Run, Runs
 from report import NOT_MEASURED, Report, Target, number
+from workers import DEVPOOL
 
 MS = 1e-6
 
@@ -20,6 +21,7 @@ class Study:
     passes: int
     busy_passes: int
     rounds: int
+    rounds_made: set[int] = field(default_factory=set)  # by devpool; the budget may cut them
 
     def plain_job(self, trace: str, raw: bool = False) -> Job:
         return Job(self.traces[trace], self.passes, raw=raw, tail=True)
@@ -36,6 +38,7 @@ class Study:
             for key, (who, job) in jobs.items():
                 if n == 0 or (rounds[key][-1].finished and again(key)):
                     rounds[key].append(self.runs.run(who, replace(job, round=n)))
+        self.rounds_made.add(sum(bool(run.figures) for run in rounds[DEVPOOL]))
         return {key: median(runs, by) for key, runs in rounds.items()}
 
 
