@@ -172,6 +172,8 @@ class Bench(Runs):
             if done.returncode:
                 error = f"status {done.returncode}: {done.stderr.decode(errors='replace')}"
         except subprocess.TimeoutExpired as late:
+            if time.monotonic() >= self.deadline and not late.stdout:
+                return {}
             output, error = late.stdout or b"", f"not done in {allowed:.3g} s"
         rows = [json.loads(line) for line in output.split(b"\n")[:-1]]
         return {"finished": not error, "error": error, "rows": rows}

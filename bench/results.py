@@ -105,7 +105,7 @@ class Results:
 
 def parse(data: Any) -> Results:
     if data["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"its format_version is {data['format_version']}, not {FORMAT_VERSION}")
+        raise ValueError(f"its format_version is {data['format_version']!r}, not {FORMAT_VERSION}")
     results = Results(dict(data["setting"]), Plan(**data["plan"]), faults=dict(data["faults"]))
     if not 1 <= results.plan.rounds <= MAX_ROUNDS:
         raise ValueError(f"it has {results.plan.rounds} rounds")

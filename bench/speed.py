@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from measure import SCALING, Job, Run, ratio
 from report import Target, number
@@ -188,6 +189,21 @@ def pinned(s: Study) -> None:
         table.rows.append([label, *cells, verdict])
 
 
+def scaling_rows(s: Study) -> list[dict[str, Any]]:
+    """For each case, the round in which the ratio of the times was the median."""
+    cases: dict[str, list[dict[str, Any]]] = {}
+    for n in range(s.rounds):
+        run = s.runs.run(SCALING, Job("", round=n))
+        for row in run.figures.get("rows", []):
+            cases.setdefault(row["case"], []).append(row)
+        if not run.finished:
+            break
+    for rows in cases.values():
+        rows.sort(key=lambda row: ratio(row["median_ns"][1], row["median_ns"][0]) or 0)
+        s.rounds_made.add(len(rows))
+    return [rows[len(rows) // 2] for rows in cases.values()]
+
+
 def scaling(s: Study) -> None:
     targets = {
         "median_ns": s.report.target(
@@ -204,7 +220,7 @@ def scaling(s: Study) -> None:
         "Metadata is in bytes for each live block.",
         ["case", "time, few", "time, many", "ratio", "metadata, few", "metadata, many", "ratio"],
     )
-    rows = s.runs.run(SCALING, Job("")).figures.get("rows", [])
+    rows = scaling_rows(s)
     for row in rows:
         verdicts = []
         for key, target in targets.items():

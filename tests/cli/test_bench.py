@@ -36,12 +36,10 @@ def outcome(results: Any, words: str) -> str:
 
 
 def test_every_section_runs_and_targets_that_need_peers_stay_open(tmp_path: Path) -> None:
-    results, text = bench(
-        tmp_path, SMALL_LOG, "--device=sim:0", "--rounds=1", "--timeout=600", status=None
-    )
-    (scaling,) = [run for run in results["runs"] if run["allocator"] == "scaling"]
-    assert len(scaling["rows"]) == 5 and outcome(results, "twice the metadata") != "not measured"
-    assert all(run["simulated"] for run in results["runs"] if run is not scaling)
+    sections = "pair,threads,speed,cold,fit,pinned,memory,limits,sim,verify,busy,malloc,tightest"
+    args = ("--device=sim:0", "--rounds=1", f"--sections={sections}")
+    results, text = bench(tmp_path, SMALL_LOG, *args, status=None)
+    assert all(run["simulated"] for run in results["runs"])
     assert not results["faults"] and "## Failures" not in text
     assert {run["job"]["threads"] for run in results["runs"] if run.get("calls")} == {1, 8}
     assert all(run["clock_ns"] > 0 for run in results["runs"] if run["job"]["tail"])
@@ -53,6 +51,15 @@ def test_every_section_runs_and_targets_that_need_peers_stay_open(tmp_path: Path
     run_script("--redraw", tmp_path / "results.json", "--output", again, "--build", "/nowhere")
     for name in ("results.json", "results.md", "results.svg"):
         assert (again / name).read_text() == (tmp_path / name).read_text()
+
+
+def test_every_case_of_scaling_gets_a_verdict(tmp_path: Path) -> None:
+    if "-fsanitize=thread" in (BUILD / "Makefile").read_text():
+        pytest.skip("a million blocks take too long under ThreadSanitizer")
+    args = ("--device=sim:0", "--rounds=1", "--sections=scaling")
+    results, _ = bench(tmp_path, SMALL_LOG, *args, status=None)
+    verdicts = [met for target in results["targets"] for met in target["cases"].values()]
+    assert len(verdicts) == 10 and None not in verdicts
 
 
 def test_a_missed_target_is_marked(tmp_path: Path) -> None:
