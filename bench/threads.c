@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #define WARM_PASSES 2
-#define WARM_NS 10000000u
+#define WARM_NS 70000000u
 #define TIMED_NS 60000000u
 #define TAIL_NS 15000000u
 #define TAIL_PASSES_KEPT 4
@@ -55,6 +55,11 @@ static void *run_member(void *arg)
     r.pointers = calloc(t->options->trace->slot_count, sizeof *r.pointers);
     devpool_status status =
         r.pointers ? t->workload->select(t->options->device->card) : dp_fail_metadata();
+    if (status == DEVPOOL_OK)
+        status = replay_events(&r, 0, t->options->trace->event_count);
+
+    /* A pool may grow again once the threads contend, so they also warm up together. */
+    pthread_barrier_wait(&t->phase);
     if (status == DEVPOOL_OK)
         status = repeat(&r, WARM_PASSES, clock_ns() + WARM_NS, NULL, &untimed);
 
