@@ -62,6 +62,7 @@ lib_libinternal_la_SOURCES = \
 	lib/pool/index.c \
 	lib/pool/lane.c \
 	lib/pool/malloc.c \
+	lib/pool/pack.c \
 	lib/pool/pages.c \
 	lib/pool/place.c \
 	lib/pool/policy.c \

@@ -89,6 +89,114 @@ START_TEST(the_error_says_how_much_is_stranded)
     check_pool(pool);
 }
 
+/* Without a limit, and once the job has settled, it is the best fit. */
+START_TEST(under_a_limit_a_block_takes_the_lowest_gap)
+{
+    devpool_pool *pool = card_pool(_i ? GIB : 0);
+    void *low = alloc(pool, 6 * MIB, NULL);
+    alloc(pool, 2 * MIB, NULL);
+    void *best = alloc(pool, 3 * MIB, NULL);
+    alloc(pool, 512 * MIB, NULL);
+    OK(devpool_pool_free(pool, low, NULL));
+    OK(devpool_pool_free(pool, best, NULL));
+    void *ptr = alloc(pool, 3 * MIB, NULL);
+    ck_assert_ptr_eq(ptr, _i ? low : best);
+    for (int round = 0; round < 20000; round++) {
+        OK(devpool_pool_free(pool, ptr, NULL));
+        ptr = alloc(pool, 3 * MIB, NULL);
+    }
+    ck_assert_ptr_eq(ptr, best);
+    check_pool(pool);
+}
+
+/* A pool with `size` free below a live block, and room for nothing else. */
+static devpool_pool *pool_with_gap(size_t size)
+{
+    devpool_pool *pool = card_pool(size + 2 * MIB);
+    void *gap = alloc(pool, size, NULL);
+    alloc(pool, 2 * MIB, NULL);
+    OK(devpool_pool_free(pool, gap, NULL));
+    return pool;
+}
+
+START_TEST(a_block_that_outlives_its_neighbour_strands_no_page)
+{
+    devpool_pool *pool = pool_with_gap(128 * MIB);
+    void *brief = alloc(pool, 21 * MIB, NULL);
+    alloc(pool, 32 * MIB, NULL);
+    OK(devpool_pool_free(pool, brief, NULL));
+    ck_assert_uint_eq(stats_of(pool).stranded_bytes, 0);
+    alloc(pool, 96 * MIB, NULL);
+    check_pool(pool);
+}
+
+START_TEST(gaps_before_lasting_blocks_stay_within_two_pages)
+{
+    devpool_pool *pool = pool_with_gap(100 * (11 * MIB) + 4 * MIB);
+    for (int i = 0; i < 100; i++) {
+        alloc(pool, 3 * MIB, NULL);
+        alloc(pool, 8 * MIB, NULL);
+    }
+    ck_assert_uint_eq(stats_of(pool).page_moves, 0);
+    check_pool(pool);
+}
+
+START_TEST(blocks_that_are_only_added_fill_a_limit_exactly)
+{
+    void *blocks[40];
+    devpool_pool *pool = card_pool(COUNT(blocks) / 2 * (11 * MIB));
+    for (int round = 0; round < 2; round++) {
+        for (size_t i = 0; i < COUNT(blocks); i++)
+            blocks[i] = alloc(pool, i % 2 ? 8 * MIB : 3 * MIB, NULL);
+        for (size_t i = 0; i < COUNT(blocks); i++)
+            OK(devpool_pool_free(pool, blocks[i], NULL));
+    }
+    finish(pool, card);
+}
+
+START_TEST(a_free_range_gives_its_last_pages)
+{
+    devpool_pool *pool = card_pool(64 * MIB);
+    void *blocks[3];
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        alloc(pool, 2 * MIB, NULL);
+        blocks[i] = alloc(pool, i ? 16 * MIB : 20 * MIB, NULL);
+    }
+    alloc(pool, 6 * MIB, NULL);
+    OK(devpool_pool_free(pool, blocks[0], NULL));
+    OK(devpool_pool_free(pool, blocks[2], NULL));
+    alloc(pool, 26 * MIB, NULL);
+    ck_assert_ptr_eq(alloc(pool, 10 * MIB, NULL), blocks[0]);
+    check_pool(pool);
+}
+
+START_TEST(packing_costs_a_raw_stream_no_events)
+{
+    devpool_pool *pool = card_pool(GIB);
+    devpool_stream stream = new_stream();
+    uint64_t events = 0;
+    for (int round = 0; round < 1000; round++) {
+        OK(devpool_pool_free(pool, alloc(pool, 4 * MIB, stream), stream));
+        events = round <= 100 ? stats_of(pool).events : events;
+    }
+    ck_assert_uint_eq(stats_of(pool).events, events);
+    finish(pool, card);
+}
+
+/* Two pages to make and to map, and one call to open them. */
+START_TEST(a_medium_block_grows_the_pool_by_two_pages)
+{
+    devpool_pool *pool = card_pool(0);
+    alloc(pool, 2 * MIB, NULL);
+    for (size_t size = 4 * MIB; size <= 64 * MIB; size += 2 * MIB) {
+        devpool_pool_stats before = stats_of(pool);
+        alloc(pool, size, NULL);
+        ck_assert_uint_eq(stats_of(pool).driver_calls - before.driver_calls, 5);
+        ck_assert_uint_eq(stats_of(pool).reserved_bytes - before.reserved_bytes, size);
+    }
+    check_pool(pool);
+}
+
 START_TEST(a_range_between_two_bucket_sizes_fits_exactly)
 {
     devpool_pool *pool = card_pool(0);
@@ -157,6 +265,13 @@ int main(void)
         {medium_blocks_strand_nothing_near_the_limit, ANYWHERE, 4},
         {a_full_card_moves_pages_of_every_size, SIM_ONLY, 0},
         {the_error_says_how_much_is_stranded, SIM_ONLY, 0},
+        {under_a_limit_a_block_takes_the_lowest_gap, SIM_ONLY, 2},
+        {a_block_that_outlives_its_neighbour_strands_no_page, ANYWHERE, 0},
+        {gaps_before_lasting_blocks_stay_within_two_pages, SIM_ONLY, 0},
+        {blocks_that_are_only_added_fill_a_limit_exactly, ANYWHERE, 0},
+        {a_free_range_gives_its_last_pages, SIM_ONLY, 0},
+        {packing_costs_a_raw_stream_no_events, SIM_ONLY, 0},
+        {a_medium_block_grows_the_pool_by_two_pages, SIM_ONLY, 0},
         {a_range_between_two_bucket_sizes_fits_exactly, SIM_ONLY, 0},
         {refused_addresses_are_no_failure, SIM_ONLY, 2},
         {a_repeated_round_grows_the_pool_once, ANYWHERE, 0},

@@ -149,7 +149,9 @@ DP_INLINE devpool_status alloc_fast(devpool_pool *pool, size_t size, devpool_str
 
 DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr, bool observed)
 {
-    return pool && ptr && size - 1 < DP_SIZE_LIMIT && !must_detour(pool, observed);
+    return pool && ptr &&
+           size - 1 < atomic_load_explicit(&pool->largest_fast, memory_order_relaxed) &&
+           !must_detour(pool, observed);
 }
 
 static DP_NOINLINE devpool_status dp_alloc_detour(devpool_pool *pool, size_t size, size_t alignment,

@@ -21,6 +21,7 @@ typedef struct placement {
 typedef struct growth {
     devpool_pool *pool;
     dp_request *request;
+    bool is_short; /* under a limit, or on a full card */
     size_t largest_page;
 
     /* The window: neighbouring ranges, each a hole or free on the home lane. All are claimed. */
@@ -123,16 +124,20 @@ static devpool_status open_window(growth *g)
     return DEVPOOL_OK;
 }
 
-/* Large pages map fast, and small ones strand little around live blocks. A page is never more than
- * half the block that it is made for, and the smallest under a limit or on a full card. */
-static size_t choose_page_size(const growth *g, size_t free_bytes)
+/* Rounded up, so that two such pages cover the block. */
+static size_t half_block(const growth *g)
+{
+    return dp_round_up(g->request->span / 2, g->pool->granule);
+}
+
+/* Each page costs the same to map, and small ones strand little around live blocks. */
+static size_t choose_page_size(const growth *g)
 {
     const devpool_pool *pool = g->pool;
-    if (pool->options.page_size || dp_counter_room(pool->cache.counter).limit ||
-        dp_excess(free_bytes, g->missing) < pool->device_bytes / 8)
+    if (pool->options.page_size || g->is_short)
         return pool->granule;
-    size_t most = dp_min(dp_min(LARGEST_PAGE, g->request->span / 2), pool->device_bytes / 1024);
-    return (size_t)1 << dp_log2(dp_max(most, pool->granule));
+    size_t most = dp_max(dp_min(LARGEST_PAGE, pool->device_bytes / 1024), pool->granule);
+    return dp_min((size_t)1 << dp_log2(most), half_block(g));
 }
 
 /* Charges for as many of the missing bytes as the limits and the card have room for. */
@@ -153,8 +158,16 @@ static devpool_status charge(growth *g, bool may_move)
         g->charged = room;
         request->refuser = NULL;
     }
-    g->largest_page = choose_page_size(g, free_bytes);
+    g->is_short = dp_counter_room(pool->cache.counter).limit ||
+                  dp_excess(free_bytes, g->missing) < pool->device_bytes / 8;
+    g->largest_page = choose_page_size(g);
     return g->charged == g->missing || may_move ? DEVPOOL_OK : DEVPOOL_ERROR_OUT_OF_MEMORY;
+}
+
+/* Among larger pages, packing would put small blocks on them, and strand more. */
+static bool packs(const growth *g)
+{
+    return g->is_short && !g->pool->large_pages;
 }
 
 /* Claims a run of pages in `range` for the addresses from `*at` up to `end`. */
@@ -162,6 +175,12 @@ static bool claim_run(growth *g, dp_range *range, size_t largest, uintptr_t *at,
 {
     uintptr_t from = range->start, run_start = 0, run_end = 0;
     dp_page *page;
+    /* The last pages go, so that the rest stays in one piece with the block before it. */
+    if (!g->pool->large_pages) {
+        uintptr_t base = range->region->start;
+        size_t top = dp_round_down(dp_range_end(range) - base, g->pool->granule);
+        from = dp_max(from, base + dp_excess(top, end - *at));
+    }
     while (*at < end &&
            (page = dp_page_within(g->pool, range->region, &from, dp_range_end(range)))) {
         bool fits = page->size <= dp_min(largest, end - *at);
@@ -183,26 +202,37 @@ static bool claim_run(growth *g, dp_range *range, size_t largest, uintptr_t *at,
     return true;
 }
 
-/* Smaller ranges give first, since they are the least likely to be of use where they are. Under a
- * limit, large pages from before it are not passed on, but released and replaced. */
+/* Smaller ranges give first, since they are the least likely to be of use where they are. */
+static void claim_donors(growth *g, int tier, bool only_apart, size_t largest, uintptr_t *at,
+                         uintptr_t end)
+{
+    devpool_pool *pool = g->pool;
+    const dp_buckets *buckets = &g->request->home->buckets[tier];
+    dp_range *range = dp_buckets_first(buckets, pool->granule);
+    while (range && *at < end && dp_ranges_reserve(pool, 2)) {
+        dp_range *next = dp_buckets_next(buckets, range);
+        bool gives = !only_apart || range->before->state != DP_LIVE;
+        /* With pages of several sizes, what is left of the range may have more to give. */
+        if (gives && claim_run(g, range, largest, at, end) && pool->large_pages)
+            next = dp_buckets_first(buckets, pool->granule);
+        range = next;
+    }
+}
+
+/* Ranges that follow no live block go first when memory is short: a block placed there would share
+ * its first page with none. Under a limit, large pages from before it are not passed on, but
+ * released and replaced. */
 static void plan_moves(growth *g, uintptr_t *at, uintptr_t end)
 {
     devpool_pool *pool = g->pool;
-    size_t largest = g->charged == g->missing ? LARGEST_PAGE : g->request->span / 2;
+    size_t largest = g->charged == g->missing ? LARGEST_PAGE : half_block(g);
     if (dp_counter_room(pool->cache.counter).limit || g->request->tier == DP_SMALL)
         largest = 0;
     largest = dp_max(largest, pool->granule);
-    for (int tier = DP_TIERS; tier-- && *at < end;) {
-        const dp_buckets *buckets = &g->request->home->buckets[tier];
-        dp_range *range = dp_buckets_first(buckets, pool->granule);
-        while (range && *at < end && dp_ranges_reserve(pool, 2)) {
-            dp_range *next = dp_buckets_next(buckets, range);
-            /* With pages of several sizes, what is left of the range may have more to give. */
-            if (claim_run(g, range, largest, at, end) && pool->large_pages)
-                next = dp_buckets_first(buckets, pool->granule);
-            range = next;
-        }
-    }
+    if (packs(g))
+        claim_donors(g, DP_LARGE, true, largest, at, end);
+    claim_donors(g, DP_LARGE, false, largest, at, end);
+    claim_donors(g, DP_SMALL, false, largest, at, end);
 }
 
 /* Plans new pages from `*at` towards `end`, out of `*budget`. */
@@ -291,6 +321,8 @@ static dp_range *commit(growth *g, dp_use **uses)
     }
     for (size_t i = 0; i < g->placement_count; i++)
         pool->page_moves += g->placements[i].page != NULL;
+    if (packs(g))
+        dp_pack_begin(pool);
 
     dp_range *merged = NULL;
     for (int i = 0; i < g->part_count; i++)

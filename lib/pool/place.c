@@ -15,8 +15,13 @@
 
 void dp_place_in(devpool_pool *pool, dp_request *request, dp_range *range)
 {
-    uintptr_t start = dp_round_up(range->start + request->pad, request->alignment);
+    uintptr_t start =
+        dp_round_up(dp_pack_start(pool, request, range) + request->pad, request->alignment);
     bool whole = pool->options.policy != DEVPOOL_POLICY_SPLIT;
+    /* What a raw stream reuses of its latest frees needs no fence any more. */
+    dp_span reused = dp_range_recent(range, range->lane);
+    reused = (dp_span){dp_max(reused.start, start), dp_min(reused.end, start + request->size)};
+    range->lane->unfenced = dp_excess(range->lane->unfenced, dp_span_size(reused));
     dp_range *block = dp_range_claim_part(pool, range, start - request->pad,
                                           whole ? dp_range_end(range) : start + request->size);
     if (request->pad) {
@@ -40,7 +45,7 @@ static dp_range *find_in(const devpool_pool *pool, const dp_request *request, co
                          int tier)
 {
     if (pool->options.policy == DEVPOOL_POLICY_SPLIT)
-        return dp_buckets_fit(&lane->buckets[tier], request->span, SIZE_MAX);
+        return dp_pack_find(pool, request, &lane->buckets[tier]);
     return dp_buckets_exact(&lane->buckets[tier], request->span);
 }
 

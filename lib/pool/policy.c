@@ -71,6 +71,7 @@ devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_option
     size_t coarse = (size_t)1 << dp_log2(dp_max(1, dp_min(pool->device_bytes >> 16, 2 * DP_MIB)));
     pool->granule = pool->paged ? dp_max(context->page_size, o->page_size ? o->page_size : coarse)
                                 : pool->alignment;
+    dp_pack_end(pool);
     if (o->policy != DEVPOOL_POLICY_SPLIT)
         pool->detour |= DP_DETOUR_POLICY;
     return DEVPOOL_OK;

@@ -142,6 +142,7 @@ typedef struct dp_guard {
 struct devpool_pool {
     dp_spin lock;
     atomic_uint detour;
+    atomic_size_t largest_fast; /* larger blocks take the slow path */
     size_t alignment;
     uint64_t clock; /* from 1; moves on at every fence, and every free on a stream */
     dp_range *spare_ranges;
@@ -188,6 +189,7 @@ struct devpool_pool {
     size_t large_pages;   /* how many are larger than the granule */
     size_t pending;
     size_t spent_on_small; /* growth past the peak that spared small blocks a wait */
+    unsigned packed_blocks_left;
     dp_slab *slabs;
     dp_fence *spare_fences;
 
@@ -377,6 +379,15 @@ devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, 
 /* Does what a changed limit has left to do. */
 void dp_pool_follow_limit(devpool_pool *pool, dp_effort effort);
 void dp_pool_init_cache(devpool_pool *pool);
+
+/* pack.c. These keep `lock`. */
+void dp_pack_begin(devpool_pool *pool);
+void dp_pack_end(devpool_pool *pool);
+/* A range that has the request's span: the best fit, or while packing a low one. */
+dp_range *dp_pack_find(const devpool_pool *pool, const dp_request *request,
+                       const dp_buckets *buckets);
+/* Where in `range` the request's span is to begin. Counts the block as placed. */
+uintptr_t dp_pack_start(devpool_pool *pool, const dp_request *request, const dp_range *range);
 
 /* place.c */
 /* Takes every step that the pool can take alone without blocking. */

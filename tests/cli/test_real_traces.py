@@ -31,9 +31,9 @@ def test_the_example_on_the_host() -> None:
 @pytest.mark.parametrize("path", TRACES, ids=[path.name for path in TRACES])
 def test_verified_and_busy_under_a_tight_limit(path: Path, streams: str) -> None:
     events, peak = events_and_peak(path)
-    limit = int(1.02 * peak)
+    limit = int(1.01 * peak)
     flags = ("--verify", "--busy", "--limit", limit, "--streams", streams, "--json")
-    report = devpool("replay", path, "--device", "sim:0", *flags).json
+    report = devpool("replay", path, "--device", "sim:0", "--repeat", 2, *flags).json
     assert (report["events"], report["peak_live_bytes"]) == (events, peak)
     assert report["verified"]
     assert peak <= report["peak_reserved_bytes"] <= limit
