@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
+#include <linux/membarrier.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -68,18 +70,111 @@ static void relax(void)
 
 /* The holder may have lost its core, perhaps to this very thread, so spinning gives way to
  * yielding, and yielding to sleeping, which works across scheduling classes too. */
+static void back_off(unsigned round)
+{
+    if (round < 8)
+        for (unsigned i = 0; i < 1u << round; i++)
+            relax();
+    else if (round < 64)
+        sched_yield();
+    else
+        dp_sleep_us(50);
+}
+
 void dp_spin_contend(dp_spin *spin)
 {
     for (unsigned round = 0;; round++) {
         if (!atomic_load_explicit(&spin->taken, memory_order_relaxed) &&
             !atomic_exchange_explicit(&spin->taken, 1, memory_order_acquire))
             return;
-        if (round < 8)
-            for (unsigned i = 0; i < 1u << round; i++)
-                relax();
-        else if (round < 64)
-            sched_yield();
-        else
-            dp_sleep_us(50);
+        back_off(round);
     }
+}
+
+/* Favouring a thread. */
+
+/* Ending a favour takes microseconds, so it is first earned by this many turns in a row. */
+#define STREAK 2048
+
+/* gVisor serves the barrier with one over its whole host, which takes milliseconds. */
+#define SLOW_BARRIER_US 500
+
+static atomic_bool has_barrier;
+
+static bool barrier_call(int command)
+{
+    int saved = errno;
+    bool done = syscall(SYS_membarrier, command, 0, 0) == 0;
+    errno = saved;
+    return done;
+}
+
+static void find_barrier(void)
+{
+    if (!barrier_call(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
+        return;
+    for (int tries = 0; tries < 3 && !has_barrier; tries++) {
+        uint64_t began = dp_now_us();
+        has_barrier =
+            barrier_call(MEMBARRIER_CMD_PRIVATE_EXPEDITED) && dp_now_us() - began < SLOW_BARRIER_US;
+    }
+}
+
+bool dp_latch_allow_favours(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_barrier);
+    return has_barrier;
+}
+
+/* Makes every running thread of the process pass a full memory barrier. */
+static void barrier_on_all_threads(void)
+{
+    if (barrier_call(MEMBARRIER_CMD_PRIVATE_EXPEDITED))
+        return;
+    /* A sandbox has forbidden the call since. No more favours are given, and those that stand end
+     * with a wait far longer than any core keeps a store to itself. */
+    has_barrier = false;
+    for (uint64_t until = dp_now_us() + 20000; dp_now_us() < until;)
+        dp_sleep_us(1000);
+}
+
+/* The favoured thread marks its seat and then looks at `favoured`; this does the reverse. With the
+ * barrier between the steps of both, at least one sees what the other wrote. */
+static void end_favour(dp_latch *lock, const dp_latch_seat *seat)
+{
+    atomic_store(&lock->favoured, NULL);
+    barrier_on_all_threads();
+    for (unsigned round = 0; atomic_load_explicit(&seat->inside, memory_order_acquire); round++)
+        back_off(round);
+}
+
+static void begin_favour(dp_latch *lock, void *self)
+{
+    for (dp_latch_seat *seat = lock->seats; seat < lock->seats + DP_LATCH_SEATS; seat++) {
+        if (!seat->thread)
+            seat->thread = self;
+        if (seat->thread == self) {
+            seat->inside = 0; /* a fork may have caught the seat's last thread trying it */
+            lock->favoured = seat;
+            return;
+        }
+    }
+}
+
+bool dp_latch_take_plainly(dp_latch *lock)
+{
+    void *self = dp_this_thread();
+    bool waited = atomic_exchange_explicit(&lock->spin.taken, 1, memory_order_acquire);
+    if (waited)
+        dp_spin_contend(&lock->spin);
+    const dp_latch_seat *seat = atomic_load_explicit(&lock->favoured, memory_order_relaxed);
+    if (seat)
+        end_favour(lock, seat);
+    lock->held_by = &lock->spin.taken;
+    lock->streak = lock->latest == self && !seat ? lock->streak + 1 : 0;
+    lock->latest = self;
+    if (lock->streak == STREAK && has_barrier)
+        begin_favour(lock, self);
+    return waited || seat;
 }

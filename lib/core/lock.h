@@ -30,6 +30,76 @@ DP_INLINE void dp_spin_unlock(dp_spin *spin)
     atomic_store_explicit(&spin->taken, 0, memory_order_release);
 }
 
+/* Differs among the threads that are running. */
+DP_INLINE void *dp_this_thread(void)
+{
+#if defined(__x86_64__)
+    void *self;
+    __asm__("mov %%fs:0, %0" : "=r"(self));
+    return self;
+#elif defined(__aarch64__)
+    return __builtin_thread_pointer();
+#else
+    return (void *)pthread_self();
+#endif
+}
+
+/* A seat is one thread's for good: a thread that has lost the favour may still write to it. */
+typedef struct dp_latch_seat {
+    _Atomic(void *) thread;
+    atomic_int inside;
+} dp_latch_seat;
+
+#define DP_LATCH_SEATS 8
+
+/* A spin lock that favours a thread which has had it to itself for a while. That thread takes it
+ * with plain loads and stores; any other first ends the favour, with a system call. Zero is
+ * unlocked. */
+typedef struct dp_latch {
+    _Atomic(dp_latch_seat *) favoured;
+    atomic_int *held_by; /* the holder's seat, or `spin` */
+    dp_spin spin;
+    unsigned streak;
+    void *latest;
+    dp_latch_seat seats[DP_LATCH_SEATS];
+} dp_latch;
+
+/* No thread is favoured before this is called, or if it gives false: the kernel cannot end a
+ * favour quickly. The first call may take some milliseconds. */
+bool dp_latch_allow_favours(void);
+
+/* As dp_latch_take, but ends any favour. This is the way to hold the lock over a fork: otherwise a
+ * thread that the child lacks may be half way in. */
+bool dp_latch_take_plainly(dp_latch *lock);
+
+/* Takes the lock if this thread is favoured. It is then given back by dp_latch_drop. */
+DP_INLINE bool dp_latch_take_favoured(dp_latch *lock)
+{
+    dp_latch_seat *seat = atomic_load_explicit(&lock->favoured, memory_order_relaxed);
+    if (dp_unlikely(!seat ||
+                    atomic_load_explicit(&seat->thread, memory_order_relaxed) != dp_this_thread()))
+        return false;
+    atomic_store_explicit(&seat->inside, 1, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst);
+    if (dp_unlikely(atomic_load_explicit(&lock->favoured, memory_order_acquire) != seat)) {
+        atomic_store_explicit(&seat->inside, 0, memory_order_release);
+        return false;
+    }
+    lock->held_by = &seat->inside;
+    return true;
+}
+
+/* True if it had to wait for another thread, or to end its favour. */
+DP_INLINE bool dp_latch_take(dp_latch *lock)
+{
+    return !dp_latch_take_favoured(lock) && dp_latch_take_plainly(lock);
+}
+
+DP_INLINE void dp_latch_drop(dp_latch *lock)
+{
+    atomic_store_explicit(lock->held_by, 0, memory_order_release);
+}
+
 void dp_sleep_us(long microseconds);
 
 /* Microseconds on a clock that never steps. */

@@ -41,11 +41,11 @@ DP_INLINE dp_lane *lock_unbound(devpool_pool *pool, devpool_stream stream)
                                                           &capture) != DEVPOOL_OK ||
                     capture))
         return NULL;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     if (!ordered)
         return lane;
     if (dp_unlikely(!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id)))) {
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
     } else if (!dp_stream_is_default(stream)) {
         lane->stream = stream;
         pool->by_handle[dp_lane_slot((uintptr_t)stream)] = lane;
@@ -68,13 +68,13 @@ DP_INLINE dp_lane *lock_presumed(devpool_pool *pool, devpool_stream stream, cons
         pool->is_host ||
         device->context.stream_capture(device->state, stream, &capture) != DEVPOOL_OK || capture)
         return NULL;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     dp_lane *lane = pool->by_handle[dp_lane_slot((uintptr_t)stream)];
     *link = dp_index_find(pool, (uintptr_t)ptr);
     if (dp_likely(lane && lane->stream == stream && **link &&
                   lane->unfenced + (**link)->size <= dp_lane_batch(pool, lane, (**link)->size)))
         return lane;
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return NULL;
 }
 
@@ -100,7 +100,7 @@ DP_INLINE devpool_status hand_out(devpool_pool *pool, dp_range *range, size_t si
     dp_block_begin(pool, block, asked);
     if (observed)
         dp_block_observe(pool, block, site, stream);
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return DEVPOOL_OK;
 }
 
@@ -113,7 +113,7 @@ DP_INLINE devpool_status alloc_raw(devpool_pool *pool, size_t asked, devpool_str
         return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
     dp_range *range = lane->due ? NULL : find_range(pool, lane, size);
     if (dp_unlikely(!range)) {
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
         return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
     }
     dp_span reused = dp_range_recent(range, range->lane);
@@ -134,12 +134,12 @@ DP_INLINE devpool_status alloc_fast(devpool_pool *pool, size_t size, devpool_str
 {
     if (dp_bound_chain(pool, stream)) {
         size_t rounded = dp_round_up(size, pool->alignment);
-        dp_spin_lock(&pool->lock);
+        dp_latch_take(&pool->lock);
         dp_lane *lane = dp_lane_if_bound(pool, stream);
         dp_range *range = dp_likely(lane) ? find_range(pool, lane, rounded) : NULL;
         if (dp_likely(range))
             return hand_out(pool, range, rounded, size, stream, ptr, observed, site);
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
         if (lane)
             return dp_alloc_slow(pool, size, 1, stream, site, ptr);
     }
@@ -211,7 +211,7 @@ DP_INLINE devpool_status free_raw(devpool_pool *pool, void *ptr, devpool_stream 
         link = dp_index_find(pool, (uintptr_t)ptr);
     }
     if (dp_unlikely(!frees_plainly(*link, observed))) {
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
         return dp_free_slow(pool, ptr, stream);
     }
     dp_range *block = take_back(pool, link, stream, observed);
@@ -227,7 +227,7 @@ DP_INLINE devpool_status free_raw(devpool_pool *pool, void *ptr, devpool_stream 
         else if (fence)
             dp_lane_fence(pool, lane, stream);
     }
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return DEVPOOL_OK;
 }
 
@@ -240,15 +240,15 @@ DP_INLINE devpool_status free_fast(devpool_pool *pool, void *ptr, devpool_stream
                                    bool observed)
 {
     if (dp_bound_chain(pool, stream)) {
-        dp_spin_lock(&pool->lock);
+        dp_latch_take(&pool->lock);
         dp_lane *lane = dp_lane_if_bound(pool, stream);
         dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
         if (dp_likely(lane && frees_plainly(*link, observed))) {
             dp_range_free_on(pool, lane, take_back(pool, link, stream, observed));
-            dp_spin_unlock(&pool->lock);
+            dp_latch_drop(&pool->lock);
             return DEVPOOL_OK;
         }
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
         if (lane)
             return dp_free_slow(pool, ptr, stream);
     }

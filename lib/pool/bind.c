@@ -20,7 +20,7 @@ devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream strea
     if (!binding_matters(pool, stream))
         return DEVPOOL_OK;
     dp_lane *lane;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {
         lane->holders--;
@@ -29,7 +29,7 @@ devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream strea
         else
             status = dp_fail(DEVPOOL_ERROR_CAPTURE, "a capturing stream cannot be bound");
     }
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return status;
 }
 

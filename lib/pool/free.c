@@ -111,9 +111,9 @@ devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream
         return DEVPOOL_OK;
     devpool_status status = DEVPOOL_OK;
     if (!(pool->detour & DP_DETOUR_GUARD) || !dp_guard_free(pool, ptr, stream)) {
-        dp_spin_lock(&pool->lock);
+        dp_latch_take(&pool->lock);
         status = free_block(pool, ptr, stream);
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
     }
 
     bool unpooled = pool->options.policy == DEVPOOL_POLICY_UNPOOLED;

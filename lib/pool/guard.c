@@ -268,10 +268,10 @@ static bool check_and_free(devpool_pool *pool, void *ptr, devpool_stream stream,
 
 bool dp_guard_free(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     const dp_range *block = live_at(pool, ptr);
     unsigned flags = block ? block->flags : 0;
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     if (!(flags & DP_GUARDED))
         return false;
     bool is_quiet = wait_for_users(pool, stream, flags & DP_HAS_USES);

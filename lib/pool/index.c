@@ -82,13 +82,13 @@ devpool_status devpool_pool_find(devpool_pool *pool, const void *ptr, void **sta
                                  size_t *usable_size)
 {
     DP_TRY(dp_pool_usable(pool));
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     const dp_range *block = dp_index_find_inside(pool, (uintptr_t)ptr);
     devpool_status status = block ? DEVPOOL_OK : dp_fail_pointer(pool, ptr);
     if (block && start)
         *start = (void *)block->start;
     if (block && usable_size)
         *usable_size = dp_block_usable(pool, block);
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return status;
 }

@@ -115,7 +115,7 @@ static devpool_status find_lane(devpool_pool *pool, devpool_stream stream, dp_la
 
     DP_TRY(DP_CONTEXT(pool, stream_identify, stream, &id, &capture));
     if (capture) {
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
         dp_pool_enter(pool);
         devpool_status status = branch_of(pool, stream, capture, lane);
         pthread_mutex_unlock(&pool->slow);

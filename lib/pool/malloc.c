@@ -86,10 +86,10 @@ devpool_status devpool_default_pool(const char *name, devpool_pool **out)
 static devpool_pool *find_owner(const void *ptr, bool live_start)
 {
     for (devpool_pool *pool = defaults; pool; pool = pool->next_default) {
-        dp_spin_lock(&pool->lock);
+        dp_latch_take(&pool->lock);
         bool owns = live_start ? *dp_index_find(pool, (uintptr_t)ptr) != NULL
                                : dp_pool_covers(pool, (uintptr_t)ptr);
-        dp_spin_unlock(&pool->lock);
+        dp_latch_drop(&pool->lock);
         if (owns)
             return pool;
     }

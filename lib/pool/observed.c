@@ -85,9 +85,9 @@ devpool_status devpool_pool_tag(devpool_pool *pool, const void *ptr, const char 
         DP_TRY(dp_tag_intern(tag, &number));
     if (!ptr)
         return DEVPOOL_OK;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     devpool_status status = retag(pool, ptr, number);
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return status;
 }
 
@@ -99,9 +99,9 @@ devpool_status devpool_pool_get_tag_stats(devpool_pool *pool, size_t index,
         return dp_fail_null("pool");
     if (!tag)
         return dp_fail(DEVPOOL_ERROR_INVALID, "there is no tag %zu", index);
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     dp_tag_usage usage = index + 1 < pool->tag_count ? pool->tags[index + 1] : (dp_tag_usage){0};
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     devpool_tag_stats ours = {.live_bytes = usage.live_bytes,
                               .peak_live_bytes = usage.peak_live_bytes,
                               .live_blocks = usage.live_blocks};
@@ -134,7 +134,7 @@ static bool measure(dp_subject *subject, dp_detail detail, dp_view *view)
 {
     devpool_pool *pool = pool_of(subject);
     size_t limit = dp_counter_room(subject->counter).limit;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     dp_pool_count(pool, &view->stats);
     if (detail >= DP_DETAIL_FREE_RANGES)
         dp_pool_walk_free(pool, &view->stats);
@@ -143,7 +143,7 @@ static bool measure(dp_subject *subject, dp_detail detail, dp_view *view)
     if (detail == DP_DETAIL_STRETCHES &&
         (view->stretches = malloc((list_stretches(pool, NULL) + 1) * sizeof *view->stretches)))
         view->stretch_count = list_stretches(pool, view->stretches);
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     view->stats.limit_bytes = limit;
     return detail != DP_DETAIL_STRETCHES || view->stretches;
 }

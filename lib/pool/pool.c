@@ -11,8 +11,10 @@ static uint64_t pools_made;
 static void before_fork(void)
 {
     pthread_mutex_lock(&pools_lock);
-    for (devpool_pool *pool = pools; pool; pool = pool->next)
-        dp_pool_enter(pool);
+    for (devpool_pool *pool = pools; pool; pool = pool->next) {
+        pthread_mutex_lock(&pool->slow);
+        dp_latch_take_plainly(&pool->lock);
+    }
 }
 
 static void after_fork(void)
@@ -90,6 +92,7 @@ devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *opt
     int cards;
     if (device->runtime)
         DP_TRY(dp_runtime_start(device->runtime, &cards));
+    dp_latch_allow_favours();
     devpool_pool *pool = calloc(1, sizeof *pool);
     if (!pool)
         return dp_fail_metadata();

@@ -140,7 +140,7 @@ typedef struct dp_guard {
 } dp_guard;
 
 struct devpool_pool {
-    dp_spin lock;
+    dp_latch lock;
     atomic_uint detour;
     atomic_size_t largest_fast; /* larger blocks take the slow path */
     size_t alignment;
@@ -228,10 +228,10 @@ typedef struct dp_request {
 } dp_request;
 
 /* Evaluates `call` with the lock dropped. */
-#define DP_UNLOCKED(pool, call) dp_relock(pool, (dp_spin_unlock(&(pool)->lock), (call)))
+#define DP_UNLOCKED(pool, call) dp_relock(pool, (dp_latch_drop(&(pool)->lock), (call)))
 static inline devpool_status dp_relock(devpool_pool *pool, devpool_status status)
 {
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     return status;
 }
 
@@ -242,12 +242,12 @@ static inline devpool_status dp_relock(devpool_pool *pool, devpool_status status
 static inline void dp_pool_enter(devpool_pool *pool)
 {
     pthread_mutex_lock(&pool->slow);
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
 }
 
 static inline void dp_pool_leave(devpool_pool *pool)
 {
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     pthread_mutex_unlock(&pool->slow);
 }
 

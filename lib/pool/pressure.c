@@ -273,9 +273,9 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
     dp_request request = describe(pool, size, alignment, stream, dp_guard_wanted(pool, stream));
     request.site = site;
     dp_lane *lane;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     DP_TRY(status);
 
     status = choose_lanes(pool, &request, lane);

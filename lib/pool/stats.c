@@ -76,9 +76,9 @@ devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *st
     if (!pool)
         return dp_fail_null("pool");
     devpool_pool_stats ours;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     dp_pool_measure(pool, &ours);
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return dp_struct_write(stats, &ours, sizeof ours, "devpool_pool_stats");
 }
 
@@ -86,12 +86,12 @@ devpool_status devpool_pool_reset_peaks(devpool_pool *pool)
 {
     if (!pool)
         return dp_fail_null("pool");
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     pool->earlier_peak_live = dp_max(pool->earlier_peak_live, pool->peak_live);
     pool->peak_live = pool->live;
     pool->peak_reserved = pool->reserved;
     for (size_t tag = 0; tag < pool->tag_count; tag++)
         pool->tags[tag].peak_live_bytes = pool->tags[tag].live_bytes;
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     return DEVPOOL_OK;
 }

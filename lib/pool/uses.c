@@ -152,7 +152,7 @@ devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_str
         return dp_fail_metadata();
 
     dp_lane *lane;
-    dp_spin_lock(&pool->lock);
+    dp_latch_take(&pool->lock);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {
         dp_range *block = dp_index_find_inside(pool, (uintptr_t)ptr);
@@ -167,7 +167,7 @@ devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_str
         }
         lane->holders--;
     }
-    dp_spin_unlock(&pool->lock);
+    dp_latch_drop(&pool->lock);
     free(use);
     return status;
 }
