@@ -2,6 +2,13 @@
  *
  * Each function with an `observed` parameter is compiled twice, so that a pool which nobody
  * observes pays nothing for tags, stacks and traces. */
+
+/* GCC would update neighbouring fields as vectors, and a load that spans two recent stores stalls.
+ */
+#ifndef __clang__
+#pragma GCC optimize("no-tree-slp-vectorize")
+#endif
+
 #include "ctx/capture.h"
 #include "pool/observed.h"
 

@@ -55,6 +55,15 @@ DP_INLINE void dp_buckets_remove(dp_buckets *buckets, dp_range *range)
     buckets->rows &= ~((uint64_t)!buckets->columns[row] << row);
 }
 
+/* Puts a range that is filed already at the head of `bucket`. */
+DP_INLINE void dp_buckets_move(dp_buckets *buckets, dp_range *range, unsigned bucket)
+{
+    if (buckets->lists[bucket] == range)
+        return;
+    dp_buckets_remove(buckets, range);
+    dp_buckets_insert(buckets, range, bucket);
+}
+
 /* The head of the first list after `bucket` that has one. The last resort comes last. */
 DP_INLINE dp_range *dp_buckets_above(const dp_buckets *buckets, unsigned bucket)
 {

@@ -96,14 +96,18 @@ DP_INLINE dp_range *dp_block_end(devpool_pool *pool, dp_range **link)
 
 /* The range before a region's unused addresses is the last resort, as if it had no end. A pass over
  * a warm pool then places every block where the cold pass did, and the pool stops growing. */
-DP_INLINE void dp_range_file(devpool_pool *pool, dp_lane *lane, dp_range *range)
+DP_INLINE unsigned dp_range_bucket(const devpool_pool *pool, const dp_range *range)
 {
     const dp_range *after = range->after;
     bool at_frontier = after->lane == &pool->holes && after->after->state == DP_EDGE;
+    return at_frontier ? DP_LAST_RESORT : dp_bucket_of(range->size);
+}
+
+DP_INLINE void dp_range_file(devpool_pool *pool, dp_lane *lane, dp_range *range)
+{
     range->lane = lane;
     range->state = DP_FREE;
-    dp_buckets_insert(&lane->buckets[range->tier], range,
-                      at_frontier ? DP_LAST_RESORT : dp_bucket_of(range->size));
+    dp_buckets_insert(&lane->buckets[range->tier], range, dp_range_bucket(pool, range));
 }
 
 /* Takes `size` bytes off the front of a free range. Uses a spare record unless that is all. */
@@ -126,10 +130,8 @@ DP_INLINE dp_range *dp_range_carve(devpool_pool *pool, dp_range *range, size_t s
     range->before = block;
     range->start += size;
     range->size -= size;
-    if (range->bucket != DP_LAST_RESORT) {
-        dp_buckets_remove(buckets, range);
-        dp_buckets_insert(buckets, range, dp_bucket_of(range->size));
-    }
+    if (range->bucket != DP_LAST_RESORT)
+        dp_buckets_move(buckets, range, dp_bucket_of(range->size));
     return block;
 }
 
@@ -151,6 +153,15 @@ DP_INLINE size_t dp_span_size(dp_span span)
     return dp_excess(span.end, span.start);
 }
 
+DP_INLINE void dp_range_drop(devpool_pool *pool, dp_range *range)
+{
+    dp_range *before = range->before, *after = range->after;
+    before->after = after;
+    after->before = before;
+    range->next = pool->spare_ranges;
+    pool->spare_ranges = range;
+}
+
 /* Joins a free neighbour to `range`. Returns how much of the neighbour no fence covered. */
 DP_INLINE size_t dp_range_join(devpool_pool *pool, dp_range *range, dp_range *other)
 {
@@ -161,10 +172,7 @@ DP_INLINE size_t dp_range_join(devpool_pool *pool, dp_range *range, dp_range *ot
     range->recent_end = dp_max(range->recent_end, recent.end);
     range->start = dp_min(range->start, other->start);
     range->size += other->size;
-    other->before->after = other->after;
-    other->after->before = other->before;
-    other->next = pool->spare_ranges;
-    pool->spare_ranges = other;
+    dp_range_drop(pool, other);
     return dp_span_size(recent);
 }
 
@@ -182,13 +190,41 @@ DP_INLINE size_t dp_range_merge(devpool_pool *pool, dp_lane *lane, dp_range *ran
     return dp_excess(range->recent_end, range->recent_start) - counted;
 }
 
-/* Frees a block that only the lane's stream has used. Returns as dp_range_merge. */
+/* Frees a block that only the lane's stream has used. This is dp_range_merge, but a free neighbour
+ * takes the block in, and so can often stay where it is filed. */
 DP_INLINE size_t dp_range_free_on(devpool_pool *pool, dp_lane *lane, dp_range *block)
 {
-    block->stamp = lane->newest = ++pool->clock;
-    block->recent_start = block->start;
-    block->recent_end = dp_range_end(block);
-    return dp_range_merge(pool, lane, block);
+    dp_range *before = block->before, *after = block->after, *range = block;
+    dp_buckets *buckets = &lane->buckets[block->tier];
+    dp_span recent = {block->start, dp_range_end(block)};
+    size_t counted = 0;
+    if (after->lane == lane) {
+        dp_span above = dp_range_recent(after, lane);
+        counted = dp_span_size(above);
+        recent.end = dp_max(recent.end, above.end);
+        after->start = block->start;
+        after->size += block->size;
+        dp_range_drop(pool, block);
+        range = after;
+    }
+    if (before->lane == lane) {
+        dp_span below = dp_range_recent(before, lane);
+        counted += dp_span_size(below);
+        recent.start = dp_min(recent.start, below.start);
+        before->size += range->size;
+        if (range != block)
+            dp_buckets_remove(buckets, range);
+        dp_range_drop(pool, range);
+        range = before;
+    }
+    range->stamp = lane->newest = ++pool->clock;
+    range->recent_start = recent.start;
+    range->recent_end = recent.end;
+    if (range == block)
+        dp_range_file(pool, lane, range);
+    else
+        dp_buckets_move(buckets, range, dp_range_bucket(pool, range));
+    return recent.end - recent.start - counted;
 }
 
 /* A stream's first frees are all fenced, so a short-lived stream leaves nothing behind. */
