@@ -76,6 +76,9 @@ lib_libinternal_la_SOURCES = \
 	lib/pool/share_export.c \
 	lib/pool/share_import.c \
 	lib/pool/share_socket.c \
+	lib/pool/stash.c \
+	lib/pool/stash.h \
+	lib/pool/stashes.c \
 	lib/pool/stats.c \
 	lib/pool/transfer.c \
 	lib/pool/trim.c \

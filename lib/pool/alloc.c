@@ -11,26 +11,25 @@
 
 #include "ctx/capture.h"
 #include "pool/observed.h"
+#include "pool/stash.h"
 
 DP_INLINE bool must_detour(const devpool_pool *pool, bool observed)
 {
-    unsigned reasons = observed ? ~(unsigned)DP_DETOUR_OBSERVED : ~0u;
+    unsigned reasons = observed ? ~(unsigned)(DP_DETOUR_OBSERVED | DP_DETOUR_STASHES) : ~0u;
     return (atomic_load_explicit(&pool->detour, memory_order_relaxed) & reasons) |
            atomic_load_explicit(&dp_captures_announced, memory_order_relaxed);
 }
 
-DP_INLINE dp_range *find_range(devpool_pool *pool, dp_lane *lane, size_t size)
+DP_INLINE bool goes_to_stashes(const devpool_pool *pool)
 {
-    int tier = size >= DP_LARGE_SIZE;
-    if (dp_unlikely(!pool->spare_ranges || pool->live_blocks >= pool->index_capacity ||
-                    pool->clock - lane->active[tier] > DP_LONG_SILENCE))
-        return NULL;
-    dp_range *range = dp_buckets_fit(&lane->buckets[tier], size, DP_QUICK_LOOK);
-    if (dp_unlikely(!range) &&
-        !(range = dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK)))
-        return NULL;
-    lane->active[tier] = pool->clock;
-    return range;
+    return atomic_load_explicit(&pool->detour, memory_order_relaxed) == DP_DETOUR_STASHES &&
+           !atomic_load_explicit(&dp_captures_announced, memory_order_relaxed);
+}
+
+DP_INLINE void lock_noting_waits(devpool_pool *pool)
+{
+    if (dp_unlikely(dp_latch_take(&pool->lock)))
+        dp_stashes_note_wait(pool);
 }
 
 /* The lane of a stream that is not bound, with the pool locked; or NULL, with it unlocked. */
@@ -48,7 +47,7 @@ DP_INLINE dp_lane *lock_unbound(devpool_pool *pool, devpool_stream stream)
                                                           &capture) != DEVPOOL_OK ||
                     capture))
         return NULL;
-    dp_latch_take(&pool->lock);
+    lock_noting_waits(pool);
     if (!ordered)
         return lane;
     if (dp_unlikely(!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id)))) {
@@ -118,15 +117,12 @@ DP_INLINE devpool_status alloc_raw(devpool_pool *pool, size_t asked, devpool_str
     dp_lane *lane = lock_unbound(pool, stream);
     if (dp_unlikely(!lane))
         return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
-    dp_range *range = lane->due ? NULL : find_range(pool, lane, size);
+    dp_range *range = lane->due ? NULL : dp_lane_find(pool, lane, size);
     if (dp_unlikely(!range)) {
         dp_latch_drop(&pool->lock);
         return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
     }
-    dp_span reused = dp_range_recent(range, range->lane);
-    reused.end = dp_min(reused.end, range->start + size);
-    lane->unfenced = dp_excess(lane->unfenced, dp_span_size(reused));
-    lane->balance += (int64_t)size;
+    dp_lane_note_reuse(lane, range, size);
     return hand_out(pool, range, size, asked, stream, ptr, observed, site);
 }
 
@@ -141,9 +137,9 @@ DP_INLINE devpool_status alloc_fast(devpool_pool *pool, size_t size, devpool_str
 {
     if (dp_bound_chain(pool, stream)) {
         size_t rounded = dp_round_up(size, pool->alignment);
-        dp_latch_take(&pool->lock);
+        lock_noting_waits(pool);
         dp_lane *lane = dp_lane_if_bound(pool, stream);
-        dp_range *range = dp_likely(lane) ? find_range(pool, lane, rounded) : NULL;
+        dp_range *range = dp_likely(lane) ? dp_lane_find(pool, lane, rounded) : NULL;
         if (dp_likely(range))
             return hand_out(pool, range, rounded, size, stream, ptr, observed, site);
         dp_latch_drop(&pool->lock);
@@ -154,11 +150,16 @@ DP_INLINE devpool_status alloc_fast(devpool_pool *pool, size_t size, devpool_str
                     : alloc_unbound(pool, size, stream, ptr);
 }
 
-DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr, bool observed)
+DP_NOINLINE devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream,
+                                           void **ptr)
+{
+    return alloc_fast(pool, size, stream, ptr, false, NULL);
+}
+
+DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr)
 {
     return pool && ptr &&
-           size - 1 < atomic_load_explicit(&pool->largest_fast, memory_order_relaxed) &&
-           !must_detour(pool, observed);
+           size - 1 < atomic_load_explicit(&pool->largest_fast, memory_order_relaxed);
 }
 
 static DP_NOINLINE devpool_status dp_alloc_detour(devpool_pool *pool, size_t size, size_t alignment,
@@ -167,7 +168,7 @@ static DP_NOINLINE devpool_status dp_alloc_detour(devpool_pool *pool, size_t siz
     if (!pool || !(pool->detour & DP_DETOUR_OBSERVED))
         return dp_alloc_slow(pool, size, alignment, stream, NULL, ptr);
     const dp_site *site = dp_site_here(__builtin_return_address(0));
-    devpool_status status = alignment == 1 && is_plain(pool, size, ptr, true)
+    devpool_status status = alignment == 1 && is_plain(pool, size, ptr) && !must_detour(pool, true)
                                 ? alloc_fast(pool, size, stream, ptr, true, site)
                                 : dp_alloc_slow(pool, size, alignment, stream, site, ptr);
     dp_trace_relieve(pool->subject.trace);
@@ -177,9 +178,13 @@ static DP_NOINLINE devpool_status dp_alloc_detour(devpool_pool *pool, size_t siz
 devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_stream stream,
                                   void **ptr)
 {
-    if (dp_unlikely(!is_plain(pool, size, ptr, false)))
-        return dp_alloc_detour(pool, size, 1, stream, ptr);
-    return alloc_fast(pool, size, stream, ptr, false, NULL);
+    if (dp_likely(is_plain(pool, size, ptr))) {
+        if (dp_likely(!must_detour(pool, false)))
+            return dp_alloc_shared(pool, size, stream, ptr);
+        if (goes_to_stashes(pool))
+            return dp_stash_alloc(pool, size, stream, ptr);
+    }
+    return dp_alloc_detour(pool, size, 1, stream, ptr);
 }
 
 devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size, size_t alignment,
@@ -262,6 +267,11 @@ DP_INLINE devpool_status free_fast(devpool_pool *pool, void *ptr, devpool_stream
     return observed ? free_raw(pool, ptr, stream, true) : free_unbound(pool, ptr, stream);
 }
 
+DP_NOINLINE devpool_status dp_free_shared(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    return free_fast(pool, ptr, stream, false);
+}
+
 static DP_NOINLINE devpool_status free_detour(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
     if (!pool || !ptr)
@@ -274,7 +284,11 @@ static DP_NOINLINE devpool_status free_detour(devpool_pool *pool, void *ptr, dev
 
 devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
-    if (dp_unlikely(!pool || !ptr || must_detour(pool, false)))
-        return free_detour(pool, ptr, stream);
-    return free_fast(pool, ptr, stream, false);
+    if (dp_likely(pool && ptr)) {
+        if (dp_likely(!must_detour(pool, false)))
+            return dp_free_shared(pool, ptr, stream);
+        if (goes_to_stashes(pool))
+            return dp_stash_free(pool, ptr, stream);
+    }
+    return free_detour(pool, ptr, stream);
 }

@@ -1,7 +1,7 @@
 /* What a stream's owner tells the pool: bound streams and announced captures. */
 #include "ctx/capture.h"
 #include "ctx/queue.h"
-#include "pool/hot.h"
+#include "pool/stash.h"
 
 /* Binding changes nothing where frees are fenced at once or need no fence, or for the legacy
  * stream, which is always bound. */
@@ -39,6 +39,8 @@ static devpool_status unbind(devpool_pool *pool, devpool_stream stream)
     dp_lane *lane = dp_lane_if_bound(pool, stream);
     if (!lane)
         return dp_fail(DEVPOOL_ERROR_INVALID, "stream %p is not bound to this pool", stream);
+    if (lane->binds == 1)
+        dp_stash_close(pool, lane);
     if (lane->binds == 1 && lane->newest > lane->fenced) {
         DP_TRY(DP_CONTEXT(pool, stream_identify, stream, &id, &capture));
         if (capture)
@@ -67,6 +69,7 @@ static void fence_bound_streams(devpool_pool *pool, void *arg)
     if (pool->detour & DP_DETOUR_FORKED)
         return;
     dp_pool_enter(pool);
+    dp_stashes_stop(pool);
     for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
         dp_lane_fence_late(pool, lane);
     dp_pool_leave(pool);

@@ -1,5 +1,5 @@
 /* The invariant checker. Tests call it after every step. */
-#include "pool/hot.h"
+#include "pool/stash.h"
 
 #define REQUIRE(condition)                                                                         \
     do {                                                                                           \
@@ -15,7 +15,7 @@
     } while (0)
 
 typedef struct totals {
-    size_t free_ranges, waiting_ranges, live_blocks, live, pending;
+    size_t free_ranges, waiting_ranges, live_blocks, live, pending, stashed;
     size_t usable;  /* bytes that are neither holes nor vacated */
     size_t padding; /* charged for segments beyond their size */
 } totals;
@@ -57,6 +57,11 @@ static const char *check_range(devpool_pool *pool, const dp_range *range, totals
         REQUIRE(range->asked > 0 && range->asked <= range->size);
         REQUIRE(!range->uses || range->flags & DP_HAS_USES);
         REQUIRE((range->before->state == DP_PAD) == !!(range->flags & DP_PADDED));
+        if (range->flags & DP_STASHED) {
+            REQUIRE(range->flags == DP_STASHED && range->asked == range->size);
+            REQUIRE(range->stash->lane && *dp_stash_find(range->stash, range->start));
+            sum->stashed++;
+        }
         sum->live_blocks++;
         sum->live += range->asked;
     } else if (range->state == DP_PAD) {
@@ -98,10 +103,63 @@ static const char *check_lane(const dp_lane *lane, totals *sum)
         REQUIRE((range->state == DP_HELD || range->state == DP_VACATED) && range->uses);
         sum->waiting_ranges--;
     }
+    REQUIRE(!lane->stash || lane->stash->lane == lane);
     REQUIRE(lane->kind == DP_LANE_GRAPH || lane->done <= lane->fenced);
     REQUIRE(lane->fence_count || lane->kind == DP_LANE_GRAPH || lane->done == lane->fenced);
     for (unsigned i = 0; i < lane->fence_count; i++)
         REQUIRE(lane->fences[i]->tick > (i ? lane->fences[i - 1]->tick : lane->done));
+    return NULL;
+}
+
+/* Takes its blocks off `sum`, and what the program does not have of them off `live`. */
+static const char *check_stash(dp_stash *stash, totals *sum, dp_tally *live)
+{
+    const dp_lane *lane = stash->lane;
+    size_t parked = 0, listed = 0;
+    REQUIRE(lane->stash == stash && lane->holders && lane->kind == DP_LANE_STREAM);
+    REQUIRE(stash->raw == !lane->binds);
+    REQUIRE(stash->key == (stash->raw ? lane->id : (uintptr_t)lane->stream));
+    for (const dp_entry *entry = stash->entries; entry < stash->entries + stash->used; entry++) {
+        const dp_range *block = entry->block;
+        if (!block)
+            continue;
+        REQUIRE(block->state == DP_LIVE && block->flags & DP_STASHED && block->stash == stash);
+        REQUIRE(block->start == entry->start && block->size == entry->size);
+        REQUIRE(*dp_stash_find(stash, entry->start) == entry && entry->asked <= entry->size);
+        sum->stashed--;
+        live->live_bytes -= entry->size - entry->asked;
+        live->frees += !entry->asked;
+        parked += entry->asked ? 0 : entry->size;
+    }
+    for (dp_entry **class = stash->classes; class < stash->classes + DP_CLASSES; class ++) {
+        for (const dp_entry *entry = *class; entry; entry = entry->next) {
+            REQUIRE(entry->block && !entry->asked && dp_stash_class(stash, entry->size) == class);
+            listed += entry->size;
+        }
+    }
+    REQUIRE(parked == stash->parked && listed == parked && parked <= stash->budget);
+    return NULL;
+}
+
+static const char *check_stashes(const devpool_pool *pool, totals *sum)
+{
+    dp_tally live = {.allocations = pool->live_blocks, .live_bytes = pool->live}, tallied = {0};
+    unsigned open = 0;
+    for (int i = 0; i < DEVPOOL_BUCKET_COUNT; i++)
+        dp_tally_add(&tallied, &pool->tallies[i]);
+    DP_EACH_STASH (stash, pool) {
+        REQUIRE(stash->lane || (!stash->used && !stash->parked));
+        if (!stash->lane)
+            continue;
+        CHECK(check_stash(stash, sum, &live));
+        for (int i = 0; i < DEVPOOL_BUCKET_COUNT; i++)
+            dp_tally_add(&tallied, &stash->tallies[i]);
+        open++;
+    }
+    REQUIRE(sum->stashed == 0 && open == pool->stashes.open);
+    REQUIRE(dp_stashes_are_on(pool) ? !pool->stashes.suspended : !open);
+    REQUIRE(tallied.live_bytes == live.live_bytes);
+    REQUIRE(tallied.allocations - tallied.frees == live.allocations - live.frees);
     return NULL;
 }
 
@@ -118,6 +176,7 @@ static const char *check_pool(devpool_pool *pool)
         sum.waiting_ranges--;
     for (const dp_range *range = pool->guard.oldest; range; range = range->next)
         sum.waiting_ranges--;
+    CHECK(check_stashes(pool, &sum));
     REQUIRE(sum.free_ranges == 0 && sum.waiting_ranges == 0);
     REQUIRE(sum.live == pool->live && sum.live_blocks == pool->live_blocks);
     REQUIRE(sum.pending == pool->pending);
@@ -129,7 +188,9 @@ static const char *check_pool(devpool_pool *pool)
 const char *dp_pool_check(devpool_pool *pool)
 {
     dp_pool_enter(pool);
+    dp_stashes_lock(pool);
     const char *broken = check_pool(pool);
+    dp_stashes_unlock(pool);
     dp_pool_leave(pool);
     return broken;
 }
@@ -158,6 +219,8 @@ size_t dp_pool_metadata(devpool_pool *pool)
         bytes += sizeof *lane + lane->fence_count * sizeof(dp_fence);
     for (const dp_fence *fence = pool->spare_fences; fence; fence = fence->next)
         bytes += sizeof *fence;
+    DP_EACH_STASH (stash, pool)
+        bytes += sizeof *stash;
     dp_pool_leave(pool);
     return bytes;
 }

@@ -2,6 +2,7 @@
  * host pools, and all that go wrong. */
 #include "pool/guard.h"
 #include "pool/observed.h"
+#include "pool/stash.h"
 #include <stdlib.h>
 
 /* Frees a block after the work on `first` and `second`, either of which may be NULL, and on the
@@ -27,7 +28,7 @@ static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream s
 static devpool_status find(devpool_pool *pool, void *ptr, dp_range ***link)
 {
     *link = dp_index_find(pool, (uintptr_t)ptr);
-    if (!**link)
+    if (!**link || ((**link)->flags & DP_STASHED && !dp_stash_recall(pool, **link)))
         return dp_fail_pointer(pool, ptr);
     if ((**link)->flags & DP_ON_LARGE_PAGES)
         pool->detour |= DP_DETOUR_LARGE_PAGES;

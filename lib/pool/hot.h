@@ -64,7 +64,8 @@ DP_INLINE void dp_index_insert(devpool_pool *pool, dp_range *block)
     *chain = block;
 }
 
-DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked)
+/* Makes a block live, but leaves it out of the tallies. */
+DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked)
 {
     block->lane = NULL;
     block->state = DP_LIVE;
@@ -72,13 +73,17 @@ DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked)
     block->asked = asked;
     block->uses = NULL;
     dp_index_insert(pool, block);
-
-    dp_tally *tally = &pool->tallies[dp_log2(asked)];
-    tally->allocations++;
-    tally->live_bytes += asked;
     pool->live_blocks++;
     pool->live += asked;
     pool->peak_live = dp_max(pool->peak_live, pool->live);
+}
+
+DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked)
+{
+    dp_block_enter(pool, block, asked);
+    dp_tally *tally = &pool->tallies[dp_log2(asked)];
+    tally->allocations++;
+    tally->live_bytes += asked;
 }
 
 DP_INLINE dp_range *dp_block_end(devpool_pool *pool, dp_range **link)
@@ -108,6 +113,21 @@ DP_INLINE void dp_range_file(devpool_pool *pool, dp_lane *lane, dp_range *range)
     range->lane = lane;
     range->state = DP_FREE;
     dp_buckets_insert(&lane->buckets[range->tier], range, dp_range_bucket(pool, range));
+}
+
+/* A range that the lane can use at once, if a block can be made of it with no more ado. */
+DP_INLINE dp_range *dp_lane_find(devpool_pool *pool, dp_lane *lane, size_t size)
+{
+    int tier = size >= DP_LARGE_SIZE;
+    if (dp_unlikely(!pool->spare_ranges || pool->live_blocks >= pool->index_capacity ||
+                    pool->clock - lane->active[tier] > DP_LONG_SILENCE))
+        return NULL;
+    dp_range *range = dp_buckets_fit(&lane->buckets[tier], size, DP_QUICK_LOOK);
+    if (dp_unlikely(!range) &&
+        !(range = dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK)))
+        return NULL;
+    lane->active[tier] = pool->clock;
+    return range;
 }
 
 /* Takes `size` bytes off the front of a free range. Uses a spare record unless that is all. */
@@ -225,6 +245,15 @@ DP_INLINE size_t dp_range_free_on(devpool_pool *pool, dp_lane *lane, dp_range *b
     else
         dp_buckets_move(buckets, range, dp_range_bucket(pool, range));
     return recent.end - recent.start - counted;
+}
+
+/* Notes that a raw stream is about to take the front of a free range. */
+DP_INLINE void dp_lane_note_reuse(dp_lane *lane, const dp_range *range, size_t size)
+{
+    dp_span reused = dp_range_recent(range, range->lane);
+    reused.end = dp_min(reused.end, range->start + size);
+    lane->unfenced = dp_excess(lane->unfenced, dp_span_size(reused));
+    lane->balance += (int64_t)size;
 }
 
 /* A stream's first frees are all fenced, so a short-lived stream leaves nothing behind. */

@@ -1,6 +1,6 @@
 /* Finding live blocks by address, off the fast path. */
 #include "pool/guard.h"
-#include "pool/hot.h"
+#include "pool/stash.h"
 #include <stdlib.h>
 
 bool dp_index_reserve(devpool_pool *pool)
@@ -42,7 +42,7 @@ static dp_range *step_back(devpool_pool *pool, uintptr_t address, bool large, si
     return NULL;
 }
 
-dp_range *dp_index_find_inside(devpool_pool *pool, uintptr_t address)
+static dp_range *find_around(devpool_pool *pool, uintptr_t address)
 {
     dp_range *block = *dp_index_find(pool, address);
     if (block || !pool->live_blocks)
@@ -54,6 +54,12 @@ dp_range *dp_index_find_inside(devpool_pool *pool, uintptr_t address)
         block = step_back(pool, address, large, large ? pool->reserved : DP_LARGE_SIZE);
     }
     return block;
+}
+
+dp_range *dp_index_find_inside(devpool_pool *pool, uintptr_t address)
+{
+    dp_range *block = find_around(pool, address);
+    return block && block->flags & DP_STASHED && !dp_stash_recall(pool, block) ? NULL : block;
 }
 
 bool dp_pool_covers(const devpool_pool *pool, uintptr_t address)

@@ -1,6 +1,6 @@
 /* Which lane a stream has, and how long lanes last. */
 #include "ctx/capture.h"
-#include "pool/hot.h"
+#include "pool/stash.h"
 #include <stdlib.h>
 
 /* Past this many lanes, those of raw streams are given up: their streams may be long gone. */
@@ -40,6 +40,7 @@ void dp_lane_bind(devpool_pool *pool, dp_lane *lane, devpool_stream stream)
 {
     if (lane->binds++)
         return;
+    dp_stash_close(pool, lane);
     lane->stream = stream;
     lane->next_bound = dp_bound_chain(pool, stream);
     pool->bound[dp_lane_slot((uintptr_t)stream)] = lane;
@@ -49,6 +50,7 @@ void dp_lane_unbind(devpool_pool *pool, dp_lane *lane)
 {
     if (--lane->binds)
         return;
+    dp_stash_close(pool, lane);
     dp_lane *earlier = dp_bound_chain(pool, lane->stream);
     if (earlier == lane) {
         pool->bound[dp_lane_slot((uintptr_t)lane->stream)] = lane->next_bound;

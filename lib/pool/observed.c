@@ -1,5 +1,6 @@
 #include "pool/observed.h"
 
+#include "pool/stash.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -135,9 +136,9 @@ static bool measure(dp_subject *subject, dp_detail detail, dp_view *view)
     devpool_pool *pool = pool_of(subject);
     size_t limit = dp_counter_room(subject->counter).limit;
     dp_latch_take(&pool->lock);
-    dp_pool_count(pool, &view->stats);
-    if (detail >= DP_DETAIL_FREE_RANGES)
-        dp_pool_walk_free(pool, &view->stats);
+    if (detail == DP_DETAIL_STRETCHES)
+        dp_stashes_stop(pool);
+    dp_pool_count(pool, detail >= DP_DETAIL_FREE_RANGES, &view->stats);
     if (view->tags && (view->tag_count = pool->tag_count))
         memcpy(view->tags, pool->tags, pool->tag_count * sizeof *pool->tags);
     if (detail == DP_DETAIL_STRETCHES &&

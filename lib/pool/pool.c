@@ -2,6 +2,7 @@
  * free from any exit handler finds its pool whole. */
 #include "pool/guard.h"
 #include "pool/observed.h"
+#include "pool/stash.h"
 #include <stdlib.h>
 
 static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -14,13 +15,18 @@ static void before_fork(void)
     for (devpool_pool *pool = pools; pool; pool = pool->next) {
         pthread_mutex_lock(&pool->slow);
         dp_latch_take_plainly(&pool->lock);
+        DP_EACH_STASH (stash, pool)
+            dp_latch_take_plainly(&stash->lock);
     }
 }
 
 static void after_fork(void)
 {
-    for (devpool_pool *pool = pools; pool; pool = pool->next)
+    for (devpool_pool *pool = pools; pool; pool = pool->next) {
+        DP_EACH_STASH (stash, pool)
+            dp_latch_drop(&stash->lock);
         dp_pool_leave(pool);
+    }
     pthread_mutex_unlock(&pools_lock);
 }
 
@@ -55,6 +61,7 @@ void dp_pools_visit(void (*visit)(devpool_pool *pool, void *arg), void *arg)
 static void dispose(devpool_pool *pool)
 {
     dp_ranges_destroy(pool);
+    dp_stashes_destroy(pool);
     pthread_mutex_destroy(&pool->slow);
     free(pool->legacy);
     free(pool->index);
@@ -169,6 +176,7 @@ devpool_status devpool_pool_destroy(devpool_pool *pool)
     if (pool->is_default)
         return dp_fail(DEVPOOL_ERROR_INVALID, "a default pool cannot be destroyed: trim it");
     dp_pool_enter(pool);
+    dp_stashes_stop(pool);
     devpool_status status = empty(pool);
     dp_pool_leave(pool);
     DP_TRY(status);
@@ -208,7 +216,9 @@ devpool_status dp_pool_reset(devpool_pool *pool)
 {
     DP_TRY(dp_pool_usable(pool));
     dp_pool_enter(pool);
+    dp_stashes_suspend(pool);
     devpool_status status = reset(pool);
+    dp_stashes_resume(pool);
     dp_pool_leave(pool);
     return status;
 }

@@ -1,9 +1,9 @@
 /* The pool's insides. docs/architecture.md gives the overview.
  *
- * Locks, in order: the list of pools; `slow`; `lock`. `lock` guards every field and is never held
- * across a driver call. `slow` lets one thread at a time grow, move, take or release, and keeps
- * lanes and regions from going away. Unless a comment says otherwise, a function declared here is
- * called with both held, and may drop `lock` for a while. */
+ * Locks, in order: the list of pools; `slow`; `lock`; stashes. `lock` guards every field and is
+ * never held across a driver call. `slow` lets one thread at a time grow, move, take or release,
+ * and keeps lanes and regions from going away. Unless a comment says otherwise, a function declared
+ * here is called with both held, and may drop `lock` for a while. */
 #ifndef DP_POOL_POOL_H
 #define DP_POOL_POOL_H
 
@@ -69,7 +69,8 @@ struct dp_lane {
     uint64_t serial;
     uint64_t took_at; /* the clock when it last took from another lane */
     unsigned binds;
-    size_t holders; /* uses, branches, and calls that have dropped the lock */
+    dp_stash *stash;
+    size_t holders; /* uses, branches, its stash, and calls that have dropped the lock */
     dp_range *held; /* ranges whose first use is on this lane */
     uint64_t held_checked;
     dp_lane *graph; /* of a branch */
@@ -112,7 +113,8 @@ enum {
     DP_DETOUR_LARGE_PAGES = 8, /* a block on them was freed under a limit */
     DP_DETOUR_OBSERVED = 16,   /* alone, it leads to a copy of the fast path that takes notes */
     DP_DETOUR_GUARD = 32,
-    DP_DETOUR_SHADOWED = 64 /* cpu or pinned, in a process with AddressSanitizer */
+    DP_DETOUR_SHADOWED = 64, /* cpu or pinned, in a process with AddressSanitizer */
+    DP_DETOUR_STASHES = 128  /* alone, it leads to the fast path in stash.c */
 };
 
 #define DP_LANE_TABLE_BITS 8
@@ -123,6 +125,36 @@ enum {
 typedef struct dp_tally {
     uint64_t allocations, frees, live_bytes;
 } dp_tally;
+
+static inline void dp_tally_add(dp_tally *sum, const dp_tally *more)
+{
+    sum->allocations += more->allocations;
+    sum->frees += more->frees;
+    sum->live_bytes += more->live_bytes;
+}
+
+/* Fields with this many bytes between them share no cache line, nor a pair that is fetched as one.
+ */
+#define DP_APART 128
+
+#define DP_STASH_SLOT_BITS 7
+#define DP_STASH_SLOTS (1u << DP_STASH_SLOT_BITS)
+#define DP_MOST_STASHES (DP_STASH_SLOTS / 2)
+
+typedef struct dp_stash_slot {
+    _Atomic uint64_t key;
+    _Atomic(dp_stash *) stash;
+} dp_stash_slot;
+
+/* What stashes.c keeps. */
+typedef struct dp_stashes {
+    dp_stash_slot slots[2][DP_STASH_SLOTS]; /* of bound and of raw streams; read without a lock */
+    dp_stash *first;                        /* open or closed */
+    size_t budget;
+    unsigned open, suspended;
+    unsigned waits; /* for the pool's lock */
+    uint64_t since; /* the time when they began to be counted, or of the last review */
+} dp_stashes;
 
 typedef struct dp_slab {
     struct dp_slab *next;
@@ -140,13 +172,18 @@ typedef struct dp_guard {
 } dp_guard;
 
 struct devpool_pool {
-    dp_latch lock;
+    /* A call that stays in its stash reads these, and nothing that other threads keep writing. */
     atomic_uint detour;
     atomic_size_t largest_fast; /* larger blocks take the slow path */
     size_t alignment;
+    dp_device *device;
+    dp_lane *legacy;
+    char apart[DP_APART];
+
+    dp_latch lock;
     uint64_t clock; /* from 1; moves on at every fence, and every free on a stream */
     dp_range *spare_ranges;
-    size_t live, peak_live, live_blocks;
+    size_t live, peak_live, live_blocks; /* with every block that a stash has */
 
     /* Live blocks by address. */
     dp_range **index;
@@ -165,11 +202,11 @@ struct devpool_pool {
     _Atomic(dp_lane *) bound[1 << DP_LANE_TABLE_BITS];
     dp_lane *by_id[1 << DP_LANE_TABLE_BITS];
     dp_lane *by_handle[1 << DP_LANE_TABLE_BITS]; /* the raw stream last identified under it */
+    dp_stashes stashes;
 
     pthread_mutex_t slow;
     devpool_pool *next, *next_default;
     uint64_t serial;
-    dp_device *device;
     dp_cache cache;
     devpool_pool_options options; /* with the defaults filled in */
     bool is_default;
@@ -180,7 +217,6 @@ struct devpool_pool {
 
     dp_region *regions;
     dp_lane *lanes; /* all but `idle` and `holes` */
-    dp_lane *legacy;
     size_t lane_count, prune_at;
     uint64_t lanes_made;
     uint64_t last_stream; /* the serial of the last one on the slow path */
@@ -295,6 +331,7 @@ void dp_region_remove(devpool_pool *pool, dp_range *whole);
 
 /* index.c. These need only `lock`, and keep it. */
 bool dp_index_reserve(devpool_pool *pool);
+/* The block is recalled if a stash has it. */
 dp_range *dp_index_find_inside(devpool_pool *pool, uintptr_t address);
 bool dp_pool_covers(const devpool_pool *pool, uintptr_t address);
 /* Sets the last error to why `ptr` is not the start of a live block. */
@@ -395,14 +432,17 @@ devpool_status dp_place(devpool_pool *pool, dp_request *request);
 /* Makes the request's block from a free range that has its span. */
 void dp_place_in(devpool_pool *pool, dp_request *request, dp_range *range);
 
+/* alloc.c: the fast path past the stashes. No lock is held, and the arguments have been checked. */
+devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream, void **ptr);
+devpool_status dp_free_shared(devpool_pool *pool, void *ptr, devpool_stream stream);
+
 /* pressure.c, free.c. No lock is held. */
 devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
                              devpool_stream stream, const dp_site *site, void **ptr);
 devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream);
 
-/* stats.c. These need only `lock`. Measuring is the first two together, and the limit. */
-void dp_pool_count(const devpool_pool *pool, devpool_pool_stats *stats);
-void dp_pool_walk_free(const devpool_pool *pool, devpool_pool_stats *stats);
+/* stats.c. These need only `lock`. Measuring also walks the free ranges, and reads the limit. */
+void dp_pool_count(const devpool_pool *pool, bool walks_free, devpool_pool_stats *stats);
 void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats);
 
 /* check.c. No lock is held. Returns NULL, or the invariant that is broken. */

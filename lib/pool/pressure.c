@@ -4,6 +4,7 @@
 #include "observe/snapshot.h"
 #include "pool/guard.h"
 #include "pool/observed.h"
+#include "pool/stash.h"
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -119,7 +120,7 @@ static bool search_further(devpool_pool *pool, const dp_request *request, dp_sea
 static devpool_status place_under_pressure(devpool_pool *pool, dp_request *request)
 {
     dp_search search = {0};
-    devpool_status status = dp_place(pool, request);
+    devpool_status status = DEVPOOL_ERROR_OUT_OF_MEMORY;
     for (unsigned contended = 0; status == DEVPOOL_ERROR_OUT_OF_MEMORY;) {
         uint64_t frees = count_frees(pool);
         status = take_steps(pool, request);
@@ -130,6 +131,28 @@ static devpool_status place_under_pressure(devpool_pool *pool, dp_request *reque
         if (!(slipped && contended++ < CONTENDED_ROUNDS) && !search_further(pool, request, &search))
             break;
     }
+    return status;
+}
+
+static bool can_grow_by(devpool_pool *pool, size_t span)
+{
+    size_t bytes = dp_round_up(span, pool->granule);
+    return bytes <= dp_counter_room(pool->cache.counter).room &&
+           pool->reserved + bytes <= pool->device_bytes;
+}
+
+/* Stashes go first when memory is short, and stay away so that nothing freed is parked again. */
+static devpool_status place(devpool_pool *pool, dp_request *request)
+{
+    dp_stashes_review(pool);
+    if (dp_stashes_are_on(pool) && !can_grow_by(pool, request->span))
+        dp_stashes_stop(pool);
+    devpool_status status = dp_place(pool, request);
+    if (status != DEVPOOL_ERROR_OUT_OF_MEMORY)
+        return status;
+    dp_stashes_suspend(pool);
+    status = place_under_pressure(pool, request);
+    dp_stashes_resume(pool);
     return status;
 }
 
@@ -168,7 +191,7 @@ static devpool_status report(devpool_pool *pool, const dp_request *request, bool
                  "largest range %s), %s waiting for streams or kept for graphs",
                  pool->device->name, dp_size_format(request->asked).text, request->asked, reason,
                  dp_size_format(s.reserved_bytes).text, dp_size_format(s.live_bytes).text,
-                 pool->live_blocks, dp_size_format(s.free_bytes).text,
+                 (size_t)s.live_blocks, dp_size_format(s.free_bytes).text,
                  dp_size_format(s.stranded_bytes).text, pool->paged ? "pages" : "segments",
                  dp_size_format(s.largest_free_bytes).text, dp_size_format(s.pending_bytes).text);
     dp_log(DEVPOOL_LOG_INFO, "%s", devpool_last_error());
@@ -202,7 +225,7 @@ static devpool_status serve(devpool_pool *pool, dp_request *request)
         fence_what_can_be(pool, request);
         dp_pool_follow_limit(pool, DP_EFFORT_WAIT);
     }
-    devpool_status status = place_under_pressure(pool, request);
+    devpool_status status = place(pool, request);
     if (status == DEVPOOL_ERROR_OUT_OF_MEMORY)
         report(pool, request, false);
     else if (status == DEVPOOL_OK && pool->detour & DP_DETOUR_OBSERVED)

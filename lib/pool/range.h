@@ -7,6 +7,7 @@
 
 typedef struct dp_lane dp_lane;
 typedef struct dp_region dp_region;
+typedef struct dp_stash dp_stash;
 typedef struct dp_use dp_use;
 
 typedef enum dp_state {
@@ -27,7 +28,8 @@ enum {
     DP_ON_LARGE_PAGES = 8, /* was live when a limit was set */
     DP_OBSERVED = 16,      /* `site` is set, and the free is to be noted */
     DP_PADDED = 32,        /* the range before it is its pad */
-    DP_GUARDED = 64        /* and its guards have been written */
+    DP_GUARDED = 64,       /* and its guards have been written */
+    DP_STASHED = 128       /* `stash` is set, and knows whether the block has been freed */
 };
 
 typedef struct dp_range {
@@ -53,7 +55,10 @@ typedef struct dp_range {
             size_t asked;
             dp_use *uses;
             uint64_t export_id;
-            const struct dp_site *site;
+            union {
+                const struct dp_site *site;
+                dp_stash *stash;
+            };
         };
     };
     dp_region *region;

@@ -1,6 +1,6 @@
 /* Giving memory back. */
-#include "pool/hot.h"
 #include "pool/shadow.h"
+#include "pool/stash.h"
 
 /* Retires idle pages of at least `least_page` in a free range. Returns how many bytes they hold. */
 static size_t retire_pages(devpool_pool *pool, dp_range *range, size_t bytes, size_t least_page)
@@ -74,7 +74,7 @@ static devpool_status release_down_to(devpool_pool *pool, size_t goal, size_t le
     return status;
 }
 
-devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, size_t least_page)
+static devpool_status trim(devpool_pool *pool, size_t bytes, dp_effort effort, size_t least_page)
 {
     size_t goal = dp_excess(pool->reserved, bytes);
     for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
@@ -92,6 +92,14 @@ devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, 
         DP_TRY(release_down_to(pool, goal, least_page));
     }
     return DEVPOOL_OK;
+}
+
+devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, size_t least_page)
+{
+    dp_stashes_suspend(pool);
+    devpool_status status = trim(pool, bytes, effort, least_page);
+    dp_stashes_resume(pool);
+    return status;
 }
 
 devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes)
@@ -143,6 +151,7 @@ static void limit_changed(dp_cache *cache)
     if (pool->detour & DP_DETOUR_FORKED)
         return;
     dp_pool_enter(pool);
+    dp_stashes_stop(pool);
     pool->fences_every_free = false;
     bool replace = pool->large_pages && dp_counter_room(cache->counter).limit;
     if (replace)
