@@ -105,7 +105,7 @@ static void a_tag_ends_with_its_scope()
     EXPECT(std::string(stats.tag) == "weights" && stats.live_bytes == 100);
 }
 
-int main()
+int main() // NOLINT(bugprone-exception-escape): that fails the test
 {
     setenv("DEVPOOL_RUNTIME", "sim", 1);
     containers_use_the_pool();
