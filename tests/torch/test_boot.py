@@ -92,13 +92,10 @@ def test_what_stands_in_the_way_is_named(start, variables, words):
     assert output(start()) == "True"
 
 
-def test_an_explicit_call_works_under_the_hook(start):
+def test_an_explicit_call_works_under_the_hook(start, tmp_path):
     script = "import devpool.torch as d; d.install(); d.install(); print(d.is_installed())"
-    assert output(start(script, PYTHONPATH=f"{ROOT / 'python'}:{pythonpath(start)}")) == "True"
-
-
-def pythonpath(start):
-    return output(start("import os; print(os.environ['PYTHONPATH'])"))
+    folders = f"{ROOT / 'python'}:{ROOT / 'python/boot'}:{tmp_path / 'site'}"
+    assert output(start(script, PYTHONPATH=folders)) == "True"
 
 
 def test_looking_for_pytorch_does_not_use_the_hook_up(start):

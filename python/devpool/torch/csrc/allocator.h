@@ -66,6 +66,11 @@ struct Block {
     {
         return round_up(requested, ALIGNMENT);
     }
+
+    bool is_small() const
+    {
+        return size() <= LARGEST_SMALL;
+    }
 };
 
 // A block on its way back.
@@ -246,6 +251,14 @@ inline void delete_block(void *ptr)
 inline void check(devpool_status status)
 {
     TORCH_CHECK(status == DEVPOOL_OK, "devpool: ", devpool_last_error());
+}
+
+// Leaves no error pending.
+inline bool succeeded(cudaError_t error)
+{
+    if (error != cudaSuccess)
+        (void)cudaGetLastError();
+    return error == cudaSuccess;
 }
 
 // For calls that destructors make. In a forked child, or at exit, there is nothing to give back to.

@@ -84,7 +84,7 @@ void *Allocator::from_devpool(const Block &block)
 template <typename Change> static void count(DeviceStats &stats, const Block &block, Change change)
 {
     using c10::CachingAllocator::StatType;
-    StatType kind = block.size() <= LARGEST_SMALL ? StatType::SMALL_POOL : StatType::LARGE_POOL;
+    StatType kind = block.is_small() ? StatType::SMALL_POOL : StatType::LARGE_POOL;
     for (StatType type : {StatType::AGGREGATE, kind}) {
         auto i = static_cast<size_t>(type);
         (stats.allocation[i].*change)(1);
@@ -158,9 +158,8 @@ static void give_thread_a_context(CUDAStream stream)
 {
     static thread_local bool given;
     cudaStreamCaptureStatus status{};
-    if (C10_UNLIKELY(!std::exchange(given, true)) &&
-        cudaStreamIsCapturing(stream, &status) != cudaSuccess)
-        (void)cudaGetLastError();
+    if (C10_UNLIKELY(!std::exchange(given, true)))
+        succeeded(cudaStreamIsCapturing(stream, &status));
 }
 
 c10::DataPtr Allocator::allocate(size_t size)

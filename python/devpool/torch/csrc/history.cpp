@@ -124,8 +124,7 @@ void Allocator::describe_shared_blocks(std::vector<SegmentInfo> &segments)
     for (const auto &[start, block] : ordered) {
         if (!run || run->address + run->total_size != start || run->stream != block->stream ||
             run->device != block->device) {
-            run = &add_segment(segments, block->device, start, block->stream,
-                               block->size() <= LARGEST_SMALL);
+            run = &add_segment(segments, block->device, start, block->stream, block->is_small());
             run->is_expandable = true;
         }
         add_range(*run, block->size(), true, block);

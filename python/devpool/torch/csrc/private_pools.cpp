@@ -101,7 +101,7 @@ void Allocator::setNoSplit(DeviceIndex device, MempoolId_t id)
 
 Arena::Segment Allocator::new_segment(const PrivatePool &pool, const Block &block)
 {
-    bool small = block.size() <= LARGEST_SMALL;
+    bool small = block.is_small();
     size_t least = pool.source ? round_up(block.size(), SMALL_SEGMENT) : block.size();
     size_t size = least;
     if (pool.arena.splits && block.size() < MEDIUM_SEGMENT / 2)
@@ -148,7 +148,7 @@ void *Allocator::from_private_pool(Block &block)
     if (route == on.routes.rend())
         return nullptr;
     PrivatePool &pool = *(block.pool = route->pool);
-    uintptr_t start = pool.arena.take(block.size(), block.stream, block.size() <= LARGEST_SMALL);
+    uintptr_t start = pool.arena.take(block.size(), block.stream, block.is_small());
     if (!start) {
         Arena::Segment segment{};
         pool.growing++;

@@ -60,13 +60,6 @@ void Allocator::use_on_current_stream(void *ptr, const Block &block)
         check_cleanup(devpool_pool_use(cards_[block.device]->pool, ptr, current.stream()));
 }
 
-static bool succeeded(cudaError_t error)
-{
-    if (error != cudaSuccess)
-        (void)cudaGetLastError();
-    return error == cudaSuccess;
-}
-
 static bool is_plain(DeviceIndex device, cudaStream_t stream)
 {
     c10::cuda::CUDAGuard guard(device);
