@@ -9,6 +9,20 @@ typedef struct dp_tag_usage {
     size_t live_bytes, peak_live_bytes, live_blocks;
 } dp_tag_usage;
 
+static inline void dp_tag_usage_add(dp_tag_usage *usage, size_t bytes)
+{
+    usage->live_bytes += bytes;
+    usage->live_blocks++;
+    if (usage->live_bytes > usage->peak_live_bytes)
+        usage->peak_live_bytes = usage->live_bytes;
+}
+
+static inline void dp_tag_usage_remove(dp_tag_usage *usage, size_t bytes)
+{
+    usage->live_bytes -= bytes;
+    usage->live_blocks--;
+}
+
 typedef enum dp_stretch_kind {
     DP_STRETCH_LIVE,
     DP_STRETCH_FREE,

@@ -27,10 +27,8 @@ static bool make_room_for_tag(devpool_pool *pool, size_t tag)
 static void drop_site(devpool_pool *pool, const dp_range *block)
 {
     const dp_site *site = dp_block_site(block);
-    if (site) {
-        pool->tags[site->tag].live_bytes -= block->asked;
-        pool->tags[site->tag].live_blocks--;
-    }
+    if (site)
+        dp_tag_usage_remove(&pool->tags[site->tag], block->asked);
 }
 
 /* Without memory for the count, the block has no site. */
@@ -38,12 +36,8 @@ static void take_site(devpool_pool *pool, dp_range *block, const dp_site *site)
 {
     block->flags |= DP_OBSERVED;
     block->site = site && make_room_for_tag(pool, site->tag) ? site : NULL;
-    if (block->site) {
-        dp_tag_usage *usage = &pool->tags[site->tag];
-        usage->live_bytes += block->asked;
-        usage->live_blocks++;
-        usage->peak_live_bytes = dp_max(usage->peak_live_bytes, usage->live_bytes);
-    }
+    if (block->site)
+        dp_tag_usage_add(&pool->tags[site->tag], block->asked);
 }
 
 void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,

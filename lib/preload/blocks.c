@@ -94,13 +94,10 @@ void dp_held_open(dp_held *block, CUstream stream)
     stats->bucket_live_bytes[bucket] += block->asked;
 
     dp_tag_usage *usage = usage_of(block);
-    if (usage) {
-        usage->live_bytes += block->asked;
-        usage->live_blocks++;
-        usage->peak_live_bytes = dp_max(usage->peak_live_bytes, usage->live_bytes);
-    } else {
+    if (usage)
+        dp_tag_usage_add(usage, block->asked);
+    else
         block->site = NULL;
-    }
     if (account->subject.trace)
         dp_trace_add(account->subject.trace, DP_ACTION_ALLOCATE, block->shown_at, block->asked,
                      stream);
@@ -119,10 +116,8 @@ void dp_held_close(dp_held *block, CUstream stream)
     stats->bucket_live_bytes[bucket] -= block->asked;
 
     dp_tag_usage *usage = usage_of(block);
-    if (usage) {
-        usage->live_bytes -= block->asked;
-        usage->live_blocks--;
-    }
+    if (usage)
+        dp_tag_usage_remove(usage, block->asked);
     if (account->subject.trace)
         dp_trace_add(account->subject.trace, DP_ACTION_FREE, block->shown_at, block->asked, stream);
 }
