@@ -5,7 +5,6 @@
  * the median of its ratio to the first setting's turn in the same round. Where a process's memory
  * happens to lie changes its speed by several percent, so the processes are replaced every few
  * rounds, and the first setting is run twice to show what is left of that. */
-#include "cli/clock.h"
 #include "core/lock.h"
 #include "core/meeting.h"
 #include "core/size.h"
@@ -56,8 +55,8 @@ static double take_turn(devpool_pool *pool)
 {
     static void *blocks[BLOCKS];
     static uint64_t state = 1;
-    uint64_t began = clock_ns(), calls = 0;
-    for (; clock_ns() - began < TURN_NS; calls += 2 * (uint64_t)BLOCKS) {
+    uint64_t began = dp_now_ns(), calls = 0;
+    for (; dp_now_ns() - began < TURN_NS; calls += 2 * (uint64_t)BLOCKS) {
         for (int i = 0; i < BLOCKS; i++) {
             state = state * 6364136223846793005u + 1442695040888963407u;
             void **block = &blocks[(state >> 33) % BLOCKS];
@@ -66,7 +65,7 @@ static double take_turn(devpool_pool *pool)
                  !devpool_pool_alloc(pool, size, NULL, block));
         }
     }
-    return (double)(clock_ns() - began) / (double)calls;
+    return (double)(dp_now_ns() - began) / (double)calls;
 }
 
 static void open_own(const char *name, void *arg)

@@ -4,8 +4,8 @@
  * live blocks, short-lived streams, short-lived threads. DEVICE is gpu:N or, by default, sim:0.
  * Each call is timed by itself, less the cost of reading the clock. The two sizes take turns.
  * Each row is printed once it is known; with --json, as an object on a line of its own. */
-#include "cli/clock.h"
 #include "cli/json.h"
+#include "core/lock.h"
 #include "ctx/workload.h"
 #include "pool/pool.h"
 #include "replay/tail.h"
@@ -52,7 +52,7 @@ static size_t pick(size_t bound)
 
 static void note(samples *s, uint64_t began)
 {
-    uint64_t took = clock_ns() - began;
+    uint64_t took = dp_now_ns() - began;
     if (s->count == s->capacity)
         s->ns = must_have(reallocarray(s->ns, s->capacity = 2 * s->count + 4096, sizeof *s->ns));
     s->ns[s->count++] = (uint32_t)dp_min(took, UINT32_MAX);
@@ -68,7 +68,7 @@ static void *timed_alloc(samples *s, size_t most, devpool_stream stream)
 {
     void *block;
     size_t size = 1 + pick(most);
-    uint64_t began = clock_ns();
+    uint64_t began = dp_now_ns();
     must(devpool_pool_alloc(pool, size, stream, &block));
     note(s, began);
     return block;
@@ -76,7 +76,7 @@ static void *timed_alloc(samples *s, size_t most, devpool_stream stream)
 
 static void timed_free(samples *s, void *block, devpool_stream stream)
 {
-    uint64_t began = clock_ns();
+    uint64_t began = dp_now_ns();
     must(devpool_pool_free(pool, block, stream));
     note(s, began);
 }

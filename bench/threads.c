@@ -1,5 +1,5 @@
 #include "threads.h"
-#include "cli/clock.h"
+#include "core/lock.h"
 #include "replay/pass.h"
 #include <pthread.h>
 #include <stdio.h>
@@ -34,7 +34,7 @@ static devpool_status repeat(replayer *r, size_t least, uint64_t until, uint32_t
                              uint64_t *calls)
 {
     size_t events = r->options->trace->event_count, passes = 0;
-    for (; passes < least || clock_ns() < until; passes++)
+    for (; passes < least || dp_now_ns() < until; passes++)
         DP_TRY(call_ns ? replay_events_timed(r, call_ns + passes % least * events)
                        : replay_events(r, 0, events));
     *calls = passes * events;
@@ -61,17 +61,17 @@ static void *run_member(void *arg)
     /* A pool may grow again once the threads contend, so they also warm up together. */
     pthread_barrier_wait(&t->phase);
     if (status == DEVPOOL_OK)
-        status = repeat(&r, WARM_PASSES, clock_ns() + WARM_NS, NULL, &untimed);
+        status = repeat(&r, WARM_PASSES, dp_now_ns() + WARM_NS, NULL, &untimed);
 
     pthread_barrier_wait(&t->phase);
-    m->began = clock_ns();
+    m->began = dp_now_ns();
     if (status == DEVPOOL_OK)
         status = repeat(&r, 1, m->began + TIMED_NS, NULL, &m->calls);
-    m->ended = clock_ns();
+    m->ended = dp_now_ns();
 
     pthread_barrier_wait(&t->phase);
     if (status == DEVPOOL_OK)
-        status = repeat(&r, TAIL_PASSES_KEPT, clock_ns() + TAIL_NS, m->call_ns, &untimed);
+        status = repeat(&r, TAIL_PASSES_KEPT, dp_now_ns() + TAIL_NS, m->call_ns, &untimed);
 
     m->status = status;
     snprintf(m->error, sizeof m->error, "%s", devpool_last_error());

@@ -5,7 +5,6 @@ tool_ldadd = tools/libtools.la lib/libworkload.la lib/libinternal.la $(TOOL_LIBS
 noinst_LTLIBRARIES += tools/libtools.la
 tools_libtools_la_CPPFLAGS = $(tool_cppflags)
 tools_libtools_la_SOURCES = \
-	tools/cli/clock.h \
 	tools/cli/command.c tools/cli/command.h \
 	tools/cli/grid.c tools/cli/grid.h \
 	tools/cli/json.c tools/cli/json.h \

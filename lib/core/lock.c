@@ -18,9 +18,7 @@ void dp_sleep_us(long microseconds)
 
 uint64_t dp_now_us(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    return dp_now_ns() / 1000;
 }
 
 /* The library's threads and the driver's callbacks run this code for as long as the process lives.

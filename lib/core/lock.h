@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <time.h>
 
 #define dp_likely(x) __builtin_expect(!!(x), 1)
 #define dp_unlikely(x) __builtin_expect(!!(x), 0)
@@ -102,7 +103,14 @@ DP_INLINE void dp_latch_drop(dp_latch *lock)
 
 void dp_sleep_us(long microseconds);
 
-/* Microseconds on a clock that never steps. */
+/* Nanoseconds on a clock that never steps. Inline, since single calls are timed with it. */
+static inline uint64_t dp_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
 uint64_t dp_now_us(void);
 
 /* Starts a detached thread that takes none of the program's signals. False, with errno set, if it

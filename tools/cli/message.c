@@ -1,6 +1,6 @@
 #include "cli/message.h"
-#include "cli/clock.h"
 #include "cli/command.h"
+#include "core/lock.h"
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -48,7 +48,7 @@ void *resize_or_exit(void *items, size_t count, size_t size)
 
 void progress(const char *format, ...)
 {
-    uint64_t now = clock_ns();
+    uint64_t now = dp_now_ns();
     if (!progress_due)
         progress_due = now + QUIET_NS;
     if (now < progress_due)

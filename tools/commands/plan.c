@@ -1,6 +1,6 @@
-#include "cli/clock.h"
 #include "cli/message.h"
 #include "commands/commands.h"
+#include "core/lock.h"
 #include "report/of_plan.h"
 #include "report/write.h"
 #include <string.h>
@@ -189,9 +189,9 @@ static int plan(const arguments *args, plan_file *file, devpool_plan_options opt
     if (file->offset_rows)
         message("warning: the file's offsets are not kept; --check checks them");
     devpool_plan_result result = {.struct_size = sizeof result};
-    uint64_t start = clock_ns();
+    uint64_t start = dp_now_ns();
     devpool_status status = solve(file, options, &result);
-    double seconds = (double)(clock_ns() - start) / 1e9;
+    double seconds = (double)(dp_now_ns() - start) / 1e9;
     size_t capacity = options.capacity;
     bool fits = !capacity || result.height <= capacity;
     if (status == DEVPOOL_OK && fits && args->flags[OUTPUT])

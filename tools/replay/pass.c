@@ -1,5 +1,5 @@
 #include "replay/pass.h"
-#include "cli/clock.h"
+#include "core/lock.h"
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -105,9 +105,9 @@ devpool_status replay_events(replayer *r, size_t first, size_t count)
 devpool_status replay_events_timed(replayer *r, uint32_t *ns)
 {
     for (size_t i = 0; i < r->options->trace->event_count; i++) {
-        uint64_t start = clock_ns();
+        uint64_t start = dp_now_ns();
         DP_TRY(replay_events(r, i, 1));
-        ns[i] = (uint32_t)dp_min(clock_ns() - start, UINT32_MAX);
+        ns[i] = (uint32_t)dp_min(dp_now_ns() - start, UINT32_MAX);
     }
     return DEVPOOL_OK;
 }
@@ -125,13 +125,13 @@ static devpool_status run_timed(replayer *r, size_t pass, pass_time *time)
     for (size_t done = 0; done < count; done += BATCH_EVENTS) {
         if (options->on_progress)
             options->on_progress(options, pass, done);
-        uint64_t start = clock_ns();
+        uint64_t start = dp_now_ns();
         DP_TRY(replay_events(r, done, dp_min(count - done, BATCH_EVENTS)));
-        spent += clock_ns() - start;
+        spent += dp_now_ns() - start;
     }
-    uint64_t start = clock_ns();
+    uint64_t start = dp_now_ns();
     DP_TRY(wait_for_device(r));
-    *time = (pass_time){(double)spent, (double)(spent + clock_ns() - start)};
+    *time = (pass_time){(double)spent, (double)(spent + dp_now_ns() - start)};
     return DEVPOOL_OK;
 }
 

@@ -1,5 +1,5 @@
 #include "replay/tail.h"
-#include "cli/clock.h"
+#include "core/lock.h"
 #include <stdlib.h>
 
 #define CLOCK_RUNS 101
@@ -21,8 +21,8 @@ static double clock_cost(void)
 {
     uint32_t runs[CLOCK_RUNS] = {0};
     for (int i = 0; i < CLOCK_RUNS * CLOCK_READINGS; i++) {
-        uint64_t start = clock_ns();
-        runs[i / CLOCK_READINGS] += (uint32_t)(clock_ns() - start);
+        uint64_t start = dp_now_ns();
+        runs[i / CLOCK_READINGS] += (uint32_t)(dp_now_ns() - start);
     }
     return call_quantile(runs, CLOCK_RUNS, 0.5) / CLOCK_READINGS;
 }

@@ -1,17 +1,10 @@
 /* Making a set-up, pass by pass, and calling the user's code. */
 #include "plan/runner/setup.h"
 
+#include "core/lock.h"
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
-
-uint64_t dp_now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
-}
 
 void dp_forget_error(void)
 {

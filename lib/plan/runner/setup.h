@@ -76,8 +76,6 @@ devpool_status dp_setup_make(const devpool_graph *graph, const devpool_runner_op
 void dp_setup_free(dp_setup *setup);
 bool dp_setup_matches(const dp_setup *setup, const devpool_shape *input_shapes);
 
-uint64_t dp_now_ns(void);
-
 /* Calls one of the user's callbacks, so that any last error that it leaves is its own. */
 #define DP_CALL_USER(call) (dp_forget_error(), (call))
 void dp_forget_error(void);
