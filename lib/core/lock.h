@@ -12,6 +12,8 @@
 #define dp_unlikely(x) __builtin_expect(!!(x), 0)
 #define DP_INLINE static inline __attribute__((always_inline))
 #define DP_NOINLINE __attribute__((noinline))
+/* Has a variable worked out here, and once, where the compiler would choose a slower form. */
+#define DP_IN_REGISTER(variable) __asm__("" : "+r"(variable))
 
 /* For short bookkeeping only: never held across a driver call. Zero is unlocked. */
 typedef struct dp_spin {

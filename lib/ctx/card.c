@@ -1,5 +1,6 @@
 /* The context of a card, real or simulated. Each call makes the card current only while it runs. */
 #include "core/error.h"
+#include "core/lock.h"
 #include "ctx/capture.h"
 #include "ctx/device.h"
 
@@ -34,14 +35,20 @@ static size_t card_footprint(void *state, size_t size)
     return (chunk + per_chunk - 1) / per_chunk;
 }
 
+/* Apart, so that the usual case saves few registers. */
+static DP_NOINLINE devpool_status identify_default(const dp_device *device, devpool_stream stream,
+                                                   uint64_t *id, uint64_t *capture)
+{
+    DP_RETURN_ON_CARD(device->runtime, device->card,
+                      dp_stream_identify(device->runtime, stream, id, capture));
+}
+
 static devpool_status card_identify(void *state, devpool_stream stream, uint64_t *id,
                                     uint64_t *capture)
 {
     const dp_device *device = state;
-    if (!dp_stream_is_default(stream))
-        return dp_stream_identify(device->runtime, stream, id, capture);
-    DP_RETURN_ON_CARD(device->runtime, device->card,
-                      dp_stream_identify(device->runtime, stream, id, capture));
+    return dp_stream_is_default(stream) ? identify_default(device, stream, id, capture)
+                                        : dp_stream_identify(device->runtime, stream, id, capture);
 }
 
 static devpool_status card_capture(void *state, devpool_stream stream, uint64_t *capture)

@@ -1,7 +1,9 @@
 /* The fast path. Whatever it cannot do at once goes to dp_alloc_slow or dp_free_slow.
  *
- * Each function with an `observed` parameter is compiled twice, so that a pool which nobody
- * observes pays nothing for tags, stacks and traces. */
+ * Its time goes with its instructions. So the lock is taken before the function that does the work,
+ * and that one leaves only by tail calls, which spares both the saving of registers. A function
+ * with an `observed` parameter is compiled twice, so that a pool which nobody observes pays nothing
+ * for tags, stacks and traces. */
 
 /* GCC would update neighbouring fields as vectors, and a load that spans two recent stores stalls.
  */
@@ -32,75 +34,67 @@ DP_INLINE void lock_noting_waits(devpool_pool *pool)
         dp_stashes_note_wait(pool);
 }
 
+/* Whether the stream has to be asked what it is. */
+DP_INLINE bool is_raw(const devpool_pool *pool, devpool_stream stream)
+{
+    return pool->has_streams && stream != DEVPOOL_NO_STREAM &&
+           (stream != DEVPOOL_STREAM_LEGACY || !pool->legacy);
+}
+
 /* The lane of a stream that is not bound, with the pool locked; or NULL, with it unlocked. */
 DP_INLINE dp_lane *lock_unbound(devpool_pool *pool, devpool_stream stream)
 {
-    dp_lane *lane = &pool->idle;
+    const dp_device *device = pool->device;
     uint64_t id, capture;
-    bool ordered = pool->has_streams && stream != DEVPOOL_NO_STREAM;
-    if (ordered && stream == DEVPOOL_STREAM_LEGACY && pool->legacy) {
-        lane = pool->legacy;
-        ordered = false;
+    if (!is_raw(pool, stream)) {
+        lock_noting_waits(pool);
+        return stream == DEVPOOL_STREAM_LEGACY && pool->legacy ? pool->legacy : &pool->idle;
     }
-    if (ordered && (pool->is_host ||
-                    pool->device->context.stream_identify(pool->device->state, stream, &id,
-                                                          &capture) != DEVPOOL_OK ||
+    if (dp_unlikely(pool->is_host ||
+                    device->context.stream_identify(device->state, stream, &id, &capture) !=
+                        DEVPOOL_OK ||
                     capture))
         return NULL;
     lock_noting_waits(pool);
-    if (!ordered)
+    dp_lane **presumed = &pool->by_handle[dp_lane_slot((uintptr_t)stream)], *lane = *presumed;
+    if (dp_likely(lane && lane->id == id && lane->stream == stream))
         return lane;
-    if (dp_unlikely(!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id)))) {
+    if (!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id))) {
         dp_latch_drop(&pool->lock);
     } else if (!dp_stream_is_default(stream)) {
         lane->stream = stream;
-        pool->by_handle[dp_lane_slot((uintptr_t)stream)] = lane;
+        *presumed = lane;
     }
     return lane;
 }
 
-/* As lock_unbound, for a free that needs no fence, but without asking the stream for its id: the
- * lane is that of the stream that last had this handle.
- *
- * If a new stream has the handle by now, the block lands on the lane of a destroyed one, which is
- * safe. A lane's ranges are reused in order, and fenced, only after its id has been seen again, and
- * then its stream had the handle all along. Otherwise they wait for an event over the device. */
-DP_INLINE dp_lane *lock_presumed(devpool_pool *pool, devpool_stream stream, const void *ptr,
-                                 dp_range ***link)
+/* The same for any stream. */
+DP_INLINE dp_lane *lock_lane(devpool_pool *pool, devpool_stream stream)
 {
-    const dp_device *device = pool->device;
-    uint64_t capture;
-    if (!pool->has_streams || !device->context.stream_capture || dp_stream_is_default(stream) ||
-        pool->is_host ||
-        device->context.stream_capture(device->state, stream, &capture) != DEVPOOL_OK || capture)
-        return NULL;
-    dp_latch_take(&pool->lock);
-    dp_lane *lane = pool->by_handle[dp_lane_slot((uintptr_t)stream)];
-    *link = dp_index_find(pool, (uintptr_t)ptr);
-    if (dp_likely(lane && lane->stream == stream && **link &&
-                  lane->unfenced + (**link)->size <= dp_lane_batch(pool, lane, (**link)->size)))
-        return lane;
-    dp_latch_drop(&pool->lock);
-    return NULL;
+    if (dp_bound_chain(pool, stream)) {
+        lock_noting_waits(pool);
+        dp_lane *lane = dp_lane_if_bound(pool, stream);
+        if (lane)
+            return lane;
+        dp_latch_drop(&pool->lock);
+    }
+    return lock_unbound(pool, stream);
 }
 
-static DP_NOINLINE void fence_if_same(devpool_pool *pool, dp_lane *lane, devpool_stream stream)
-{
-    uint64_t id = 0, capture = 0;
-    lane->holders++;
-    if (DP_CONTEXT(pool, stream_identify, stream, &id, &capture) == DEVPOOL_OK && !capture &&
-        id == lane->id)
-        dp_lane_fence(pool, lane, stream);
-    else
-        lane->due = true; /* so that it is presumed no more */
-    lane->holders--;
-}
+/* Allocating. A function that is given a lane is called with the pool locked, and unlocks it. */
 
-/* Makes a block of the front of a free range, and unlocks the pool. */
-DP_INLINE devpool_status hand_out(devpool_pool *pool, dp_range *range, size_t size, size_t asked,
-                                  devpool_stream stream, void **ptr, bool observed,
-                                  const dp_site *site)
+DP_INLINE devpool_status alloc_anywhere(devpool_pool *pool, size_t asked, devpool_stream stream,
+                                        void **ptr, dp_lane *lane, bool observed,
+                                        const dp_site *site)
 {
+    size_t size = dp_round_up(asked, pool->alignment);
+    dp_range *range = !lane->binds && lane->due ? NULL : dp_lane_find(pool, lane, size);
+    if (!range) {
+        dp_latch_drop(&pool->lock);
+        return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
+    }
+    if (!lane->binds)
+        dp_lane_note_reuse(lane, range, size);
     *ptr = (void *)range->start;
     dp_range *block = dp_range_carve(pool, range, size);
     dp_block_begin(pool, block, asked);
@@ -110,50 +104,78 @@ DP_INLINE devpool_status hand_out(devpool_pool *pool, dp_range *range, size_t si
     return DEVPOOL_OK;
 }
 
-DP_INLINE devpool_status alloc_raw(devpool_pool *pool, size_t asked, devpool_stream stream,
-                                   void **ptr, bool observed, const dp_site *site)
+static DP_NOINLINE devpool_status alloc_elsewhere(devpool_pool *pool, size_t asked,
+                                                  devpool_stream stream, void **ptr, dp_lane *lane)
+{
+    return alloc_anywhere(pool, asked, stream, ptr, lane, false, NULL);
+}
+
+/* The usual case of alloc_anywhere: the lane has a range of its own. */
+DP_INLINE devpool_status alloc_in_tier(devpool_pool *pool, size_t asked, devpool_stream stream,
+                                       void **ptr, dp_lane *lane, bool raw, size_t size, int tier)
+{
+    dp_buckets *buckets = dp_lane_buckets(lane, tier);
+    dp_range *range = dp_buckets_fit(buckets, size, DP_QUICK_LOOK);
+    if (dp_unlikely(!range || !dp_lane_is_ready(pool, lane, tier) || (raw && lane->due)))
+        return alloc_elsewhere(pool, asked, stream, ptr, lane);
+    lane->active[tier] = pool->clock;
+    if (raw)
+        dp_lane_note_reuse(lane, range, size);
+    *ptr = (void *)range->start;
+    dp_block_begin(pool, dp_buckets_carve(pool, buckets, range, size), asked);
+    dp_latch_drop(&pool->lock);
+    return DEVPOOL_OK;
+}
+
+DP_INLINE devpool_status alloc_on(devpool_pool *pool, size_t asked, devpool_stream stream,
+                                  void **ptr, dp_lane *lane, bool raw)
 {
     size_t size = dp_round_up(asked, pool->alignment);
-    dp_lane *lane = lock_unbound(pool, stream);
-    if (dp_unlikely(!lane))
-        return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
-    dp_range *range = lane->due ? NULL : dp_lane_find(pool, lane, size);
-    if (dp_unlikely(!range)) {
-        dp_latch_drop(&pool->lock);
-        return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
-    }
-    dp_lane_note_reuse(lane, range, size);
-    return hand_out(pool, range, size, asked, stream, ptr, observed, site);
+    return size >= DP_LARGE_SIZE
+               ? alloc_in_tier(pool, asked, stream, ptr, lane, raw, size, DP_LARGE)
+               : alloc_in_tier(pool, asked, stream, ptr, lane, raw, size, DP_SMALL);
 }
 
-static DP_NOINLINE devpool_status alloc_unbound(devpool_pool *pool, size_t asked,
+static DP_NOINLINE devpool_status alloc_unbound(devpool_pool *pool, size_t size,
                                                 devpool_stream stream, void **ptr)
 {
-    return alloc_raw(pool, asked, stream, ptr, false, NULL);
+    dp_lane *lane = lock_unbound(pool, stream);
+    return dp_likely(lane) ? alloc_on(pool, size, stream, ptr, lane, true)
+                           : dp_alloc_slow(pool, size, 1, stream, NULL, ptr);
 }
 
-DP_INLINE devpool_status alloc_fast(devpool_pool *pool, size_t size, devpool_stream stream,
-                                    void **ptr, bool observed, const dp_site *site)
+/* The pool is locked, and the stream is probably bound. */
+static DP_NOINLINE devpool_status alloc_locked(devpool_pool *pool, size_t size,
+                                               devpool_stream stream, void **ptr, dp_lane *chain)
 {
-    if (dp_bound_chain(pool, stream)) {
-        size_t rounded = dp_round_up(size, pool->alignment);
-        lock_noting_waits(pool);
-        dp_lane *lane = dp_lane_if_bound(pool, stream);
-        dp_range *range = dp_likely(lane) ? dp_lane_find(pool, lane, rounded) : NULL;
-        if (dp_likely(range))
-            return hand_out(pool, range, rounded, size, stream, ptr, observed, site);
-        dp_latch_drop(&pool->lock);
-        if (lane)
-            return dp_alloc_slow(pool, size, 1, stream, site, ptr);
-    }
-    return observed ? alloc_raw(pool, size, stream, ptr, true, site)
-                    : alloc_unbound(pool, size, stream, ptr);
+    dp_lane *lane = dp_bound_in(chain, stream);
+    if (dp_likely(lane))
+        return alloc_on(pool, size, stream, ptr, lane, false);
+    dp_latch_drop(&pool->lock);
+    return alloc_unbound(pool, size, stream, ptr);
 }
 
-DP_NOINLINE devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream,
-                                           void **ptr)
+static DP_NOINLINE devpool_status alloc_unfavoured(devpool_pool *pool, size_t size,
+                                                   devpool_stream stream, void **ptr)
 {
-    return alloc_fast(pool, size, stream, ptr, false, NULL);
+    if (dp_latch_take_plainly(&pool->lock))
+        dp_stashes_note_wait(pool);
+    return alloc_locked(pool, size, stream, ptr, dp_bound_chain(pool, stream));
+}
+
+DP_INLINE devpool_status alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream,
+                                      void **ptr)
+{
+    if (!dp_bound_chain(pool, stream))
+        return alloc_unbound(pool, size, stream, ptr);
+    return dp_latch_take_favoured(&pool->lock)
+               ? alloc_locked(pool, size, stream, ptr, dp_bound_chain(pool, stream))
+               : alloc_unfavoured(pool, size, stream, ptr);
+}
+
+devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream, void **ptr)
+{
+    return alloc_shared(pool, size, stream, ptr);
 }
 
 DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr)
@@ -168,9 +190,11 @@ static DP_NOINLINE devpool_status dp_alloc_detour(devpool_pool *pool, size_t siz
     if (!pool || !(pool->detour & DP_DETOUR_OBSERVED))
         return dp_alloc_slow(pool, size, alignment, stream, NULL, ptr);
     const dp_site *site = dp_site_here(__builtin_return_address(0));
-    devpool_status status = alignment == 1 && is_plain(pool, size, ptr) && !must_detour(pool, true)
-                                ? alloc_fast(pool, size, stream, ptr, true, site)
-                                : dp_alloc_slow(pool, size, alignment, stream, site, ptr);
+    dp_lane *lane = alignment == 1 && is_plain(pool, size, ptr) && !must_detour(pool, true)
+                        ? lock_lane(pool, stream)
+                        : NULL;
+    devpool_status status = lane ? alloc_anywhere(pool, size, stream, ptr, lane, true, site)
+                                 : dp_alloc_slow(pool, size, alignment, stream, site, ptr);
     dp_trace_relieve(pool->subject.trace);
     return status;
 }
@@ -180,7 +204,7 @@ devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_strea
 {
     if (dp_likely(is_plain(pool, size, ptr))) {
         if (dp_likely(!must_detour(pool, false)))
-            return dp_alloc_shared(pool, size, stream, ptr);
+            return alloc_shared(pool, size, stream, ptr);
         if (goes_to_stashes(pool))
             return dp_stash_alloc(pool, size, stream, ptr);
     }
@@ -198,86 +222,134 @@ devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size, size_
     return dp_alloc_detour(pool, size, alignment, stream, ptr);
 }
 
+/* Freeing. */
+
 DP_INLINE bool frees_plainly(const dp_range *block, bool observed)
 {
     return block && !(block->flags & (observed ? ~DP_OBSERVED : ~0));
 }
 
-DP_INLINE dp_range *take_back(devpool_pool *pool, dp_range **link, devpool_stream stream,
-                              bool observed)
+/* Frees on the lane that locking gave, if it gave one, and unlocks the pool. */
+DP_INLINE devpool_status free_on(devpool_pool *pool, void *ptr, devpool_stream stream,
+                                 dp_lane *lane, bool observed)
 {
-    return observed ? dp_block_close(pool, link, stream) : dp_block_end(pool, link);
-}
-
-DP_INLINE devpool_status free_raw(devpool_pool *pool, void *ptr, devpool_stream stream,
-                                  bool observed)
-{
-    if (stream == DEVPOOL_NO_STREAM && pool->has_streams)
+    if (!lane)
         return dp_free_slow(pool, ptr, stream);
-    dp_range **link;
-    dp_lane *lane = lock_presumed(pool, stream, ptr, &link);
-    bool presumed = lane != NULL;
-    if (!presumed) {
-        if (dp_unlikely(!(lane = lock_unbound(pool, stream))))
-            return dp_free_slow(pool, ptr, stream);
-        link = dp_index_find(pool, (uintptr_t)ptr);
-    }
-    if (dp_unlikely(!frees_plainly(*link, observed))) {
+    dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
+    if (!frees_plainly(*link, observed) || (lane == &pool->idle && pool->has_streams)) {
         dp_latch_drop(&pool->lock);
         return dp_free_slow(pool, ptr, stream);
     }
-    dp_range *block = take_back(pool, link, stream, observed);
+    dp_range *block = observed ? dp_block_close(pool, link, stream) : dp_block_end(pool, link);
     size_t size = block->size;
     if (lane == &pool->idle) {
         dp_range_release(pool, lane, block, 0);
     } else {
         lane->unfenced += dp_range_free_on(pool, lane, block);
         /* If the fence fails, the block is still free; it only waits for a later one. */
-        bool fence = !lane->binds && dp_lane_should_fence(pool, lane, size);
-        if (fence && presumed)
-            fence_if_same(pool, lane, stream);
-        else if (fence)
+        if (!lane->binds && dp_lane_should_fence(lane, size, dp_lane_batch(pool, lane, size)))
             dp_lane_fence(pool, lane, stream);
     }
     dp_latch_drop(&pool->lock);
     return DEVPOOL_OK;
 }
 
-static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, devpool_stream stream)
+static DP_NOINLINE devpool_status free_identified(devpool_pool *pool, void *ptr,
+                                                  devpool_stream stream)
 {
-    return free_raw(pool, ptr, stream, false);
+    return free_on(pool, ptr, stream, lock_unbound(pool, stream), false);
 }
 
-DP_INLINE devpool_status free_fast(devpool_pool *pool, void *ptr, devpool_stream stream,
-                                   bool observed)
+/* Unlocks the pool. */
+static DP_NOINLINE devpool_status fence_if_same(devpool_pool *pool, dp_lane *lane,
+                                                devpool_stream stream)
 {
-    if (dp_bound_chain(pool, stream)) {
-        dp_latch_take(&pool->lock);
-        dp_lane *lane = dp_lane_if_bound(pool, stream);
-        dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
-        if (dp_likely(lane && frees_plainly(*link, observed))) {
-            dp_range_free_on(pool, lane, take_back(pool, link, stream, observed));
+    uint64_t id = 0, capture = 0;
+    lane->holders++;
+    if (DP_CONTEXT(pool, stream_identify, stream, &id, &capture) == DEVPOOL_OK && !capture &&
+        id == lane->id)
+        dp_lane_fence(pool, lane, stream);
+    else
+        lane->due = true; /* so that it is presumed no more */
+    lane->holders--;
+    dp_latch_drop(&pool->lock);
+    return DEVPOOL_OK;
+}
+
+/* A free that needs no fence does not ask the stream for its id, but presumes the lane of the
+ * stream that last had this handle.
+ *
+ * If a new stream has the handle by now, the block lands on the lane of a destroyed one, which is
+ * safe. A lane's ranges are reused in order, and fenced, only after its id has been seen again, and
+ * then its stream had the handle all along. Otherwise they wait for an event over the device. */
+static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    const dp_device *device = pool->device;
+    uint64_t capture;
+    if (dp_unlikely(!pool->presumes || dp_stream_is_default(stream) ||
+                    stream == DEVPOOL_NO_STREAM ||
+                    device->context.stream_capture(device->state, stream, &capture) != DEVPOOL_OK ||
+                    capture))
+        return free_identified(pool, ptr, stream);
+    dp_latch_take(&pool->lock);
+    dp_lane *lane = pool->by_handle[dp_lane_slot((uintptr_t)stream)];
+    dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
+    if (dp_likely(lane && lane->stream == stream && frees_plainly(*link, false))) {
+        size_t size = (*link)->size, batch = dp_lane_batch(pool, lane, size);
+        if (dp_likely(lane->unfenced + size <= batch)) {
+            lane->unfenced += dp_range_free_on(pool, lane, dp_block_end(pool, link));
+            if (dp_unlikely(dp_lane_should_fence(lane, size, batch)))
+                return fence_if_same(pool, lane, stream);
             dp_latch_drop(&pool->lock);
             return DEVPOOL_OK;
         }
-        dp_latch_drop(&pool->lock);
-        if (lane)
-            return dp_free_slow(pool, ptr, stream);
     }
-    return observed ? free_raw(pool, ptr, stream, true) : free_unbound(pool, ptr, stream);
+    dp_latch_drop(&pool->lock);
+    return free_identified(pool, ptr, stream);
 }
 
-DP_NOINLINE devpool_status dp_free_shared(devpool_pool *pool, void *ptr, devpool_stream stream)
+/* The pool is locked, and the stream is probably bound. */
+static DP_NOINLINE devpool_status free_locked(devpool_pool *pool, void *ptr, devpool_stream stream,
+                                              dp_lane *chain)
 {
-    return free_fast(pool, ptr, stream, false);
+    dp_lane *lane = dp_bound_in(chain, stream);
+    dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
+    if (dp_unlikely(!lane || !frees_plainly(*link, false))) {
+        dp_latch_drop(&pool->lock);
+        return lane ? dp_free_slow(pool, ptr, stream) : free_unbound(pool, ptr, stream);
+    }
+    dp_range_free_on(pool, lane, dp_block_end(pool, link));
+    dp_latch_drop(&pool->lock);
+    return DEVPOOL_OK;
+}
+
+static DP_NOINLINE devpool_status free_unfavoured(devpool_pool *pool, void *ptr,
+                                                  devpool_stream stream)
+{
+    dp_latch_take_plainly(&pool->lock);
+    return free_locked(pool, ptr, stream, dp_bound_chain(pool, stream));
+}
+
+DP_INLINE devpool_status free_shared(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    if (!dp_bound_chain(pool, stream))
+        return free_unbound(pool, ptr, stream);
+    return dp_latch_take_favoured(&pool->lock)
+               ? free_locked(pool, ptr, stream, dp_bound_chain(pool, stream))
+               : free_unfavoured(pool, ptr, stream);
+}
+
+devpool_status dp_free_shared(devpool_pool *pool, void *ptr, devpool_stream stream)
+{
+    return free_shared(pool, ptr, stream);
 }
 
 static DP_NOINLINE devpool_status free_detour(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
     if (!pool || !ptr)
         return dp_free_slow(pool, ptr, stream);
-    devpool_status status = must_detour(pool, true) ? dp_free_slow(pool, ptr, stream)
-                                                    : free_fast(pool, ptr, stream, true);
+    dp_lane *lane = must_detour(pool, true) ? NULL : lock_lane(pool, stream);
+    devpool_status status = free_on(pool, ptr, stream, lane, true);
     dp_trace_relieve(pool->subject.trace);
     return status;
 }
@@ -286,7 +358,7 @@ devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream s
 {
     if (dp_likely(pool && ptr)) {
         if (dp_likely(!must_detour(pool, false)))
-            return dp_free_shared(pool, ptr, stream);
+            return free_shared(pool, ptr, stream);
         if (goes_to_stashes(pool))
             return dp_stash_free(pool, ptr, stream);
     }

@@ -26,37 +26,47 @@ typedef struct dp_buckets {
     dp_range *lists[DP_LAST_RESORT + 1];
 } dp_buckets;
 
-DP_INLINE unsigned dp_bucket_of(size_t size)
+DP_INLINE size_t dp_bucket_of(size_t size)
 {
-    unsigned row = dp_log2(size) - DP_COLUMN_BITS;
-    return (row << DP_COLUMN_BITS) + (unsigned)(size >> row) - DP_COLUMNS;
+    size_t row = dp_log2(size) - DP_COLUMN_BITS;
+    return (row << DP_COLUMN_BITS) + (size >> row) - DP_COLUMNS;
 }
 
-DP_INLINE void dp_buckets_insert(dp_buckets *buckets, dp_range *range, unsigned bucket)
+DP_INLINE void dp_buckets_insert(dp_buckets *buckets, dp_range *range, size_t bucket)
 {
     dp_range *first = buckets->lists[bucket];
     range->bucket = (uint16_t)bucket;
-    range->previous = NULL;
     range->next = first;
-    (first ? first : range)->previous = first ? range : NULL;
+    (first ? first : range)->link = &range->next;
+    range->link = &buckets->lists[bucket];
     buckets->lists[bucket] = range;
-    buckets->columns[bucket / DP_COLUMNS] |= 1u << bucket % DP_COLUMNS;
-    buckets->rows |= 1ull << bucket / DP_COLUMNS;
+    uint32_t columns = buckets->columns[bucket / DP_COLUMNS];
+    uint64_t rows = buckets->rows;
+    DP_IN_REGISTER(columns);
+    DP_IN_REGISTER(rows);
+    buckets->columns[bucket / DP_COLUMNS] = columns | 1u << bucket % DP_COLUMNS;
+    buckets->rows = rows | 1ull << bucket / DP_COLUMNS;
 }
 
 DP_INLINE void dp_buckets_remove(dp_buckets *buckets, dp_range *range)
 {
-    unsigned bucket = range->bucket, row = bucket / DP_COLUMNS;
-    dp_range *next = range->next, *previous = range->previous;
-    *(previous ? &previous->next : &buckets->lists[bucket]) = next;
-    (next ? next : range)->previous = previous;
+    size_t bucket = range->bucket, row = bucket / DP_COLUMNS;
+    dp_range *next = range->next, **link = range->link;
+    *link = next;
+    (next ? next : range)->link = link;
     /* Whether a list empties is hard to predict, so there is no branch on it. */
-    buckets->columns[row] &= ~((uint32_t)(!next & !previous) << bucket % DP_COLUMNS);
-    buckets->rows &= ~((uint64_t)!buckets->columns[row] << row);
+    uint32_t columns = buckets->columns[row],
+             fewer_columns = columns & ~(1u << bucket % DP_COLUMNS);
+    uint64_t rows = buckets->rows, fewer_rows = rows & ~(1ull << row);
+    DP_IN_REGISTER(fewer_columns);
+    DP_IN_REGISTER(fewer_rows);
+    columns = buckets->lists[bucket] ? columns : fewer_columns;
+    buckets->columns[row] = columns;
+    buckets->rows = columns ? rows : fewer_rows;
 }
 
 /* Puts a range that is filed already at the head of `bucket`. */
-DP_INLINE void dp_buckets_move(dp_buckets *buckets, dp_range *range, unsigned bucket)
+DP_INLINE void dp_buckets_move(dp_buckets *buckets, dp_range *range, size_t bucket)
 {
     if (buckets->lists[bucket] == range)
         return;
@@ -65,9 +75,9 @@ DP_INLINE void dp_buckets_move(dp_buckets *buckets, dp_range *range, unsigned bu
 }
 
 /* The head of the first list after `bucket` that has one. The last resort comes last. */
-DP_INLINE dp_range *dp_buckets_above(const dp_buckets *buckets, unsigned bucket)
+DP_INLINE dp_range *dp_buckets_above(const dp_buckets *buckets, size_t bucket)
 {
-    unsigned row = bucket / DP_COLUMNS;
+    size_t row = bucket / DP_COLUMNS;
     uint32_t columns = buckets->columns[row] & ~1u << bucket % DP_COLUMNS;
     if (!columns) {
         uint64_t rows = buckets->rows & ~1ull << row;
@@ -90,9 +100,13 @@ DP_INLINE dp_range *dp_list_fit(dp_range *range, size_t size, size_t look)
 /* A range of at least `size` from the lowest bucket that has one among its first `look`. */
 DP_INLINE dp_range *dp_buckets_fit(const dp_buckets *buckets, size_t size, size_t look)
 {
-    unsigned bucket = dp_bucket_of(size);
+    size_t bucket = dp_bucket_of(size);
     dp_range *range = dp_list_fit(buckets->lists[bucket], size, look);
-    return range ? range : dp_list_fit(dp_buckets_above(buckets, bucket), size, look);
+    if (range)
+        return range;
+    range = dp_buckets_above(buckets, bucket);
+    /* Only a last resort can be too small. */
+    return dp_likely(range && range->size >= size) ? range : dp_list_fit(range, size, look);
 }
 
 static inline dp_range *dp_buckets_exact(const dp_buckets *buckets, size_t size)
@@ -106,7 +120,7 @@ static inline dp_range *dp_buckets_exact(const dp_buckets *buckets, size_t size)
 /* Walk the ranges of about `size` and more, smaller ones first. */
 static inline dp_range *dp_buckets_first(const dp_buckets *buckets, size_t size)
 {
-    unsigned bucket = dp_bucket_of(dp_max(size, DP_COLUMNS));
+    size_t bucket = dp_bucket_of(dp_max(size, DP_COLUMNS));
     return buckets->lists[bucket] ? buckets->lists[bucket] : dp_buckets_above(buckets, bucket);
 }
 

@@ -95,7 +95,7 @@ static const char *check_lane(const dp_lane *lane, totals *sum)
         DP_EACH_RANGE (range, lane, tier) {
             REQUIRE(range->lane == lane && range->tier == tier);
             REQUIRE(range->bucket == DP_LAST_RESORT || range->bucket == dp_bucket_of(range->size));
-            REQUIRE(!range->next || range->next->previous == range);
+            REQUIRE(*range->link == range && (!range->next || range->next->link == &range->next));
             sum->free_ranges--;
         }
     }

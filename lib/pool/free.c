@@ -82,7 +82,7 @@ static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
         DP_TRY(hold(pool, link, stream, lane, NULL, pool->clock));
     else
         lane->unfenced += dp_range_free_on(pool, lane, dp_block_close(pool, link, stream));
-    if (!lane->binds && dp_lane_should_fence(pool, lane, size))
+    if (!lane->binds && dp_lane_should_fence(lane, size, dp_lane_batch(pool, lane, size)))
         dp_lane_fence(pool, lane, stream);
     return DEVPOOL_OK;
 }

@@ -18,12 +18,16 @@ DP_INLINE dp_lane *dp_bound_chain(devpool_pool *pool, devpool_stream stream)
                                 memory_order_relaxed);
 }
 
+DP_INLINE dp_lane *dp_bound_in(dp_lane *chain, devpool_stream stream)
+{
+    while (chain && dp_unlikely(chain->stream != stream))
+        chain = chain->next_bound;
+    return chain;
+}
+
 DP_INLINE dp_lane *dp_lane_if_bound(devpool_pool *pool, devpool_stream stream)
 {
-    dp_lane *lane = dp_bound_chain(pool, stream);
-    while (lane && dp_unlikely(lane->stream != stream))
-        lane = lane->next_bound;
-    return lane;
+    return dp_bound_in(dp_bound_chain(pool, stream), stream);
 }
 
 DP_INLINE dp_lane *dp_lane_by_id(devpool_pool *pool, dp_lane_kind kind, uint64_t id)
@@ -67,12 +71,12 @@ DP_INLINE void dp_index_insert(devpool_pool *pool, dp_range *block)
 /* Makes a block live, but leaves it out of the tallies. */
 DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked)
 {
+    dp_index_insert(pool, block);
     block->lane = NULL;
     block->state = DP_LIVE;
     block->flags = 0;
     block->asked = asked;
     block->uses = NULL;
-    dp_index_insert(pool, block);
     pool->live_blocks++;
     pool->live += asked;
     pool->peak_live = dp_max(pool->peak_live, pool->live);
@@ -101,58 +105,78 @@ DP_INLINE dp_range *dp_block_end(devpool_pool *pool, dp_range **link)
 
 /* The range before a region's unused addresses is the last resort, as if it had no end. A pass over
  * a warm pool then places every block where the cold pass did, and the pool stops growing. */
-DP_INLINE unsigned dp_range_bucket(const devpool_pool *pool, const dp_range *range)
+DP_INLINE size_t dp_range_bucket(const devpool_pool *pool, const dp_range *range)
 {
     const dp_range *after = range->after;
     bool at_frontier = after->lane == &pool->holes && after->after->state == DP_EDGE;
     return at_frontier ? DP_LAST_RESORT : dp_bucket_of(range->size);
 }
 
-DP_INLINE void dp_range_file(devpool_pool *pool, dp_lane *lane, dp_range *range)
+DP_INLINE dp_buckets *dp_lane_buckets(dp_lane *lane, size_t tier)
 {
-    range->lane = lane;
-    range->state = DP_FREE;
-    dp_buckets_insert(&lane->buckets[range->tier], range, dp_range_bucket(pool, range));
+    dp_buckets *buckets = &lane->buckets[tier];
+    DP_IN_REGISTER(buckets);
+    return buckets;
 }
 
-/* A range that the lane can use at once, if a block can be made of it with no more ado. */
+DP_INLINE void dp_range_file(devpool_pool *pool, dp_lane *lane, dp_range *range)
+{
+    dp_buckets_insert(dp_lane_buckets(lane, range->tier), range, dp_range_bucket(pool, range));
+    range->lane = lane;
+    range->state = DP_FREE;
+}
+
+/* Whether a block can be made for the lane with no more ado. */
+DP_INLINE bool dp_lane_is_ready(const devpool_pool *pool, const dp_lane *lane, int tier)
+{
+    return pool->spare_ranges && pool->live_blocks < pool->index_capacity &&
+           pool->clock - lane->active[tier] <= DP_LONG_SILENCE;
+}
+
+/* A range that the lane can use at once, if it is ready. */
 DP_INLINE dp_range *dp_lane_find(devpool_pool *pool, dp_lane *lane, size_t size)
 {
     int tier = size >= DP_LARGE_SIZE;
-    if (dp_unlikely(!pool->spare_ranges || pool->live_blocks >= pool->index_capacity ||
-                    pool->clock - lane->active[tier] > DP_LONG_SILENCE))
+    if (dp_unlikely(!dp_lane_is_ready(pool, lane, tier)))
         return NULL;
     dp_range *range = dp_buckets_fit(&lane->buckets[tier], size, DP_QUICK_LOOK);
-    if (dp_unlikely(!range) &&
-        !(range = dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK)))
+    if (!range && !(range = dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK)))
         return NULL;
     lane->active[tier] = pool->clock;
     return range;
 }
 
-/* Takes `size` bytes off the front of a free range. Uses a spare record unless that is all. */
-DP_INLINE dp_range *dp_range_carve(devpool_pool *pool, dp_range *range, size_t size)
+/* Takes `size` bytes off the front of a range that is filed in `buckets`. Uses a spare record
+ * unless that is all. */
+DP_INLINE dp_range *dp_buckets_carve(devpool_pool *pool, dp_buckets *buckets, dp_range *range,
+                                     size_t size)
 {
-    dp_buckets *buckets = &range->lane->buckets[range->tier];
     if (range->size == size) {
         dp_buckets_remove(buckets, range);
         return range;
     }
-    dp_range *block = pool->spare_ranges;
+    dp_range *block = pool->spare_ranges, *before = range->before;
+    uintptr_t start = range->start;
+    size_t rest = range->size - size;
     pool->spare_ranges = block->next;
-    block->start = range->start;
-    block->size = size;
     block->tier = range->tier;
     block->region = range->region;
-    block->before = range->before;
+    block->before = before;
     block->after = range;
-    range->before->after = block;
+    before->after = block;
     range->before = block;
-    range->start += size;
-    range->size -= size;
+    range->start = start + size;
+    range->size = rest;
     if (range->bucket != DP_LAST_RESORT)
-        dp_buckets_move(buckets, range, dp_bucket_of(range->size));
+        dp_buckets_move(buckets, range, dp_bucket_of(rest));
+    block->start = start;
+    block->size = size;
     return block;
+}
+
+DP_INLINE dp_range *dp_range_carve(devpool_pool *pool, dp_range *range, size_t size)
+{
+    return dp_buckets_carve(pool, dp_lane_buckets(range->lane, range->tier), range, size);
 }
 
 /* What no fence covers of a free range. Empty if start >= end. */
@@ -215,7 +239,7 @@ DP_INLINE size_t dp_range_merge(devpool_pool *pool, dp_lane *lane, dp_range *ran
 DP_INLINE size_t dp_range_free_on(devpool_pool *pool, dp_lane *lane, dp_range *block)
 {
     dp_range *before = block->before, *after = block->after, *range = block;
-    dp_buckets *buckets = &lane->buckets[block->tier];
+    dp_buckets *buckets = dp_lane_buckets(lane, block->tier);
     dp_span recent = {block->start, dp_range_end(block)};
     size_t counted = 0;
     if (after->lane == lane) {
@@ -282,10 +306,10 @@ DP_INLINE size_t dp_lane_batch(const devpool_pool *pool, const dp_lane *lane, si
     return dp_min(batch, pool->most_unfenced);
 }
 
-/* Notes a free on a raw stream, and tells whether to fence while its handle is in hand. */
-DP_INLINE bool dp_lane_should_fence(const devpool_pool *pool, dp_lane *lane, size_t size)
+/* Notes a free on a raw stream, and tells whether to fence while its handle is in hand. `batch` is
+ * from before the free. */
+DP_INLINE bool dp_lane_should_fence(dp_lane *lane, size_t size, size_t batch)
 {
-    size_t batch = dp_lane_batch(pool, lane, size);
     lane->balance -= (int64_t)size;
     if (dp_unlikely(++lane->frees % DP_LOW_WINDOW == 0)) {
         lane->earlier_low = lane->low;

@@ -61,6 +61,7 @@ devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_option
     DP_TRY(check(o, pool->device));
     pool->is_host = context->flags & DEVPOOL_CONTEXT_HOST;
     pool->has_streams = context->stream_identify != NULL;
+    pool->presumes = pool->has_streams && !pool->is_host && context->stream_capture;
     fill_defaults(o, pool);
 
     pool->alignment = context->alignment;

@@ -194,6 +194,7 @@ struct devpool_pool {
 
     bool has_streams;
     bool is_host;
+    bool presumes;          /* a raw stream can be asked about its capture alone */
     bool fences_every_free; /* the pool has had to wait for the whole device */
     bool has_many_streams;
     size_t most_unfenced; /* on a raw stream */

@@ -43,8 +43,8 @@ typedef struct dp_range {
     uint8_t tier;
     uint8_t flags;
     union {
-        struct { /* free */
-            struct dp_range *previous;
+        struct {                    /* free */
+            struct dp_range **link; /* what points to it in its bucket */
             /* The pool's clock at the latest free in it. */
             uint64_t stamp;
             /* While no fence covers the stamp: what lies outside these is covered by the lane's
