@@ -54,6 +54,13 @@ def test_the_plan_is_the_problem_with_an_offset_column(tmp_path):
     assert "optimal" in outcome.out and outcome.err == ""
 
 
+def test_time_does_not_run_out_where_no_search_was_made():
+    assert "the heuristic's, with no search" in plan(KNOT, "--time-limit", 0).out
+    missed = plan(KNOT, "--time-limit", 0, "--capacity", 4, status=1)
+    assert "give --time-limit to search" in missed.err
+    assert "time ran out" not in missed.out + missed.err
+
+
 @pytest.mark.parametrize(
     ("args", "status", "outcome", "bound"),
     [

@@ -145,8 +145,16 @@ static void print_size(FILE *to, const char *label, size_t bytes)
     fprintf(to, "%-12s %zu (%s)\n", label, bytes, dp_size_format(bytes).text);
 }
 
+/* The planner also reports a search that was given no time as timed out. */
+static const char *outcome_words(const devpool_plan_options *options,
+                                 const devpool_plan_result *result)
+{
+    bool unsearched = result->outcome == DEVPOOL_PLAN_TIMED_OUT && !options->time_limit_ms;
+    return unsearched ? "the heuristic's, with no search" : outcomes[result->outcome].words;
+}
+
 static void summarise(const arguments *args, const plan_file *file, size_t capacity,
-                      const devpool_plan_result *result, double seconds)
+                      const devpool_plan_result *result, const char *words, double seconds)
 {
     if (args->flags[JSON]) {
         json_t *json = json_of(file, capacity);
@@ -167,14 +175,14 @@ static void summarise(const arguments *args, const plan_file *file, size_t capac
     print_size(to, "lower bound", result->lower_bound);
     print_size(to, "heuristic", result->heuristic_height);
     print_size(to, "height", result->height);
-    fprintf(to, "%-12s %s, after %.3f s\n", "outcome", outcomes[result->outcome].words, seconds);
+    fprintf(to, "%-12s %s, after %.3f s\n", "outcome", words, seconds);
 }
 
 static devpool_status draw(const arguments *args, const plan_file *file, size_t capacity,
-                           const devpool_plan_result *result)
+                           const devpool_plan_result *result, const char *words)
 {
     json_t *model = model_new(args->operands[0]);
-    model_plan(model, file, result->lower_bound, capacity, outcomes[result->outcome].words);
+    model_plan(model, file, result->lower_bound, capacity, words);
     devpool_status status = write_result(args->flags[REPORT], report_print_page, model);
     json_decref(model);
     return status;
@@ -194,15 +202,19 @@ static int plan(const arguments *args, plan_file *file, devpool_plan_options opt
     double seconds = (double)(dp_now_ns() - start) / 1e9;
     size_t capacity = options.capacity;
     bool fits = !capacity || result.height <= capacity;
+    const char *words = outcome_words(&options, &result);
     if (status == DEVPOOL_OK && fits && args->flags[OUTPUT])
         status = write_result(args->flags[OUTPUT], plan_file_print, file);
     if (status == DEVPOOL_OK && args->flags[REPORT])
-        status = draw(args, file, capacity, &result);
+        status = draw(args, file, capacity, &result, words);
     if (status != DEVPOOL_OK)
         return command_failed(status);
-    summarise(args, file, capacity, &result, seconds);
+    summarise(args, file, capacity, &result, words, seconds);
     if (result.outcome == DEVPOOL_PLAN_IMPOSSIBLE)
         message("no plan fits in %zu bytes: each needs at least %zu", capacity, result.lower_bound);
+    else if (!fits && !options.time_limit_ms)
+        message("the heuristic's plan of %zu bytes is not within %zu; give --time-limit to search",
+                result.height, capacity);
     else if (!fits)
         message("time ran out before a plan within %zu bytes was found; the lowest found has %zu",
                 capacity, result.height);
