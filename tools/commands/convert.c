@@ -24,11 +24,11 @@ enum {
 };
 
 static const flag flags[FLAG_COUNT] = {
-    [OUTPUT] = {"output", "FILE", "Where to write the trace (default: standard output)", NULL},
-    [DEVICE] = {"device", "N", "Which of the snapshot's GPUs, if it has several", NULL},
-    [OOM] = {"oom", "WHICH", "Refused requests to ask for again: last (default), all or none",
+    [OUTPUT] = {"output", "FILE", "where to write the trace (default: standard output)", NULL},
+    [DEVICE] = {"device", "N", "which of the snapshot's GPUs, if it has several", NULL},
+    [OOM] = {"oom", "WHICH", "refused requests to ask for again: last (default), all or none",
              NULL},
-    [JSON] = {"json", NULL, "Print the counts as JSON; needs --output", NULL},
+    [JSON] = {"json", NULL, "print the counts as JSON; needs --output", NULL},
 };
 
 static const char *oom_choice(const char *given)
