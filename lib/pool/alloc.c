@@ -15,6 +15,15 @@
 #include "pool/observed.h"
 #include "pool/stash.h"
 
+/* Has the loader choose a copy with the shifts and bit counts of newer processors. It does so
+ * before a sanitizer has started. */
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 &&                                 \
+    !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#define FOR_EACH_CPU __attribute__((target_clones("arch=x86-64-v3", "default")))
+#else
+#define FOR_EACH_CPU DP_NOINLINE
+#endif
+
 DP_INLINE bool must_detour(const devpool_pool *pool, bool observed)
 {
     unsigned reasons = observed ? ~(unsigned)(DP_DETOUR_OBSERVED | DP_DETOUR_STASHES) : ~0u;
@@ -136,8 +145,8 @@ DP_INLINE devpool_status alloc_on(devpool_pool *pool, size_t asked, devpool_stre
                : alloc_in_tier(pool, asked, stream, ptr, lane, raw, size, DP_SMALL);
 }
 
-static DP_NOINLINE devpool_status alloc_unbound(devpool_pool *pool, size_t size,
-                                                devpool_stream stream, void **ptr)
+static FOR_EACH_CPU devpool_status alloc_unbound(devpool_pool *pool, size_t size,
+                                                 devpool_stream stream, void **ptr)
 {
     dp_lane *lane = lock_unbound(pool, stream);
     return dp_likely(lane) ? alloc_on(pool, size, stream, ptr, lane, true)
@@ -145,8 +154,8 @@ static DP_NOINLINE devpool_status alloc_unbound(devpool_pool *pool, size_t size,
 }
 
 /* The pool is locked, and the stream is probably bound. */
-static DP_NOINLINE devpool_status alloc_locked(devpool_pool *pool, size_t size,
-                                               devpool_stream stream, void **ptr, dp_lane *chain)
+static FOR_EACH_CPU devpool_status alloc_locked(devpool_pool *pool, size_t size,
+                                                devpool_stream stream, void **ptr, dp_lane *chain)
 {
     dp_lane *lane = dp_bound_in(chain, stream);
     if (dp_likely(lane))
@@ -282,7 +291,8 @@ static DP_NOINLINE devpool_status fence_if_same(devpool_pool *pool, dp_lane *lan
  * If a new stream has the handle by now, the block lands on the lane of a destroyed one, which is
  * safe. A lane's ranges are reused in order, and fenced, only after its id has been seen again, and
  * then its stream had the handle all along. Otherwise they wait for an event over the device. */
-static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, devpool_stream stream)
+static FOR_EACH_CPU devpool_status free_unbound(devpool_pool *pool, void *ptr,
+                                                devpool_stream stream)
 {
     const dp_device *device = pool->device;
     uint64_t capture;
@@ -309,8 +319,8 @@ static DP_NOINLINE devpool_status free_unbound(devpool_pool *pool, void *ptr, de
 }
 
 /* The pool is locked, and the stream is probably bound. */
-static DP_NOINLINE devpool_status free_locked(devpool_pool *pool, void *ptr, devpool_stream stream,
-                                              dp_lane *chain)
+static FOR_EACH_CPU devpool_status free_locked(devpool_pool *pool, void *ptr, devpool_stream stream,
+                                               dp_lane *chain)
 {
     dp_lane *lane = dp_bound_in(chain, stream);
     dp_range **link = dp_index_find(pool, (uintptr_t)ptr);
