@@ -38,6 +38,7 @@ lib_libinternal_la_SOURCES = \
 	lib/ctx/device.h \
 	lib/ctx/host_memory.c \
 	lib/ctx/pinned.c \
+	lib/ctx/prefault.c \
 	lib/ctx/runtime.h \
 	lib/ctx/sim/contents.c \
 	lib/ctx/sim/control.h \

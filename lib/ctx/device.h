@@ -54,6 +54,14 @@ devpool_status dp_host_memory(size_t *free_bytes, size_t *total_bytes);
 /* The same, with /proc and /sys looked for under `root`. */
 devpool_status dp_host_memory_under(const char *root, size_t *free_bytes, size_t *total_bytes);
 
+#define DP_HUGE_PAGE (2 * DP_MIB)
+/* MADV_POPULATE_WRITE of Linux 5.14, which older headers lack. */
+#define DP_POPULATE_WRITE 23
+
+/* Brings in the pages of a new mapping on several cores, if there are some. Contents stay. No
+ * thread touches the area once this returns. */
+void dp_prefault(void *area, size_t size);
+
 /* Each fills in a zeroed device; a card's has its runtime and number set. */
 devpool_status dp_cpu_init(dp_device *device);
 devpool_status dp_pinned_init(dp_device *device);

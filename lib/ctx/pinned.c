@@ -8,8 +8,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define HUGE_PAGE (2 * DP_MIB)
-
 /* Memory that could not be registered, and came from the driver instead. */
 typedef struct driver_memory {
     struct driver_memory *next;
@@ -44,14 +42,14 @@ static size_t pinned_footprint(void *state, size_t size)
 /* Locking huge pages takes far fewer page-table walks than the driver's own allocation. */
 static void *map_huge(size_t size)
 {
-    size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
+    size_t slack = size >= DP_HUGE_PAGE ? DP_HUGE_PAGE : 0;
     char *area =
         mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (area == MAP_FAILED)
         return NULL;
     if (!slack)
         return area;
-    size_t lead = dp_round_up((uintptr_t)area, HUGE_PAGE) - (uintptr_t)area;
+    size_t lead = dp_round_up((uintptr_t)area, DP_HUGE_PAGE) - (uintptr_t)area;
     if (lead)
         munmap(area, lead);
     munmap(area + lead + size, slack - lead);
@@ -62,6 +60,8 @@ static void *map_huge(size_t size)
 static devpool_status allocate(size_t size, void **ptr)
 {
     void *area = map_huge(size);
+    if (area && runtime != &dp_sim_runtime) /* which needs no real memory */
+        dp_prefault(area, size);
     if (area && runtime->host_register(area, size) == DEVPOOL_OK) {
         *ptr = area;
         return DEVPOOL_OK;
@@ -105,7 +105,7 @@ static devpool_status pinned_allocate(void *state, size_t size, void **ptr)
 {
     /* Locked pages cannot be reclaimed: going past what is free would get the process killed. */
     size_t free_bytes, total_bytes;
-    if (size > HUGE_PAGE && dp_host_memory(&free_bytes, &total_bytes) == DEVPOOL_OK &&
+    if (size > DP_HUGE_PAGE && dp_host_memory(&free_bytes, &total_bytes) == DEVPOOL_OK &&
         size > free_bytes)
         return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "the host has %s free",
                        dp_size_format(free_bytes).text);

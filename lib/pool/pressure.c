@@ -187,13 +187,14 @@ static devpool_status report(devpool_pool *pool, const dp_request *request, bool
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_FAILURE, 0, request->asked, request->stream);
     dp_set_error("%s is out of memory: asked for %s (%zu bytes), refused by %s. The pool holds %s: "
-                 "%s live in %zu blocks, %s cached (%s of it stranded in partly used %s, the "
+                 "%s live in %zu block%s, %s cached (%s of it stranded in partly used %s, the "
                  "largest range %s), %s waiting for streams or kept for graphs",
                  pool->device->name, dp_size_format(request->asked).text, request->asked, reason,
                  dp_size_format(s.reserved_bytes).text, dp_size_format(s.live_bytes).text,
-                 (size_t)s.live_blocks, dp_size_format(s.free_bytes).text,
-                 dp_size_format(s.stranded_bytes).text, pool->paged ? "pages" : "segments",
-                 dp_size_format(s.largest_free_bytes).text, dp_size_format(s.pending_bytes).text);
+                 (size_t)s.live_blocks, s.live_blocks == 1 ? "" : "s",
+                 dp_size_format(s.free_bytes).text, dp_size_format(s.stranded_bytes).text,
+                 pool->paged ? "pages" : "segments", dp_size_format(s.largest_free_bytes).text,
+                 dp_size_format(s.pending_bytes).text);
     dp_log(DEVPOOL_LOG_INFO, "%s", devpool_last_error());
     return DEVPOOL_ERROR_OUT_OF_MEMORY;
 }

@@ -40,12 +40,14 @@ static devpool_status allocate(devpool_pool *pool, dp_request *request, dp_regio
 devpool_status dp_grow_segment(devpool_pool *pool, dp_request *request, dp_range **range)
 {
     /* A pool that splits asks for more than it needs, the more the larger it is, but settles for
-     * less. A card's driver takes whole units anyway. */
+     * less. The rest has room for whole blocks like this one. A card's driver takes whole units
+     * anyway. */
     size_t least = request->span, size = least;
     if (pool->options.policy == DEVPOOL_POLICY_SPLIT) {
         bool roomy = request->tier == DP_LARGE && !dp_counter_room(pool->cache.counter).limit;
         size_t spare = roomy ? dp_min(pool->reserved / 8, LARGEST_SPARE) : 0;
-        size = dp_round_up(dp_max(size, spare), dp_max(SEGMENT_UNIT, pool->alignment));
+        size =
+            dp_round_up(dp_max(size, spare - spare % size), dp_max(SEGMENT_UNIT, pool->alignment));
         if (pool->device->kind == DP_DEVICE_CARD)
             least = dp_round_up(least, SEGMENT_UNIT);
     }
