@@ -1,6 +1,9 @@
 /* One suite over every context. */
+#include "ctx/device.h"
 #include "support.h"
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 static devpool_status plain_info(void *state, size_t *free_bytes, size_t *total_bytes)
 {
@@ -184,6 +187,12 @@ START_TEST(statistics_growth_and_trim)
     EXPECT(s.allocations == 3 && s.hits == 2 && s.hit_rate > 0.66 && s.hit_rate < 0.67);
     EXPECT(s.bucket_allocations[23] == 2 && s.bucket_live_blocks[23] == 1 &&
            s.bucket_live_bytes[6] == 100 && s.live_blocks == 2);
+    devpool_pool_stats few = {.struct_size = offsetof(devpool_pool_stats, free_bytes)};
+    OK(devpool_pool_get_stats(pool, &few));
+    EXPECT(few.live_bytes == s.live_bytes && few.reserved_bytes == 34 * MIB && !few.free_bytes);
+    few.struct_size += sizeof few.free_bytes;
+    OK(devpool_pool_get_stats(pool, &few));
+    EXPECT(few.free_bytes && few.free_bytes == s.free_bytes);
     OK(devpool_pool_reset_peaks(pool));
     EXPECT(stats_of(pool).peak_live_bytes == s.live_bytes);
 
@@ -316,6 +325,45 @@ START_TEST(a_large_pinned_block_is_held_tightly)
     finish(pool, "pinned");
 }
 
+START_TEST(segments_for_equal_blocks_have_no_useless_rest)
+{
+    void *blocks[40];
+    devpool_pool *pool = new_pool("cpu", (devpool_pool_options){0});
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        blocks[i] = alloc(pool, 16 * MIB, NO_STREAM);
+    devpool_pool_stats stats = stats_of(pool);
+    ck_assert_uint_eq(stats.free_bytes % (16 * MIB), 0);
+    ck_assert_uint_lt(stats.free_bytes, 64 * MIB);
+    for (size_t i = 0; i < COUNT(blocks); i++)
+        OK(devpool_pool_free(pool, blocks[i], NO_STREAM));
+    finish(pool, "cpu");
+}
+
+START_TEST(prefaulting_brings_in_the_whole_area_and_no_more)
+{
+    enum {
+        MARGIN = 2 * DP_HUGE_PAGE,
+        SIZE = 9 * DP_HUGE_PAGE
+    };
+    static unsigned char resident[(SIZE + MARGIN) / 4096];
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    cpu_set_t cores;
+    EXPECT(!sched_getaffinity(0, sizeof cores, &cores));
+    for (int round = 0; round < 8; round++) {
+        char *area =
+            mmap(NULL, SIZE + MARGIN, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        EXPECT(area != MAP_FAILED);
+        madvise(area, SIZE + MARGIN, MADV_NOHUGEPAGE);
+        area[0] = 7;
+        bool possible = CPU_COUNT(&cores) > 1 && !madvise(area, page, DP_POPULATE_WRITE);
+        dp_prefault(area, SIZE);
+        EXPECT(!mincore(area, SIZE + MARGIN, resident) && area[0] == 7);
+        for (size_t i = 1; i < (SIZE + MARGIN) / page; i++)
+            EXPECT(!possible || (resident[i] & 1) == (i < SIZE / page));
+        munmap(area, SIZE + MARGIN);
+    }
+}
+
 int main(void)
 {
     const test_case cases[] = {
@@ -328,6 +376,8 @@ int main(void)
         {contexts_are_checked_and_listed, SIM_ONLY, 0},
         {pinned_memory_without_a_gpu_says_that_it_is_pageable, SIM_ONLY, 0},
         {a_large_pinned_block_is_held_tightly, ANYWHERE, 0},
+        {segments_for_equal_blocks_have_no_useless_rest, SIM_ONLY, 0},
+        {prefaulting_brings_in_the_whole_area_and_no_more, SIM_ONLY, 0},
     };
     return run_tests("contexts", cases, COUNT(cases));
 }

@@ -140,7 +140,8 @@ typedef struct devpool_pool_stats {
     uint64_t bucket_free_ranges[DEVPOOL_BUCKET_COUNT];
 } devpool_pool_stats;
 
-/* Takes time in proportion to the number of free ranges. */
+/* Takes time in proportion to the number of free ranges, unless `struct_size` is only
+ * offsetof(devpool_pool_stats, free_bytes), for the fields before that one. */
 DEVPOOL_API devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *stats);
 
 /* Sets both peaks to the present values. */

@@ -192,7 +192,7 @@ devpool_status dp_spill_start(void)
  * often the pool goes through its own steps again, in case others have memory to give. */
 static void spill_ahead(devpool_pool *pool, size_t size, const dp_device *card)
 {
-    devpool_pool_stats stats = {.struct_size = sizeof stats};
+    devpool_pool_stats stats = {.struct_size = offsetof(devpool_pool_stats, free_bytes)};
     dp_counter *counter;
     size_t free_bytes, total_bytes;
     if (dp_counter_of_device(card, &counter) != DEVPOOL_OK ||

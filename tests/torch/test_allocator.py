@@ -221,8 +221,11 @@ def test_the_profiler_sees_allocations(tmp_path):
         empty(5)
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    changes = [event["args"]["Bytes"] for event in events if event["name"] == "[memory]"]
-    assert changes == [5 * MIB, -5 * MIB]
+    reports = [event["args"] for event in events if event["name"] == "[memory]"]
+    assert [report["Bytes"] for report in reports] == [5 * MIB, -5 * MIB]
+    after = torch.cuda.memory_allocated()
+    assert [report["Total Allocated"] for report in reports] == [after + 5 * MIB, after]
+    assert [report["Total Reserved"] for report in reports] == [torch.cuda.memory_reserved()] * 2
 
 
 @needs_card

@@ -188,7 +188,7 @@ class Allocator final : public CUDAAllocator
     void release(Freed freed);
     void release_postponed();
     void report(void *ptr, int64_t change, DeviceIndex device);
-    devpool_pool_stats pool_stats(DeviceIndex device);
+    devpool_pool_stats pool_stats(DeviceIndex device, size_t size = sizeof(devpool_pool_stats));
     [[noreturn]] void fail(devpool_status status, const Block &block);
     static size_t reclaim(void *arg, const char *scope, size_t bytes);
     void *from_private_pool(Block &block);

@@ -129,9 +129,12 @@ void Allocator::report(void *ptr, int64_t change, DeviceIndex device)
             (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
     }
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
-        DeviceStats stats = getDeviceStats(device);
-        c10::reportMemoryUsageToProfiler(ptr, change, stats.allocated_bytes[0].current,
-                                         stats.reserved_bytes[0].current, {c10::kCUDA, device});
+        size_t held = pool_stats(device, offsetof(devpool_pool_stats, free_bytes)).reserved_bytes;
+        Card &on = card(device);
+        Lock lock(mutex_);
+        size_t allocated = on.stats.allocated_bytes[0].current, reserved = held + on.source_bytes;
+        lock.unlock();
+        c10::reportMemoryUsageToProfiler(ptr, change, allocated, reserved, {c10::kCUDA, device});
     }
 }
 

@@ -10,10 +10,10 @@ using c10::CachingAllocator::Stat;
 using c10::CachingAllocator::StatArray;
 using c10::CachingAllocator::StatType;
 
-devpool_pool_stats Allocator::pool_stats(DeviceIndex device)
+devpool_pool_stats Allocator::pool_stats(DeviceIndex device, size_t size)
 {
     devpool_pool_stats stats{};
-    stats.struct_size = sizeof stats;
+    stats.struct_size = size;
     if (devpool_pool *pool = card(device).pool)
         check(devpool_pool_get_stats(pool, &stats));
     return stats;
