@@ -147,6 +147,8 @@ class Worker:
 
 def main() -> None:
     allocator = sys.argv[1]
+    if not torch.cuda.device_count():
+        raise SystemExit("PyTorch finds no GPU")
     if allocator == "devpool":
         import devpool.torch
 
