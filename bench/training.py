@@ -9,12 +9,15 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 SETTINGS = {"default": "", "expandable": "expandable_segments:True", "devpool": ""}
 GIB = 1 << 30
 BATCH, STEPS = 64, 16
+SERVED_BATCHES, SERVING_STREAMS = (16, 128, 512), 4
+COMPARED = ("Step, ms", "Against default", "Same losses", "Peak reserved, GiB")
 
 
 class Worker:
@@ -51,15 +54,18 @@ def ask_all(workers: list[Worker], name: str, *arguments: Any) -> dict[str, Any]
     return {worker.allocator: worker.receive() for worker in workers}
 
 
-def time_steps(workers: list[Worker], rounds: int, cap: int | None) -> dict[str, list[Any]]:
+def time_steps(
+    workers: list[Worker], rounds: int, cap: int | None, batch: int = BATCH, streams: int = 0
+) -> dict[str, list[Any]]:
     """The rounds of each allocator that finished. The first, untimed one comes first."""
     ask_all(workers, "reset", cap)
-    runs = {name: [run] for name, run in ask_all(workers, "train", BATCH, STEPS, 0).items()}
+    cold = ask_all(workers, "train", batch, STEPS, 0, streams)
+    runs = {name: [run] for name, run in cold.items()}
     for seed in range(1, rounds + 1):
         first = seed % len(workers)
         for worker in workers[first:] + workers[:first]:
             if all(runs[worker.allocator]):
-                runs[worker.allocator].append(worker.ask("train", BATCH, STEPS, seed))
+                runs[worker.allocator].append(worker.ask("train", batch, STEPS, seed, streams))
     return {name: done for name, done in runs.items() if all(done)}
 
 
@@ -70,6 +76,15 @@ def ratio(runs: list[Any], base: list[Any]) -> str:
 
 def mean_ms(runs: list[Any]) -> str:
     return f"{statistics.mean(run['step_ms'] for run in runs[1:]):.2f}"
+
+
+def compared(runs: dict[str, list[Any]]) -> Iterator[tuple[object, ...]]:
+    """Each allocator's name, and its cells under COMPARED."""
+    losses = {name: [run["losses"] for run in own] for name, own in runs.items()}
+    for name, own in runs.items():
+        same = losses[name] == losses["default"]
+        reserved = f"{own[-1]['peak_reserved'] / GIB:.2f}"
+        yield name, mean_ms(own), ratio(own, runs["default"]), same, reserved
 
 
 def row(*cells: object) -> None:
@@ -87,12 +102,9 @@ def steps(workers: list[Worker], options: argparse.Namespace) -> None:
     for seed in range(1, options.rounds + 1):
         ask_all(workers, "train", BATCH, STEPS, seed)
     free = time_steps(workers, options.rounds, None)
-    losses = {name: [run["losses"] for run in runs] for name, runs in free.items()}
-    header("Allocator", "Step, ms", "Against default", "Same losses", "Peak reserved, GiB")
-    for name, runs in free.items():
-        same = losses[name] == losses["default"]
-        reserved = f"{runs[-1]['peak_reserved'] / GIB:.2f}"
-        row(name, mean_ms(runs), ratio(runs, free["default"]), same, reserved)
+    header("Allocator", *COMPARED)
+    for cells in compared(free):
+        row(*cells)
 
     cap = int(free["default"][-1]["peak_requested"] * options.tight)
     capped = time_steps(workers, options.rounds, cap)
@@ -104,6 +116,17 @@ def steps(workers: list[Worker], options: argparse.Namespace) -> None:
             row(name, mean_ms(capped[name]), ratio(capped[name], free[name]))
         else:
             row(name, "out of memory", "")
+    ask_all(workers, "reset")
+
+
+def serving(workers: list[Worker], options: argparse.Namespace) -> None:
+    header("Batch", "Streams", "Allocator", *COMPARED)
+    for size in SERVED_BATCHES:
+        for seed in range(1, options.rounds + 1):
+            ask_all(workers, "train", size, STEPS, seed, SERVING_STREAMS)
+        for streams in (1, SERVING_STREAMS):
+            for cells in compared(time_steps(workers, options.rounds, None, size, streams)):
+                row(size, streams, *cells)
     ask_all(workers, "reset")
 
 
@@ -122,7 +145,7 @@ def pipeline(workers: list[Worker], _: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections = {"steps": steps, "batch": batch, "pipeline": pipeline}
+    sections = {"steps": steps, "serving": serving, "batch": batch, "pipeline": pipeline}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rounds", type=int, default=7, help=f"timed rounds of {STEPS} steps")

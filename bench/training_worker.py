@@ -26,6 +26,14 @@ def block(layer: Any, x: Any) -> Any:
     return x + layer.down(functional.gelu(layer.up(layer.between(x))))
 
 
+def lengths(steps: int, seed: int) -> list[int]:
+    """Every run has one batch of the longest length, so that they all have the same peak."""
+    generator = random.Random(seed)
+    chosen = [generator.randint(SHORTEST, LONGEST) for _ in range(steps)]
+    chosen[steps * 2 // 3] = LONGEST
+    return chosen
+
+
 class Training:
     """A GPT-style decoder under AdamW and bfloat16 autocast, on seeded batches."""
 
@@ -51,30 +59,40 @@ class Training:
         parameters = nn.ModuleList([self.embed, self.layers, self.head]).parameters()
         self.optimizer = torch.optim.AdamW(parameters, lr=1e-4)
 
-    def step(self, batch: int, length: int) -> Any:
+    def loss(self, batch: int, length: int) -> Any:
         tokens = torch.randint(VOCABULARY, (batch, length), device="cuda")
         with torch.autocast("cuda", torch.bfloat16):
             x = self.embed(tokens)
             for layer in self.layers:
                 x = block(layer, x)
-            loss = functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+            return functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+
+    def step(self, batch: int, length: int) -> Any:
+        loss = self.loss(batch, length)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
 
     def run(self, batch: int, steps: int, seed: int) -> list[float]:
-        """Every run has one batch of the longest length, so that they all have the same peak."""
-        generator = random.Random(seed)
-        lengths = [generator.randint(SHORTEST, LONGEST) for _ in range(steps)]
-        lengths[steps * 2 // 3] = LONGEST
-        return list(torch.stack([self.step(batch, length) for length in lengths]).tolist())
+        losses = [self.step(batch, length) for length in lengths(steps, seed)]
+        return list(torch.stack(losses).tolist())
+
+    def serve(self, batch: int, steps: int, seed: int, streams: list[Any]) -> list[float]:
+        """Forward passes only, on the streams in turn."""
+        losses = []
+        for n, length in enumerate(lengths(steps, seed)):
+            with torch.no_grad(), torch.cuda.stream(streams[n % len(streams)]):
+                losses.append(self.loss(batch, length))
+        torch.cuda.synchronize()
+        return list(torch.stack(losses).tolist())
 
 
 class Worker:
     def __init__(self, allocator: str) -> None:
         self.allocator = allocator
         self.training: Training | None = None
+        self.streams: list[Any] = []
 
     def reset(self, cap: int | None = None) -> None:
         self.training = None
@@ -84,13 +102,17 @@ class Worker:
         torch.cuda.set_per_process_memory_fraction(cap / total if cap else 1.0)
         torch.cuda.reset_peak_memory_stats()
 
-    def train(self, batch: int, steps: int, seed: int) -> dict[str, Any] | None:
-        """Goes on from the last call. None if memory ran out."""
+    def train(self, batch: int, steps: int, seed: int, streams: int = 0) -> dict[str, Any] | None:
+        """Goes on from the last call; with streams it only serves. None if memory ran out."""
+        self.streams += [torch.cuda.Stream() for _ in range(len(self.streams), streams)]
         try:
             self.training = self.training or Training()
             torch.cuda.synchronize()
             start = time.perf_counter()
-            losses = self.training.run(batch, steps, seed)
+            if streams:
+                losses = self.training.serve(batch, steps, seed, self.streams[:streams])
+            else:
+                losses = self.training.run(batch, steps, seed)
         except torch.OutOfMemoryError:
             return None
         return {
