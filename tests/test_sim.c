@@ -1,4 +1,5 @@
 /* The simulated device must catch what it is there to catch. */
+#include "ctx/sim/sim.h"
 #include "mutant.h"
 #include "support.h"
 
@@ -102,7 +103,7 @@ START_TEST(it_keeps_to_the_rules_of_capture)
     devpool_stream stream = new_stream();
     OK(runtime->event_create(&event));
     OK(work->capture_begin(stream, DP_CAPTURE_GLOBAL));
-    FAILS(_i == 0   ? runtime->stream_id(stream, &id)
+    FAILS(_i == 0   ? dp_sim_stream_id(stream, &id)
           : _i == 1 ? runtime->event_query(event, &done)
           : _i == 2 ? runtime->event_record_all(event)
                     : runtime->synchronize(),

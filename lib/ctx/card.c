@@ -40,7 +40,7 @@ static DP_NOINLINE devpool_status identify_default(const dp_device *device, devp
                                                    uint64_t *id, uint64_t *capture)
 {
     DP_RETURN_ON_CARD(device->runtime, device->card,
-                      dp_stream_identify(device->runtime, stream, id, capture));
+                      device->runtime->stream_identify(stream, id, capture));
 }
 
 static devpool_status card_identify(void *state, devpool_stream stream, uint64_t *id,
@@ -48,7 +48,7 @@ static devpool_status card_identify(void *state, devpool_stream stream, uint64_t
 {
     const dp_device *device = state;
     return dp_stream_is_default(stream) ? identify_default(device, stream, id, capture)
-                                        : dp_stream_identify(device->runtime, stream, id, capture);
+                                        : device->runtime->stream_identify(stream, id, capture);
 }
 
 static devpool_status card_capture(void *state, devpool_stream stream, uint64_t *capture)

@@ -144,7 +144,7 @@ static DP_NOINLINE devpool_status capture_id(devpool_stream stream, uint64_t *ca
     return DEVPOOL_OK;
 }
 
-static devpool_status stream_capture(devpool_stream stream, uint64_t *capture)
+static inline devpool_status stream_capture(devpool_stream stream, uint64_t *capture)
 {
     CUstreamCaptureStatus state;
     DP_TRY(DP_CU(StreamIsCapturing, stream, &state));
@@ -159,6 +159,8 @@ static devpool_status stream_id(devpool_stream stream, uint64_t *id)
     *id = value;
     return DEVPOOL_OK;
 }
+
+DP_DEFINE_STREAM_IDENTIFY(stream_capture, stream_id)
 
 static devpool_status stream_card(devpool_stream stream, int *card)
 {
@@ -467,7 +469,7 @@ const dp_runtime dp_cuda_table = {
     .enter = enter,
     .leave = leave,
     .stream_capture = stream_capture,
-    .stream_id = stream_id,
+    .stream_identify = stream_identify,
     .stream_card = stream_card,
     .memory_info = memory_info,
     .memory_alloc = memory_alloc,

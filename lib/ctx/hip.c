@@ -231,6 +231,8 @@ static devpool_status stream_id(devpool_stream stream, uint64_t *id)
     return DEVPOOL_OK;
 }
 
+DP_DEFINE_STREAM_IDENTIFY(stream_capture, stream_id)
+
 static devpool_status stream_card(devpool_stream stream, int *card)
 {
     *card = hip.hipGetStreamDeviceId(on_hip(stream));
@@ -454,7 +456,7 @@ const dp_runtime dp_hip_table = {
     .enter = enter,
     .leave = leave,
     .stream_capture = stream_capture,
-    .stream_id = stream_id,
+    .stream_identify = stream_identify,
     .stream_card = stream_card,
     .memory_info = memory_info,
     .memory_alloc = memory_alloc,

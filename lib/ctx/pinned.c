@@ -132,9 +132,9 @@ static devpool_status pinned_identify(void *state, devpool_stream stream, uint64
     int card;
     (void)state;
     if (!dp_stream_is_default(stream))
-        return dp_stream_identify(runtime, stream, id, capture);
+        return runtime->stream_identify(stream, id, capture);
     DP_TRY(runtime->card_current(&card));
-    DP_RETURN_ON_CARD(runtime, card, dp_stream_identify(runtime, stream, id, capture));
+    DP_RETURN_ON_CARD(runtime, card, runtime->stream_identify(stream, id, capture));
 }
 
 static devpool_status pinned_event_create(void *state, void **event)

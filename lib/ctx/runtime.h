@@ -43,10 +43,10 @@ typedef struct dp_runtime {
     devpool_status (*enter)(int card, dp_scope *scope);
     void (*leave)(const dp_scope *scope);
 
-    /* These need a current card only for the default streams. `stream_id` and `stream_card` must
-     * not be asked of a capturing stream. */
+    /* These need a current card only for the default streams. `stream_identify` gives the id only
+     * if there is no capture. `stream_card` must not be asked of a capturing stream. */
     devpool_status (*stream_capture)(devpool_stream stream, uint64_t *capture);
-    devpool_status (*stream_id)(devpool_stream stream, uint64_t *id);
+    devpool_status (*stream_identify)(devpool_stream stream, uint64_t *id, uint64_t *capture);
     devpool_status (*stream_card)(devpool_stream stream, int *card);
 
     /* The rest act on the current card. */
@@ -127,13 +127,14 @@ static inline uint64_t dp_nanoseconds_of(float milliseconds)
     return milliseconds > 0 ? (uint64_t)(milliseconds * 1e6) : 0;
 }
 
-/* Asking a capturing stream for its id would ruin the capture, so the order matters. */
-static inline devpool_status dp_stream_identify(const dp_runtime *runtime, devpool_stream stream,
-                                                uint64_t *id, uint64_t *capture)
-{
-    devpool_status status = runtime->stream_capture(stream, capture);
-    return status != DEVPOOL_OK || *capture ? status : runtime->stream_id(stream, id);
-}
+/* Defines a runtime's stream_identify, as one function because it is on the fast path. Asking a
+ * capturing stream for its id would ruin the capture, so the order matters. */
+#define DP_DEFINE_STREAM_IDENTIFY(ask_capture, ask_id)                                             \
+    static devpool_status stream_identify(devpool_stream stream, uint64_t *id, uint64_t *capture)  \
+    {                                                                                              \
+        devpool_status status = ask_capture(stream, capture);                                      \
+        return status != DEVPOOL_OK || *capture ? status : ask_id(stream, id);                     \
+    }
 
 /* Without a toolkit at build time, or its driver at run time, `start` fails with NO_DEVICE. */
 extern dp_runtime dp_gpu_runtime;

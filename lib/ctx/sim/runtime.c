@@ -181,6 +181,8 @@ static void leave(const dp_scope *scope)
     dp_sim_relaxed = scope->capture_mode;
 }
 
+DP_DEFINE_STREAM_IDENTIFY(dp_sim_stream_capture, dp_sim_stream_id)
+
 const dp_runtime dp_sim_runtime = {
     .name = "sim",
     .dlpack_type = 12, /* kDLExtDev */
@@ -194,7 +196,7 @@ const dp_runtime dp_sim_runtime = {
     .leave = leave,
     .ipc_close = dp_sim_memory_free,
     .stream_capture = dp_sim_stream_capture,
-    .stream_id = dp_sim_stream_id,
+    .stream_identify = stream_identify,
     .stream_card = dp_sim_stream_card,
     .memory_info = dp_sim_memory_info,
     .memory_alloc = dp_sim_memory_alloc,
