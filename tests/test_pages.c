@@ -1,4 +1,5 @@
 /* Mapping and moving pages. */
+#include "ctx/device.h"
 #include "support.h"
 
 START_TEST(a_move_does_not_wait_for_a_stalled_stream)
@@ -258,9 +259,34 @@ START_TEST(a_peer_reaches_present_and_future_memory)
     FAILS(devpool_pool_grant_peer(pool, "cpu"), UNSUPPORTED, "cannot reach");
 }
 
+static devpool_status (*real_unmap)(void *state, void *address, size_t size);
+static size_t unmapped_bytes;
+
+static devpool_status unmap_after_release(void *state, void *address, size_t size)
+{
+    EXPECT(limit_of(card).held_bytes == 64 * MIB - unmapped_bytes);
+    unmapped_bytes += size;
+    return real_unmap(state, address, size);
+}
+
+/* A group's member that shows no progress for a second is taken to be silent. */
+START_TEST(a_trim_gives_each_page_back_before_it_unmaps_the_next)
+{
+    dp_device *device;
+    devpool_pool *pool = card_pool(GIB);
+    OK(devpool_pool_free(pool, alloc(pool, 64 * MIB, NULL), NULL));
+    OK(dp_device_get(card, &device));
+    real_unmap = device->context.page_unmap;
+    device->context.page_unmap = unmap_after_release;
+    OK(devpool_pool_trim(pool, 0));
+    ck_assert_uint_eq(unmapped_bytes, 64 * MIB);
+    finish(pool, card);
+}
+
 int main(void)
 {
     const test_case cases[] = {
+        {a_trim_gives_each_page_back_before_it_unmaps_the_next, ANYWHERE, 0},
         {a_move_does_not_wait_for_a_stalled_stream, ANYWHERE, 2},
         {medium_blocks_strand_nothing_near_the_limit, ANYWHERE, 4},
         {a_full_card_moves_pages_of_every_size, SIM_ONLY, 0},

@@ -135,6 +135,22 @@ static devpool_status unmap_range(devpool_pool *pool, const dp_range *range)
     return DEVPOOL_OK;
 }
 
+static devpool_status release_loose(devpool_pool *pool)
+{
+    while (pool->loose_pages) {
+        dp_page *page = pool->loose_pages;
+        DP_TRY(DP_MEMORY_CALL(pool, page_release, page->handle));
+        pool->loose_pages = page->next;
+        pool->reserved -= page->size;
+        pool->large_pages -= page->size > pool->granule;
+        dp_counter_release(pool->cache.counter, page->size);
+        free(page);
+    }
+    return DEVPOOL_OK;
+}
+
+/* Pages go as they are unmapped. Unmapping many takes seconds, and a process that has asked for the
+ * memory waits only while it sees some arrive. */
 devpool_status dp_pages_flush(devpool_pool *pool)
 {
     while (pool->retired) {
@@ -147,17 +163,9 @@ devpool_status dp_pages_flush(devpool_pool *pool)
             dp_range_claim(before);
             dp_range_file(pool, lane, before);
         }
+        DP_TRY(release_loose(pool));
     }
-    while (pool->loose_pages) {
-        dp_page *page = pool->loose_pages;
-        DP_TRY(DP_MEMORY_CALL(pool, page_release, page->handle));
-        pool->loose_pages = page->next;
-        pool->reserved -= page->size;
-        pool->large_pages -= page->size > pool->granule;
-        dp_counter_release(pool->cache.counter, page->size);
-        free(page);
-    }
-    return DEVPOOL_OK;
+    return release_loose(pool);
 }
 
 /* Goes on after a failure, so that taking access away again reaches every page. */
