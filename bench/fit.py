@@ -105,6 +105,8 @@ def sim(s: Study) -> None:
     )
     for trace in s.traces:
         real, model = s.plain(DEVPOOL, trace), s.plain(SIMULATED, trace)
+        if real.get("simulated"):
+            real, model = Run(), real
         share = ratio(model.get("peak_reserved_bytes"), real.get("peak_reserved_bytes"))
         error = None if share is None else 100 * abs(share - 1)
         shown = number(error, 2)

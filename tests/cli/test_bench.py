@@ -46,6 +46,8 @@ def test_every_section_runs_and_targets_that_need_peers_stay_open(tmp_path: Path
     assert outcome(results, "under 1.05") == outcome(results, "under 1.02") == "met"
     assert outcome(results, "Hot pair") == outcome(results, "within 1%") == "not measured"
     assert outcome(results, "Pinned") == outcome(results, "Cold") == "not measured"
+    cells = text.split("Simulated against real")[1].split("\n| ")[2].split("|")
+    assert [cell.strip() for cell in cells[1:3]] == ["-", "1,024"]
 
     again = tmp_path / "again"
     run_script("--redraw", tmp_path / "results.json", "--output", again, "--build", "/nowhere")
