@@ -204,6 +204,25 @@ START_TEST(buckets_find_a_fit_whenever_there_is_one)
     }
 }
 
+START_TEST(buckets_descend_over_every_range_that_is_large_enough)
+{
+    static dp_buckets buckets;
+    static dp_range ranges[200];
+    uint64_t seed = 2;
+    size_t expected = 0, before = DP_LAST_RESORT;
+    EXPECT(!dp_buckets_descend(&buckets, NULL, MIB));
+    for (size_t i = 0; i < COUNT(ranges); i++) {
+        size_t size = ranges[i].size = 32 + random_below(&seed, 1ull << random_below(&seed, 47));
+        dp_buckets_insert(&buckets, &ranges[i], i < 3 ? DP_LAST_RESORT : dp_bucket_of(size));
+        expected += i < 3 || size >= MIB;
+    }
+    for (const dp_range *r = NULL; (r = dp_buckets_descend(&buckets, r, MIB)); expected--) {
+        EXPECT(r->bucket <= before && (r->size >= MIB || r->bucket == DP_LAST_RESORT));
+        before = r->bucket;
+    }
+    ck_assert_uint_eq(expected, 0);
+}
+
 int main(void)
 {
     const test_case cases[] = {
@@ -213,6 +232,7 @@ int main(void)
         {structs_of_other_releases_work, SIM_ONLY, 0},
         {host_memory_respects_the_cgroup, SIM_ONLY, 2},
         {buckets_find_a_fit_whenever_there_is_one, SIM_ONLY, 0},
+        {buckets_descend_over_every_range_that_is_large_enough, SIM_ONLY, 0},
     };
     return run_tests("core", cases, COUNT(cases));
 }

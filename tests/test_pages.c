@@ -167,7 +167,26 @@ START_TEST(a_free_range_gives_its_last_pages)
     OK(devpool_pool_free(pool, blocks[0], NULL));
     OK(devpool_pool_free(pool, blocks[2], NULL));
     alloc(pool, 26 * MIB, NULL);
-    ck_assert_ptr_eq(alloc(pool, 10 * MIB, NULL), blocks[0]);
+    ck_assert_ptr_eq(alloc(pool, 10 * MIB, NULL), blocks[2]);
+    check_pool(pool);
+}
+
+START_TEST(larger_ranges_give_first_and_leave_few_holes)
+{
+    devpool_pool *pool = card_pool(66 * MIB);
+    void *brief[7], *between[7];
+    for (size_t i = 0; i < COUNT(brief); i++) {
+        brief[i] = alloc(pool, i < 2 ? 16 * MIB : 4 * MIB, NULL);
+        between[i] = alloc(pool, 2 * MIB, NULL);
+    }
+    for (size_t i = 0; i < COUNT(brief); i++)
+        OK(devpool_pool_free(pool, brief[i], NULL));
+    alloc(pool, 32 * MIB, NULL);
+    ck_assert_uint_eq(stats_of(pool).page_moves, 16);
+    for (size_t i = 2; i < 6; i++)
+        OK(devpool_pool_free(pool, between[i], NULL));
+    ck_assert_ptr_eq(alloc(pool, 28 * MIB, NULL), brief[2]);
+    ck_assert_uint_eq(stats_of(pool).page_moves, 16);
     check_pool(pool);
 }
 
@@ -296,6 +315,7 @@ int main(void)
         {gaps_before_lasting_blocks_stay_within_two_pages, SIM_ONLY, 0},
         {blocks_that_are_only_added_fill_a_limit_exactly, ANYWHERE, 0},
         {a_free_range_gives_its_last_pages, SIM_ONLY, 0},
+        {larger_ranges_give_first_and_leave_few_holes, SIM_ONLY, 0},
         {packing_costs_a_raw_stream_no_events, SIM_ONLY, 0},
         {a_medium_block_grows_the_pool_by_two_pages, SIM_ONLY, 0},
         {a_range_between_two_bucket_sizes_fits_exactly, SIM_ONLY, 0},

@@ -129,4 +129,30 @@ static inline dp_range *dp_buckets_next(const dp_buckets *buckets, const dp_rang
     return range->next ? range->next : dp_buckets_above(buckets, range->bucket);
 }
 
+/* The head of the last list before `bucket` that has one. */
+static inline dp_range *dp_buckets_below(const dp_buckets *buckets, size_t bucket)
+{
+    size_t row = bucket / DP_COLUMNS;
+    uint32_t columns = buckets->columns[row] & ((1u << bucket % DP_COLUMNS) - 1);
+    if (!columns) {
+        uint64_t rows = buckets->rows & ((1ull << row) - 1);
+        if (!rows)
+            return NULL;
+        row = dp_log2(rows);
+        columns = buckets->columns[row];
+    }
+    return buckets->lists[row * DP_COLUMNS + dp_log2(columns)];
+}
+
+/* Walk the last resorts and then, larger ones first, the ranges of about `size` and more. `range`
+ * is the one before, or NULL to begin. */
+static inline dp_range *dp_buckets_descend(const dp_buckets *buckets, const dp_range *range,
+                                           size_t size)
+{
+    if (range && range->next)
+        return range->next;
+    dp_range *head = dp_buckets_below(buckets, range ? range->bucket : DP_LAST_RESORT + 1);
+    return head && head->bucket >= dp_bucket_of(dp_max(size, DP_COLUMNS)) ? head : NULL;
+}
+
 #endif

@@ -203,25 +203,40 @@ static bool claim_run(growth *g, dp_range *range, size_t largest, uintptr_t *at,
 }
 
 /* Smaller ranges give first, since they are the least likely to be of use where they are. */
-static void claim_donors(growth *g, int tier, bool only_apart, size_t largest, uintptr_t *at,
-                         uintptr_t end)
+static void claim_donors(growth *g, int tier, size_t largest, uintptr_t *at, uintptr_t end)
 {
     devpool_pool *pool = g->pool;
     const dp_buckets *buckets = &g->request->home->buckets[tier];
     dp_range *range = dp_buckets_first(buckets, pool->granule);
     while (range && *at < end && dp_ranges_reserve(pool, 2)) {
         dp_range *next = dp_buckets_next(buckets, range);
-        bool gives = !only_apart || range->before->state != DP_LIVE;
         /* With pages of several sizes, what is left of the range may have more to give. */
-        if (gives && claim_run(g, range, largest, at, end) && pool->large_pages)
+        if (claim_run(g, range, largest, at, end) && pool->large_pages)
             next = dp_buckets_first(buckets, pool->granule);
         range = next;
     }
 }
 
-/* Ranges that follow no live block go first when memory is short: a block placed there would share
- * its first page with none. Under a limit, large pages from before it are not passed on, but
- * released and replaced. */
+/* Among packed blocks, a hole that a donor leaves costs further moves once its neighbours are
+ * freed, so larger ranges give first and leave few. Before all others come those that follow no
+ * live block, since a block placed there would share its first page with none; and then those that
+ * no live block follows, since their hole joins what lies there. */
+static void claim_packed_donors(growth *g, uintptr_t *at, uintptr_t end)
+{
+    devpool_pool *pool = g->pool;
+    const dp_buckets *buckets = &g->request->home->buckets[DP_LARGE];
+    for (int rank = 0; rank < 4; rank++) {
+        dp_range *range = dp_buckets_descend(buckets, NULL, pool->granule);
+        while (range && *at < end && dp_ranges_reserve(pool, 2)) {
+            dp_range *next = dp_buckets_descend(buckets, range, pool->granule);
+            if (2 * (range->before->state == DP_LIVE) + (range->after->state == DP_LIVE) <= rank)
+                claim_run(g, range, pool->granule, at, end);
+            range = next;
+        }
+    }
+}
+
+/* Under a limit, large pages from before it are not passed on, but released and replaced. */
 static void plan_moves(growth *g, uintptr_t *at, uintptr_t end)
 {
     devpool_pool *pool = g->pool;
@@ -230,9 +245,10 @@ static void plan_moves(growth *g, uintptr_t *at, uintptr_t end)
         largest = 0;
     largest = dp_max(largest, pool->granule);
     if (packs(g))
-        claim_donors(g, DP_LARGE, true, largest, at, end);
-    claim_donors(g, DP_LARGE, false, largest, at, end);
-    claim_donors(g, DP_SMALL, false, largest, at, end);
+        claim_packed_donors(g, at, end);
+    else
+        claim_donors(g, DP_LARGE, largest, at, end);
+    claim_donors(g, DP_SMALL, largest, at, end);
 }
 
 /* Plans new pages from `*at` towards `end`, out of `*budget`. */
