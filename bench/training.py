@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 SETTINGS = {"default": "", "expandable": "expandable_segments:True", "devpool": ""}
+CAPPED = ", capped"
 GIB = 1 << 30
 BATCH, STEPS = 64, 16
 SERVED_BATCHES, SERVING_STREAMS = (16, 128, 512), 4
@@ -21,8 +22,8 @@ COMPARED = ("Step, ms", "Against default", "Same losses", "Peak reserved, GiB")
 
 
 class Worker:
-    def __init__(self, allocator: str) -> None:
-        self.allocator = allocator
+    def __init__(self, allocator: str, suffix: str = "") -> None:
+        self.name = allocator + suffix
         variables = {k: v for k, v in os.environ.items() if not k.endswith("_ALLOC_CONF")}
         if SETTINGS[allocator]:
             variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
@@ -41,7 +42,7 @@ class Worker:
         assert self.process.stdout
         if line := self.process.stdout.readline():
             return json.loads(line)
-        raise SystemExit(f"the worker for {self.allocator} has failed")
+        raise SystemExit(f"the worker for {self.name} has failed")
 
     def ask(self, name: str, *arguments: Any) -> Any:
         self.send(name, *arguments)
@@ -51,21 +52,20 @@ class Worker:
 def ask_all(workers: list[Worker], name: str, *arguments: Any) -> dict[str, Any]:
     for worker in workers:
         worker.send(name, *arguments)
-    return {worker.allocator: worker.receive() for worker in workers}
+    return {worker.name: worker.receive() for worker in workers}
 
 
 def time_steps(
-    workers: list[Worker], rounds: int, cap: int | None, batch: int = BATCH, streams: int = 0
+    workers: list[Worker], rounds: int, batch: int = BATCH, streams: int = 0
 ) -> dict[str, list[Any]]:
-    """The rounds of each allocator that finished. The first, untimed one comes first."""
-    ask_all(workers, "reset", cap)
+    """The rounds of each worker that finished. The first, untimed one comes first."""
     cold = ask_all(workers, "train", batch, STEPS, 0, streams)
     runs = {name: [run] for name, run in cold.items()}
     for seed in range(1, rounds + 1):
         first = seed % len(workers)
         for worker in workers[first:] + workers[:first]:
-            if all(runs[worker.allocator]):
-                runs[worker.allocator].append(worker.ask("train", batch, STEPS, seed, streams))
+            if all(runs[worker.name]):
+                runs[worker.name].append(worker.ask("train", batch, STEPS, seed, streams))
     return {name: done for name, done in runs.items() if all(done)}
 
 
@@ -97,35 +97,50 @@ def header(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def steps(workers: list[Worker], options: argparse.Namespace) -> None:
-    # Every length comes up again when timed, so no library is still choosing kernels by then.
-    for seed in range(1, options.rounds + 1):
-        ask_all(workers, "train", BATCH, STEPS, seed)
-    free = time_steps(workers, options.rounds, None)
-    header("Allocator", *COMPARED)
-    for cells in compared(free):
-        row(*cells)
+def warm_up(workers: list[Worker], rounds: int, batch: int = BATCH, streams: int = 0) -> None:
+    """Every length comes up again when timed, so no library is still choosing kernels by then."""
+    ask_all(workers, "reset")
+    for seed in range(1, rounds + 1):
+        ask_all(workers, "train", batch, STEPS, seed, streams)
 
-    cap = int(free["default"][-1]["peak_requested"] * options.tight)
-    capped = time_steps(workers, options.rounds, cap)
+
+def steps(workers: list[Worker], options: argparse.Namespace) -> None:
+    # A machine's speed drifts, so capped processes take their turns among the others.
+    capped = [Worker(allocator, CAPPED) for allocator in SETTINGS]
+    warm_up(workers + capped, options.rounds)
+    peak = workers[0].ask("train", BATCH, STEPS, 0)["peak_requested"]
+    cap = int(peak * options.tight)
+    ask_all(workers, "reset")
+    ask_all(capped, "reset", cap)
+    runs = time_steps(workers + capped, options.rounds)
+    for worker in capped:
+        worker.process.communicate()
+
+    header("Allocator", *COMPARED)
+    for cells in compared({name: runs[name] for name in SETTINGS}):
+        row(*cells)
     header(
-        f"Under {options.tight} times the peak, {cap / GIB:.2f} GiB", "Step, ms", "Against no cap"
+        f"Under {options.tight} times the peak, {cap / GIB:.2f} GiB",
+        "Step, ms",
+        "Against no cap",
+        "Driver calls a step",
     )
-    for name in free:
-        if name in capped:
-            row(name, mean_ms(capped[name]), ratio(capped[name], free[name]))
+    for name in SETTINGS:
+        if own := runs.get(name + CAPPED):
+            calls = statistics.mean(run["driver_calls"] for run in own[1:]) / STEPS
+            row(name, mean_ms(own), ratio(own, runs[name]), f"{calls:.1f}")
         else:
-            row(name, "out of memory", "")
+            row(name, "out of memory", "", "")
     ask_all(workers, "reset")
 
 
 def serving(workers: list[Worker], options: argparse.Namespace) -> None:
     header("Batch", "Streams", "Allocator", *COMPARED)
     for size in SERVED_BATCHES:
-        for seed in range(1, options.rounds + 1):
-            ask_all(workers, "train", size, STEPS, seed, SERVING_STREAMS)
+        warm_up(workers, options.rounds, size, SERVING_STREAMS)
         for streams in (1, SERVING_STREAMS):
-            for cells in compared(time_steps(workers, options.rounds, None, size, streams)):
+            ask_all(workers, "reset")
+            for cells in compared(time_steps(workers, options.rounds, size, streams)):
                 row(size, streams, *cells)
     ask_all(workers, "reset")
 
@@ -140,7 +155,7 @@ def batch(workers: list[Worker], options: argparse.Namespace) -> None:
 def pipeline(workers: list[Worker], _: argparse.Namespace) -> None:
     header("PyTorch's allocator, beside CuPy", "Each takes 60% of the card in turn")
     for worker in workers:
-        row(worker.allocator, worker.ask("pipeline", 0.6, 3))
+        row(worker.name, worker.ask("pipeline", 0.6, 3))
         worker.process.communicate()  # its caches would crowd the next one out
 
 

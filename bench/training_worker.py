@@ -108,6 +108,7 @@ class Worker:
         try:
             self.training = self.training or Training()
             torch.cuda.synchronize()
+            torch.cuda.reset_accumulated_memory_stats()
             start = time.perf_counter()
             if streams:
                 losses = self.training.serve(batch, steps, seed, self.streams[:streams])
@@ -115,10 +116,13 @@ class Worker:
                 losses = self.training.run(batch, steps, seed)
         except torch.OutOfMemoryError:
             return None
+        took = time.perf_counter() - start
+        stats = torch.cuda.memory_stats()
         return {
-            "step_ms": (time.perf_counter() - start) * 1000 / steps,
+            "step_ms": took * 1000 / steps,
+            "driver_calls": stats["num_device_alloc"] + stats["num_device_free"],
             "losses": losses,
-            "peak_requested": torch.cuda.memory_stats()["requested_bytes.all.peak"],
+            "peak_requested": stats["requested_bytes.all.peak"],
             "peak_reserved": torch.cuda.max_memory_reserved(),
         }
 
