@@ -442,9 +442,8 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
                              devpool_stream stream, const dp_site *site, void **ptr);
 devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream);
 
-/* stats.c. These need only `lock`. Measuring also walks the free ranges, and reads the limit. */
+/* stats.c. Needs only `lock`, and leaves `limit_bytes` at 0. */
 void dp_pool_count(const devpool_pool *pool, bool walks_free, devpool_pool_stats *stats);
-void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats);
 
 /* check.c. No lock is held. Returns NULL, or the invariant that is broken. */
 const char *dp_pool_check(devpool_pool *pool);

@@ -182,7 +182,7 @@ static devpool_status report(devpool_pool *pool, const dp_request *request, bool
         blame_device(pool, reason, sizeof reason);
 
     devpool_pool_stats s;
-    dp_pool_measure(pool, &s);
+    dp_pool_count(pool, true, &s);
     pool->failures++;
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_FAILURE, 0, request->asked, request->stream);

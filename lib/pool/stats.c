@@ -85,24 +85,15 @@ void dp_pool_count(const devpool_pool *pool, bool walks_free, devpool_pool_stats
     dp_stashes_unlock(pool);
 }
 
-static void measure(const devpool_pool *pool, bool walks_free, devpool_pool_stats *stats)
-{
-    dp_pool_count(pool, walks_free, stats);
-    stats->limit_bytes = dp_counter_room(pool->cache.counter).limit;
-}
-
-void dp_pool_measure(const devpool_pool *pool, devpool_pool_stats *stats)
-{
-    measure(pool, true, stats);
-}
-
 devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *stats)
 {
     if (!pool)
         return dp_fail_null("pool");
     devpool_pool_stats ours;
+    bool walks_free = stats && stats->struct_size > offsetof(devpool_pool_stats, free_bytes);
     dp_latch_take(&pool->lock);
-    measure(pool, stats && stats->struct_size > offsetof(devpool_pool_stats, free_bytes), &ours);
+    dp_pool_count(pool, walks_free, &ours);
+    ours.limit_bytes = dp_counter_room(pool->cache.counter).limit;
     dp_latch_drop(&pool->lock);
     return dp_struct_write(stats, &ours, sizeof ours, "devpool_pool_stats");
 }
