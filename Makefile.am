@@ -37,6 +37,9 @@ include tests/runner/Makefile.inc
 include tests/preload/Makefile.inc
 include tests/hardening/Makefile.inc
 include tests/torch/Makefile.inc
+include tests/programs/Makefile.inc
+include tests/redirect/Makefile.inc
+include deploy/Makefile.inc
 include python/Makefile.inc
 include examples/Makefile.inc
 include bench/Makefile.inc

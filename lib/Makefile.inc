@@ -4,12 +4,10 @@ EXTRA_DIST += lib/devpool.map
 
 pkginclude_HEADERS += \
 	include/devpool/context.h \
-	include/devpool/cuda_redirect.h \
+	include/devpool/debug.h \
 	include/devpool/devpool.h \
 	include/devpool/limit.h \
-	include/devpool/malloc.h \
 	include/devpool/pool.h \
-	include/devpool/share.h \
 	include/devpool/status.h
 
 # The library is never unloaded: fork handlers and graph destructors point into it.
@@ -22,8 +20,12 @@ EXTRA_libdevpool_la_DEPENDENCIES = lib/devpool.map
 lib_libinternal_la_SOURCES = \
 	lib/core/error.c \
 	lib/core/error.h \
+	lib/core/foreign.c \
+	lib/core/foreign.h \
 	lib/core/lock.c \
 	lib/core/lock.h \
+	lib/core/meeting.c \
+	lib/core/meeting.h \
 	lib/core/options.c \
 	lib/core/options.h \
 	lib/core/size.c \
@@ -47,43 +49,7 @@ lib_libinternal_la_SOURCES = \
 	lib/ctx/sim/queue.c \
 	lib/ctx/sim/runtime.c \
 	lib/ctx/sim/sim.h \
-	lib/ctx/sim/stream.c \
-	lib/limit/counter.c \
-	lib/limit/counter.h \
-	lib/limit/limit.c \
-	lib/limit/reclaim.c \
-	lib/limit/reclaim.h \
-	lib/pool/alloc.c \
-	lib/pool/bind.c \
-	lib/pool/buckets.h \
-	lib/pool/fence.c \
-	lib/pool/free.c \
-	lib/pool/grow.c \
-	lib/pool/hot.h \
-	lib/pool/index.c \
-	lib/pool/lane.c \
-	lib/pool/malloc.c \
-	lib/pool/pack.c \
-	lib/pool/pages.c \
-	lib/pool/place.c \
-	lib/pool/policy.c \
-	lib/pool/pool.c \
-	lib/pool/pool.h \
-	lib/pool/pressure.c \
-	lib/pool/range.h \
-	lib/pool/ranges.c \
-	lib/pool/segments.c \
-	lib/pool/share.h \
-	lib/pool/share_export.c \
-	lib/pool/share_import.c \
-	lib/pool/share_socket.c \
-	lib/pool/stash.c \
-	lib/pool/stash.h \
-	lib/pool/stashes.c \
-	lib/pool/stats.c \
-	lib/pool/transfer.c \
-	lib/pool/trim.c \
-	lib/pool/uses.c
+	lib/ctx/sim/stream.c
 
 # What only the command, the tests and the benchmarks need.
 lib_libworkload_la_SOURCES = lib/ctx/workload.h lib/ctx/sim/workload.c lib/pool/check.c
@@ -96,7 +62,11 @@ lib_libinternal_la_SOURCES += lib/ctx/cuda_absent.c
 lib_libworkload_la_SOURCES += lib/ctx/cuda_absent_workload.c
 endif
 
+include lib/limit/Makefile.inc
 include lib/observe/Makefile.inc
+include lib/pool/Makefile.inc
+include lib/malloc/Makefile.inc
+include lib/share/Makefile.inc
 include lib/buffer/Makefile.inc
 include lib/plan/planner.inc
 include lib/plan/runner.inc

@@ -83,19 +83,10 @@ include tests/buffer/Makefile.inc
 endif
 
 TESTS += tests/examples.sh
-EXTRA_DIST += tests/examples.sh tests/gpu.sh tests/redirect.cu tests/test_loading.py
+EXTRA_DIST += tests/examples.sh tests/gpu.sh tests/test_loading.py
 
 if !SANITIZED
 if HAVE_PYTEST
 TESTS += tests/test_loading.py
-endif
-if HAVE_NVCC
-check_SCRIPTS += tests/redirect
-TESTS += tests/redirect
-CLEANFILES += tests/redirect
-tests/redirect: tests/redirect.cu libdevpool.la $(pkginclude_HEADERS)
-	$(AM_V_GEN)$(NVCC) -I$(top_srcdir)/include -include devpool/cuda_redirect.h -o $@ \
-	    $(top_srcdir)/tests/redirect.cu -L$(CUDA_LIBDIR) -L.libs -ldevpool \
-	    -Xlinker -rpath,$(abs_top_builddir)/.libs
 endif
 endif

@@ -26,12 +26,14 @@ DP_FORK_SAFE_MUTEX(entries_lock, DP_LAYER_LIMIT);
 static entry *entries;
 static _Thread_local bool reclaiming, in_background;
 static atomic_int background_users;
+static atomic_uint waiting;
 static atomic_bool exiting;
 
 /* The threads that were using entries did not come along. */
 static void forget_users(void)
 {
     background_users = 0;
+    waiting = 0;
     for (entry *e = entries; e && !reclaiming; e = e->next)
         e->users = 0;
 }
@@ -155,6 +157,11 @@ static bool ask_group(dp_search *search, const dp_counter *shared, bool refused,
     return helped;
 }
 
+unsigned dp_requests_waiting(void)
+{
+    return waiting;
+}
+
 static bool wait_a_little(dp_search *search)
 {
     uint64_t now = dp_now_us();
@@ -165,7 +172,9 @@ static bool wait_a_little(dp_search *search)
     if (reclaiming || now >= search->deadline)
         return false;
     size_t pause = dp_min((now - search->began) / 4 + 500, LONGEST_PAUSE_US);
+    waiting++;
     dp_sleep_us((long)dp_min(pause, search->deadline - now));
+    waiting--;
     search->asks = dp_min(search->asks, 1);
     return true;
 }

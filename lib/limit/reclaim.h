@@ -34,6 +34,9 @@ void dp_notify_caches(const dp_counter *scope);
 /* Calls the reclaimers until one frees something. False if none did, or if called inside one. */
 bool dp_call_reclaimers(const dp_counter *scope, size_t bytes);
 
+/* How many of the process's requests are waiting for memory, as DEVPOOL_WAIT allows. */
+unsigned dp_requests_waiting(void);
+
 /* Bounds the rounds, in case a reclaimer reports progress that never helps. */
 #define DP_RECLAIM_ROUNDS 4096
 

@@ -1,6 +1,8 @@
 #include "observe/subject.h"
 
+#include "core/error.h"
 #include "core/lock.h"
+#include "observe/snapshot.h"
 #include "observe/trace.h"
 
 #define FIRST_PERIOD_US 100000
@@ -91,4 +93,11 @@ void dp_history_add(dp_history *h, const devpool_pool_stats *stats)
         h->samples[h->count] = h->samples[h->count - 1];
     h->samples[slot] = sample;
     h->count = slot + 1;
+}
+
+void dp_subject_refused(dp_subject *subject, size_t asked, const dp_counter *refuser)
+{
+    (void)subject, (void)asked, (void)refuser;
+    dp_log(DEVPOOL_LOG_INFO, "%s", devpool_last_error());
+    dp_snapshot_out_of_memory();
 }

@@ -85,6 +85,10 @@ typedef struct dp_subject {
 void dp_subject_add(dp_subject *subject);
 void dp_subject_remove(dp_subject *subject);
 
+/* A request of the pool has failed for lack of memory, and the last error says why. `refuser` is
+ * NULL if the device refused. */
+void dp_subject_refused(dp_subject *subject, size_t asked, const dp_counter *refuser);
+
 /* Turns observing on in every pool, present and future. Cheap once it is on. */
 void dp_subjects_observe(void);
 

@@ -1,7 +1,6 @@
 /* The slow path of an allocation: the steps that block or reach outside the pool, in order, and the
  * report when all have failed. */
 #include "observe/publish.h"
-#include "observe/snapshot.h"
 #include "pool/guard.h"
 #include "pool/observed.h"
 #include "pool/stash.h"
@@ -195,7 +194,6 @@ static devpool_status report(devpool_pool *pool, const dp_request *request, bool
                  dp_size_format(s.free_bytes).text, dp_size_format(s.stranded_bytes).text,
                  pool->paged ? "pages" : "segments", dp_size_format(s.largest_free_bytes).text,
                  dp_size_format(s.pending_bytes).text);
-    dp_log(DEVPOOL_LOG_INFO, "%s", devpool_last_error());
     return DEVPOOL_ERROR_OUT_OF_MEMORY;
 }
 
@@ -312,7 +310,7 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
     if (status == DEVPOOL_OK)
         *ptr = request.result;
     else if (status == DEVPOOL_ERROR_OUT_OF_MEMORY)
-        dp_snapshot_out_of_memory();
+        dp_subject_refused(&pool->subject, size, request.refuser);
     return status;
 }
 

@@ -1,7 +1,6 @@
 /* Accounts: charging them, and what happens when memory is short. */
 #include "core/error.h"
 #include "limit/limit.h"
-#include "observe/snapshot.h"
 #include "observe/trace.h"
 #include "preload/holdings.h"
 #include <stdlib.h>
@@ -181,7 +180,6 @@ CUresult dp_account_refuse(dp_account *account, CUresult result, size_t asked, C
         dp_trace_add(account->subject.trace, DP_ACTION_FAILURE, 0, asked, stream);
     pthread_mutex_unlock(&dp_holdings_lock);
     dp_set_error("%s is out of memory: %s", account->subject.device->name, devpool_last_error());
-    dp_log(DEVPOOL_LOG_INFO, "%s", devpool_last_error());
-    dp_snapshot_out_of_memory();
+    dp_subject_refused(&account->subject, asked, dp_counter_room(account->cache.counter).tightest);
     return result;
 }

@@ -1,7 +1,7 @@
 /* The exporter's side of sharing. The listener starts with the first export. */
 #include "pool/guard.h"
 #include "pool/hot.h"
-#include "pool/share.h"
+#include "share/share.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>

@@ -3,7 +3,7 @@
 #include "core/lock.h"
 #include "ctx/capture.h"
 #include "ctx/device.h"
-#include "pool/share.h"
+#include "share/share.h"
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "pool/share.h"
+#include "share/share.h"
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>

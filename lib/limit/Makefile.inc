@@ -1,0 +1,13 @@
+lib_libinternal_la_SOURCES += \
+	lib/limit/context.c \
+	lib/limit/context.h \
+	lib/limit/counter.c \
+	lib/limit/counter.h \
+	lib/limit/ledger.c \
+	lib/limit/ledger.h \
+	lib/limit/limit.c \
+	lib/limit/limit.h \
+	lib/limit/member.c \
+	lib/limit/member.h \
+	lib/limit/reclaim.c \
+	lib/limit/reclaim.h

@@ -1,0 +1,1 @@
+# Whole programs, under devpool and under their own allocator.
