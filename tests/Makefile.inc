@@ -8,9 +8,15 @@ test_ldadd = tests/libsupport.la lib/libworkload.la lib/libinternal.la $(CHECK_L
 
 # These run a second time on a real card, if there is one.
 gpu_test_programs = tests/test_contexts tests/test_graphs tests/test_limits tests/test_malloc \
-	tests/test_pages tests/test_share tests/test_streams tests/test_stress tests/test_threads
+	tests/test_pages tests/test_share tests/test_streams tests/test_stress tests/test_threads \
+	tests/test_confined tests/test_whole
 AM_TESTS_ENVIRONMENT += GPU_TESTS='$(gpu_test_programs)'; export GPU_TESTS;
 TESTS += tests/gpu.sh
+
+check_PROGRAMS += tests/test_confined
+TESTS += tests/test_confined
+tests_test_confined_CPPFLAGS = $(test_cppflags)
+tests_test_confined_LDADD = $(test_ldadd)
 
 check_PROGRAMS += tests/test_contexts
 TESTS += tests/test_contexts
@@ -77,6 +83,11 @@ check_PROGRAMS += tests/test_threads
 TESTS += tests/test_threads
 tests_test_threads_CPPFLAGS = $(test_cppflags)
 tests_test_threads_LDADD = $(test_ldadd)
+
+check_PROGRAMS += tests/test_whole
+TESTS += tests/test_whole
+tests_test_whole_CPPFLAGS = $(test_cppflags)
+tests_test_whole_LDADD = $(test_ldadd)
 
 include tests/service/Makefile.inc
 include tests/buffer/Makefile.inc

@@ -165,3 +165,30 @@ uint64_t random_below(uint64_t *state, uint64_t bound)
     *state = *state * 6364136223846793005u + 1442695040888963407u;
     return (*state >> 16 ^ *state >> 40) % bound;
 }
+
+void *free_while_in_use(devpool_pool *pool, size_t size, devpool_stream stream)
+{
+    void *ptr = alloc(pool, size, stream);
+    OK(work->fill(stream, ptr, size, 1));
+    stall(stream);
+    OK(work->check(stream, ptr, size, 1));
+    OK(devpool_pool_free(pool, ptr, stream));
+    return ptr;
+}
+
+void *overwrite(devpool_pool *pool, size_t size, devpool_stream owner, devpool_stream writer)
+{
+    void *ptr = alloc(pool, size, owner);
+    OK(work->fill(writer, ptr, size, 2));
+    OK(work->check(writer, ptr, size, 2));
+    OK(devpool_pool_free(pool, ptr, writer));
+    return ptr;
+}
+
+devpool_stream stream_on(devpool_pool *pool, bool bound)
+{
+    devpool_stream stream = new_stream();
+    if (bound)
+        OK(devpool_pool_bind_stream(pool, stream));
+    return stream;
+}

@@ -60,6 +60,13 @@ void stall(devpool_stream stream);
 bool is_idle(devpool_stream stream);
 void wait_for(devpool_stream follower, devpool_stream leader);
 
+devpool_stream stream_on(devpool_pool *pool, bool bound);
+
+/* Leaves a freed block whose last use is stuck behind a stall. */
+void *free_while_in_use(devpool_pool *pool, size_t size, devpool_stream stream);
+/* Allocates on `owner`; then writes, checks and frees on `writer`. */
+void *overwrite(devpool_pool *pool, size_t size, devpool_stream owner, devpool_stream writer);
+
 /* Waits for the card, and fails the case if a check found other bytes or the simulation a fault. */
 void expect_no_faults(void);
 

@@ -22,8 +22,9 @@ static void *set_up(void)
 START_TEST(it_catches_a_pool_with_no_event_wait)
 {
     set_up();
-    devpool_pool *pool =
-        new_pool(_i ? mutant_without(FENCE_STREAM_WAIT) : card, (devpool_pool_options){0});
+    const char *device = _i ? mutant_without(FENCE_STREAM_WAIT) : card;
+    devpool_pool *pool = new_pool(device, (devpool_pool_options){0});
+    OK(devpool_limit_set(device, 256 * MIB));
     for (uint64_t round = 0; round < 2; round++) {
         devpool_stream stream = new_stream();
         void *ptr = alloc(pool, 256 * MIB, stream);

@@ -2,34 +2,6 @@
 #include "pool/pool.h"
 #include "support.h"
 
-/* Leaves a freed block whose last use is stuck behind a stall. */
-static void *free_while_in_use(devpool_pool *pool, size_t size, devpool_stream stream)
-{
-    void *ptr = alloc(pool, size, stream);
-    OK(work->fill(stream, ptr, size, 1));
-    stall(stream);
-    OK(work->check(stream, ptr, size, 1));
-    OK(devpool_pool_free(pool, ptr, stream));
-    return ptr;
-}
-
-static void *overwrite(devpool_pool *pool, size_t size, devpool_stream owner, devpool_stream writer)
-{
-    void *ptr = alloc(pool, size, owner);
-    OK(work->fill(writer, ptr, size, 2));
-    OK(work->check(writer, ptr, size, 2));
-    OK(devpool_pool_free(pool, ptr, writer));
-    return ptr;
-}
-
-static devpool_stream stream_on(devpool_pool *pool, bool bound)
-{
-    devpool_stream stream = new_stream();
-    if (bound)
-        OK(devpool_pool_bind_stream(pool, stream));
-    return stream;
-}
-
 START_TEST(a_bound_stream_reuses_its_blocks_with_no_driver_call)
 {
     devpool_pool *pool = card_pool(0);
@@ -43,14 +15,42 @@ START_TEST(a_bound_stream_reuses_its_blocks_with_no_driver_call)
     ck_assert_uint_eq(dp_sim_read(0).calls, calls);
 }
 
-START_TEST(another_stream_takes_a_block_behind_an_event_wait)
+START_TEST(with_room_to_grow_no_stream_waits)
+{
+    devpool_pool *pool = card_pool(_i / 2 ? GIB : 0);
+    devpool_stream first = stream_on(pool, _i % 2), second = stream_on(pool, _i % 2);
+    void *ptr = free_while_in_use(pool, 256 * MIB, first);
+    EXPECT(overwrite(pool, 256 * MIB, second, second) != ptr);
+    OK(runtime->stream_synchronize(second));
+    EXPECT(!is_idle(first));
+    devpool_pool_stats s = stats_of(pool);
+    EXPECT(s.stream_waits + s.host_waits + s.device_events + s.shortages == 0);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(completed_memory_changes_streams)
 {
     devpool_pool *pool = card_pool(0);
+    devpool_stream streams[] = {stream_on(pool, _i), stream_on(pool, _i)};
+    for (int turn = 0; turn < 6; turn++) {
+        overwrite(pool, 256 * MIB, streams[turn % 2], streams[turn % 2]);
+        OK(runtime->stream_synchronize(streams[turn % 2]));
+    }
+    EXPECT(stats_of(pool).peak_reserved_bytes == 256 * MIB && stats_of(pool).stream_waits == 0);
+    expect_no_faults();
+    finish(pool, card);
+}
+
+START_TEST(another_stream_takes_a_block_behind_an_event_wait)
+{
+    devpool_pool *pool = card_pool(256 * MIB);
     devpool_stream first = stream_on(pool, _i), second = stream_on(pool, _i);
     void *ptr = free_while_in_use(pool, 256 * MIB, first);
     EXPECT(overwrite(pool, 256 * MIB, second, second) == ptr);
     devpool_pool_stats s = stats_of(pool);
     EXPECT(s.stream_waits == 1 && s.host_waits == 0 && s.reserved_bytes == 256 * MIB);
+    ck_assert_uint_eq(s.shortages, 1);
     expect_no_faults();
     finish(pool, card);
 }
@@ -172,6 +172,8 @@ START_TEST(short_lived_streams_leave_nothing_behind)
         OK(work->spin(stream, 1000000));
         OK(work->check(stream, ptr, MIB, round));
         OK(devpool_pool_free(pool, ptr, stream));
+        if (_i) /* with room to grow, only completed memory changes streams */
+            OK(runtime->stream_synchronize(stream));
         OK(runtime->stream_destroy(stream));
     }
     EXPECT(stats_of(pool).peak_reserved_bytes == 200 * MIB && stats_of(pool).device_events == 0);
@@ -261,41 +263,54 @@ START_TEST(unbinding_fences_the_stream)
     finish(pool, card);
 }
 
-/* Streams take turns, or interleave, with blocks of varying sizes and one that lasts. */
-START_TEST(busy_streams_stay_near_the_live_peak)
+/* Six busy streams take turns, or interleave, with blocks of varying sizes and one that lasts. With
+ * `alone` from 0 to 5, only that one makes its calls. Gives the peak of reserved bytes. */
+static size_t work_side_by_side(int variant, int alone)
 {
     devpool_pool *pool = card_pool(0);
     devpool_stream streams[6];
     void *blocks[6][8] = {{0}};
     uint64_t seed = 3;
     for (int s = 0; s < 6; s++)
-        streams[s] = stream_on(pool, _i % 2);
+        streams[s] = stream_on(pool, variant % 2);
     for (int step = 0; step < 2400; step++) {
-        int s = _i / 2 ? (int)random_below(&seed, 6) : step / 100 % 6;
+        int s = variant / 2 ? (int)random_below(&seed, 6) : step / 100 % 6;
         void **slot = &blocks[s][1 + random_below(&seed, 7)];
         size_t size = MIB + random_below(&seed, 200 * MIB);
+        if (alone >= 0 && s != alone)
+            continue;
         OK(devpool_pool_free(pool, *slot, streams[s]));
         *slot = alloc(pool, size, streams[s]);
         OK(work->fill(streams[s], *slot, size, 1));
         stall(streams[s]);
         if (!blocks[s][0])
             blocks[s][0] = alloc(pool, 32 * MIB, streams[s]);
-        for (int b = 1; b < 8 && _i < 2 && step % 100 == 99; b++) {
+        for (int b = 1; b < 8 && variant < 2 && step % 100 == 99; b++) {
             OK(devpool_pool_free(pool, blocks[s][b], streams[s]));
             blocks[s][b] = NULL;
         }
     }
     devpool_pool_stats s = stats_of(pool);
-    ck_assert_double_le((double)s.peak_reserved_bytes / (double)s.peak_live_bytes, 1.4);
-    EXPECT(s.host_waits == 0 && s.device_events == 0);
+    EXPECT(s.stream_waits == 0 && s.host_waits == 0 && s.device_events == 0 && s.page_moves == 0);
     check_pool(pool);
     expect_no_faults();
+    return s.peak_reserved_bytes;
+}
+
+START_TEST(busy_streams_reserve_no_more_than_each_would_alone)
+{
+    size_t sum = 0;
+    for (int s = 0; s < 6; s++)
+        sum += work_side_by_side(_i, s);
+    ck_assert_uint_le(work_side_by_side(_i, -1), sum);
 }
 
 int main(void)
 {
     const test_case cases[] = {
         {a_bound_stream_reuses_its_blocks_with_no_driver_call, SIM_ONLY, 3},
+        {with_room_to_grow_no_stream_waits, ANYWHERE, 4},
+        {completed_memory_changes_streams, ANYWHERE, 2},
         {another_stream_takes_a_block_behind_an_event_wait, ANYWHERE, 2},
         {forbidden_waits_make_the_pool_grow_or_the_host_wait, ANYWHERE, 2},
         {memory_grown_ahead_is_shared_with_no_wait, SIM_ONLY, 2},
@@ -309,7 +324,7 @@ int main(void)
         {a_free_on_a_new_stream_under_an_old_handle_is_safe, ANYWHERE, 0},
         {a_small_block_is_not_worth_a_wait, SIM_ONLY, 0},
         {unbinding_fences_the_stream, ANYWHERE, 0},
-        {busy_streams_stay_near_the_live_peak, SIM_ONLY, 4},
+        {busy_streams_reserve_no_more_than_each_would_alone, SIM_ONLY, 4},
     };
     return run_tests("streams", cases, COUNT(cases));
 }

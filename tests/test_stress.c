@@ -246,6 +246,8 @@ START_TEST(every_block_keeps_its_bytes)
     OK(work->select(0));
     served = refused = 0;
     start(card, _i);
+    if (_i == 5)
+        OK(devpool_pool_confine(pool));
     ck_assert_msg(run() == 0, "%s", devpool_last_error());
     for (block *b = blocks; b < blocks + BLOCKS; b++)
         drop(b, streams[b->owner]);
@@ -279,7 +281,7 @@ START_TEST(it_fails_without_any_one_kind_of_fence)
 int main(void)
 {
     const test_case cases[] = {
-        {every_block_keeps_its_bytes, ANYWHERE, 5},
+        {every_block_keeps_its_bytes, ANYWHERE, 6},
         {it_fails_without_any_one_kind_of_fence, ANYWHERE, FENCE_KINDS},
     };
     return run_tests("stress", cases, COUNT(cases));

@@ -28,7 +28,7 @@ typedef enum devpool_backing {
 
 typedef enum devpool_stream_waits {
     DEVPOOL_STREAM_WAITS_DEFAULT = 0,
-    DEVPOOL_STREAM_WAITS_ON = 1, /* a stream may be made to wait for another's free blocks */
+    DEVPOOL_STREAM_WAITS_ON = 1, /* when memory is short, a stream may wait for another */
     DEVPOOL_STREAM_WAITS_OFF = 2
 } devpool_stream_waits;
 
@@ -69,6 +69,15 @@ DEVPOOL_API devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t
                                                       size_t alignment, devpool_stream stream,
                                                       void **ptr);
 
+/* Allocates a block that is one whole allocation of the driver's, for any use at once. Legacy IPC,
+ * textures, address ranges and peer access then work as they do after cudaMalloc. It is counted and
+ * freed like any block, but is reused only for the same size. Errors: OUT_OF_MEMORY. */
+DEVPOOL_API devpool_status devpool_pool_alloc_whole(devpool_pool *pool, size_t size, void **ptr);
+
+/* As the stream of a free: the one that the block was allocated on. Its handle is not touched, so
+ * it may have been destroyed, or be another thread's per-thread stream. */
+#define DEVPOOL_STREAM_OWNER ((devpool_stream)(UINTPTR_MAX - 1))
+
 /* Frees a block after the work queued on `stream`, without blocking. As with cudaFreeAsync, the
  * allocation and all other uses must be ordered before that work, unless devpool_pool_use named
  * them. DEVPOOL_NO_STREAM waits for the whole device, as cudaFree does. NULL is allowed.
@@ -102,6 +111,11 @@ DEVPOOL_API devpool_status devpool_pool_grant_peer(devpool_pool *pool, const cha
  * Errors: CAPTURE (it is capturing now), INVALID (the per-thread stream). */
 DEVPOOL_API devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream stream);
 DEVPOOL_API devpool_status devpool_pool_unbind_stream(devpool_pool *pool, devpool_stream stream);
+
+/* Puts the pool, for good, under the rules that programs for PyTorch and CuPy rely on. No stream is
+ * ever made to wait. A freed block stays with the stream that it was freed on; it leaves only when
+ * memory is short or at a trim, once all work that the device had at the free has completed. */
+DEVPOOL_API devpool_status devpool_pool_confine(devpool_pool *pool);
 
 /* Announce a graph capture to all pools: call the first before it begins and the second after it
  * has ended. Announcements nest, and may come from any thread. */
@@ -138,6 +152,7 @@ typedef struct devpool_pool_stats {
     uint64_t bucket_live_blocks[DEVPOOL_BUCKET_COUNT];
     uint64_t bucket_live_bytes[DEVPOOL_BUCKET_COUNT];
     uint64_t bucket_free_ranges[DEVPOOL_BUCKET_COUNT];
+    uint64_t shortages; /* allocations that the pool could not simply grow for */
 } devpool_pool_stats;
 
 /* Takes time in proportion to the number of free ranges, unless `struct_size` is only

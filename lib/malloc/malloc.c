@@ -2,8 +2,6 @@
 #include "pool/hot.h"
 #include <devpool/malloc.h>
 
-#define PITCH_ALIGNMENT 512
-
 /* Default pools are never destroyed, so these are read without a lock. */
 DP_FORK_SAFE_MUTEX(defaults_lock, DP_LAYER_ABOVE_POOL);
 static _Atomic(devpool_pool *) defaults;
@@ -25,8 +23,7 @@ static devpool_status default_of(dp_device *device, devpool_pool **out)
     if (!pool) {
         pthread_mutex_lock(&defaults_lock);
         if (!(pool = find_default(device)) &&
-            (status = dp_pool_create(device, NULL, &pool)) == DEVPOOL_OK) {
-            pool->is_default = true;
+            (status = dp_pool_create(device, NULL, true, &pool)) == DEVPOOL_OK) {
             pool->next_default = defaults;
             defaults = pool;
         }
@@ -40,7 +37,7 @@ static devpool_status default_of(dp_device *device, devpool_pool **out)
 static devpool_status card_of_stream(const dp_runtime *runtime, devpool_stream stream, int *card)
 {
     uint64_t capture = 1;
-    if (stream != DEVPOOL_NO_STREAM && !dp_stream_is_default(stream))
+    if (!dp_stream_is_none(stream) && !dp_stream_is_default(stream))
         DP_TRY(runtime->stream_capture(stream, &capture));
     return capture ? runtime->card_current(card) : runtime->stream_card(stream, card);
 }
@@ -176,14 +173,14 @@ devpool_status devpool_free_host(void *ptr)
 devpool_status devpool_malloc_pitch(void **ptr, size_t *pitch, size_t width, size_t height)
 {
     devpool_pool *pool;
-    size_t row = dp_round_up(width, PITCH_ALIGNMENT), size;
+    size_t row = dp_round_up(width, DP_CUDA_ALIGNMENT), size;
     if (!pitch)
         return dp_fail_null("pitch");
     if (row < width || __builtin_mul_overflow(row, height, &size))
         return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%zu rows of %zu bytes overflow a size", height,
                        width);
     DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &pool));
-    DP_TRY(devpool_pool_alloc_aligned(pool, size, PITCH_ALIGNMENT, DEVPOOL_NO_STREAM, ptr));
+    DP_TRY(devpool_pool_alloc(pool, size, DEVPOOL_NO_STREAM, ptr));
     *pitch = row;
     return DEVPOOL_OK;
 }

@@ -7,6 +7,7 @@ lib_libinternal_la_SOURCES += \
 	lib/pool/grow.c \
 	lib/pool/guard.c \
 	lib/pool/guard.h \
+	lib/pool/headroom.c \
 	lib/pool/hot.h \
 	lib/pool/index.c \
 	lib/pool/lane.c \
@@ -29,4 +30,5 @@ lib_libinternal_la_SOURCES += \
 	lib/pool/stats.c \
 	lib/pool/transfer.c \
 	lib/pool/trim.c \
-	lib/pool/uses.c
+	lib/pool/uses.c \
+	lib/pool/whole.c

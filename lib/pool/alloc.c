@@ -46,7 +46,7 @@ DP_INLINE void lock_noting_waits(devpool_pool *pool)
 /* Whether the stream has to be asked what it is. */
 DP_INLINE bool is_raw(const devpool_pool *pool, devpool_stream stream)
 {
-    return pool->has_streams && stream != DEVPOOL_NO_STREAM &&
+    return pool->has_streams && !dp_stream_is_none(stream) &&
            (stream != DEVPOOL_STREAM_LEGACY || !pool->legacy);
 }
 
@@ -71,7 +71,6 @@ DP_INLINE dp_lane *lock_unbound(devpool_pool *pool, devpool_stream stream)
     if (!(lane = dp_lane_by_id(pool, DP_LANE_STREAM, id))) {
         dp_latch_drop(&pool->lock);
     } else if (!dp_stream_is_default(stream)) {
-        lane->stream = stream;
         *presumed = lane;
     }
     return lane;
@@ -106,7 +105,7 @@ DP_INLINE devpool_status alloc_anywhere(devpool_pool *pool, size_t asked, devpoo
         dp_lane_note_reuse(lane, range, size);
     *ptr = (void *)range->start;
     dp_range *block = dp_range_carve(pool, range, size);
-    dp_block_begin(pool, block, asked);
+    dp_block_begin(pool, block, asked, lane->id);
     if (observed)
         dp_block_observe(pool, block, site, stream);
     dp_latch_drop(&pool->lock);
@@ -125,13 +124,12 @@ DP_INLINE devpool_status alloc_in_tier(devpool_pool *pool, size_t asked, devpool
 {
     dp_buckets *buckets = dp_lane_buckets(lane, tier);
     dp_range *range = dp_buckets_fit(buckets, size, DP_QUICK_LOOK);
-    if (dp_unlikely(!range || !dp_lane_is_ready(pool, lane, tier) || (raw && lane->due)))
+    if (dp_unlikely(!range || !dp_pool_is_ready(pool) || (raw && lane->due)))
         return alloc_elsewhere(pool, asked, stream, ptr, lane);
-    lane->active[tier] = pool->clock;
     if (raw)
         dp_lane_note_reuse(lane, range, size);
     *ptr = (void *)range->start;
-    dp_block_begin(pool, dp_buckets_carve(pool, buckets, range, size), asked);
+    dp_block_begin(pool, dp_buckets_carve(pool, buckets, range, size), asked, lane->id);
     dp_latch_drop(&pool->lock);
     return DEVPOOL_OK;
 }
@@ -231,6 +229,11 @@ devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size, size_
     return dp_alloc_detour(pool, size, alignment, stream, ptr);
 }
 
+devpool_status devpool_pool_alloc_whole(devpool_pool *pool, size_t size, void **ptr)
+{
+    return dp_alloc_detour(pool, size, DP_WHOLE_BLOCK, DEVPOOL_NO_STREAM, ptr);
+}
+
 /* Freeing. */
 
 DP_INLINE bool frees_plainly(const dp_range *block, bool observed)
@@ -296,8 +299,7 @@ static FOR_EACH_CPU devpool_status free_unbound(devpool_pool *pool, void *ptr,
 {
     const dp_device *device = pool->device;
     uint64_t capture;
-    if (dp_unlikely(!pool->presumes || dp_stream_is_default(stream) ||
-                    stream == DEVPOOL_NO_STREAM ||
+    if (dp_unlikely(!pool->presumes || dp_stream_is_default(stream) || dp_stream_is_none(stream) ||
                     device->context.stream_capture(device->state, stream, &capture) != DEVPOOL_OK ||
                     capture))
         return free_identified(pool, ptr, stream);

@@ -14,7 +14,7 @@ static bool binding_matters(const devpool_pool *pool, devpool_stream stream)
 devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream stream)
 {
     DP_TRY(dp_pool_usable(pool));
-    if (stream == DEVPOOL_NO_STREAM || stream == DEVPOOL_STREAM_PER_THREAD)
+    if (dp_stream_is_none(stream) || stream == DEVPOOL_STREAM_PER_THREAD)
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "only a handle that names the same stream on every thread can be bound");
     if (!binding_matters(pool, stream))
@@ -61,6 +61,15 @@ devpool_status devpool_pool_unbind_stream(devpool_pool *pool, devpool_stream str
     devpool_status status = unbind(pool, stream);
     dp_pool_leave(pool);
     return status;
+}
+
+devpool_status devpool_pool_confine(devpool_pool *pool)
+{
+    DP_TRY(dp_pool_usable(pool));
+    dp_pool_enter(pool);
+    pool->confined = pool->has_streams && !pool->is_host;
+    dp_pool_leave(pool);
+    return DEVPOOL_OK;
 }
 
 static void fence_bound_streams(devpool_pool *pool, void *arg)

@@ -176,6 +176,9 @@ static const char *check_pool(devpool_pool *pool)
         sum.waiting_ranges--;
     for (const dp_range *range = pool->guard.oldest; range; range = range->next)
         sum.waiting_ranges--;
+    const dp_region *cached;
+    TAILQ_FOREACH (cached, &pool->wholes.by_age, by_age)
+        sum.waiting_ranges -= cached->first.after->state == DP_CACHED;
     CHECK(check_stashes(pool, &sum));
     REQUIRE(sum.free_ranges == 0 && sum.waiting_ranges == 0);
     REQUIRE(sum.live == pool->live && sum.live_blocks == pool->live_blocks);

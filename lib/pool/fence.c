@@ -96,8 +96,11 @@ void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane)
 {
     devpool_stream stream = lane->stream;
     uint64_t id, capture;
-    if (!lane->binds || lane->newest <= lane->fenced)
+    /* A confined pool learns nothing from one stream's event, except of blocks marked for it. */
+    if (!lane->binds || lane->newest <= lane->fenced || (pool->confined && !lane->due))
         return;
+    if (lane->fence_count == DP_LANE_FENCES)
+        dp_lane_poll(pool, lane);
     if (!DP_UNLOCKED(pool, dp_capture_suspend() ? DEVPOOL_OK : DEVPOOL_ERROR_CAPTURE)) {
         /* An event on the legacy stream would ruin the capture of a stream that it blocks. */
         if (DP_CONTEXT(pool, stream_identify, stream, &id, &capture) == DEVPOOL_OK && !capture)
@@ -113,9 +116,11 @@ bool dp_pool_fence_all(devpool_pool *pool)
     for (const dp_lane *lane = pool->lanes; lane; lane = lane->next) {
         /* A destroyed graph keeps its memory until its launches, on whichever streams, have run. */
         bool launches = lane->kind == DP_LANE_GRAPH && lane->done != UINT64_MAX;
-        if (launches)
+        bool unsettled =
+            pool->confined && lane->kind == DP_LANE_STREAM && lane->newest > pool->orphans.fenced;
+        if (launches || unsettled)
             pool->orphans.newest = pool->clock;
-        needed |= launches || (takes_fences(lane) && lane->newest > lane->fenced);
+        needed |= launches || unsettled || (takes_fences(lane) && lane->newest > lane->fenced);
     }
     if (!needed || record(pool, DEVPOOL_NO_STREAM, &fence) != DEVPOOL_OK)
         return false;

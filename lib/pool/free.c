@@ -1,12 +1,13 @@
 /* Frees that the fast path leaves: without a stream, in a capture, of blocks with further uses, on
  * host pools, and all that go wrong. */
+#include "ctx/capture.h"
 #include "pool/guard.h"
 #include "pool/observed.h"
 #include "pool/stash.h"
 #include <stdlib.h>
 
 /* Frees a block after the work on `first` and `second`, either of which may be NULL, and on the
- * streams it was marked for. */
+ * streams it was marked for. The first is the stream that it is freed on. */
 static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream stream,
                            dp_lane *first, dp_lane *second, uint64_t stamp)
 {
@@ -18,9 +19,9 @@ static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream s
     }
     dp_range *block = dp_block_close(pool, link, stream);
     if (first)
-        dp_use_attach(block, first_use, first);
+        dp_use_attach(block, first_use, first, !pool->is_host && !(block->flags & DP_WHOLE));
     if (second)
-        dp_use_attach(block, second_use, second);
+        dp_use_attach(block, second_use, second, false);
     dp_range_hold(pool, block, DP_HELD, stamp);
     return DEVPOOL_OK;
 }
@@ -67,35 +68,50 @@ static devpool_status free_in_capture(devpool_pool *pool, dp_range **link, dp_la
         earlier = NULL;
     else if (!earlier)
         earlier = &pool->orphans;
-    return hold(pool, link, stream, branch->graph, earlier, pool->clock);
+    return hold(pool, link, stream, earlier, branch->graph, pool->clock);
 }
 
 static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
-                                   devpool_stream stream)
+                                   devpool_stream stream, bool in_hand)
 {
     dp_range **link;
     DP_TRY(find(pool, ptr, &link));
     if (lane->kind == DP_LANE_BRANCH)
         return free_in_capture(pool, link, lane, stream);
     size_t size = (*link)->size;
-    if ((*link)->uses || pool->is_host)
+    if ((*link)->uses || (*link)->flags & DP_WHOLE || pool->is_host)
         DP_TRY(hold(pool, link, stream, lane, NULL, pool->clock));
     else
         lane->unfenced += dp_range_free_on(pool, lane, dp_block_close(pool, link, stream));
-    if (!lane->binds && dp_lane_should_fence(lane, size, dp_lane_batch(pool, lane, size)))
+    if (!lane->binds && dp_lane_should_fence(lane, size, dp_lane_batch(pool, lane, size)) &&
+        in_hand)
         dp_lane_fence(pool, lane, stream);
     return DEVPOOL_OK;
 }
 
-static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream stream)
+/* An owner without a lane is a capture, no stream at all, or one that has long been silent. */
+static devpool_status free_on_owner(devpool_pool *pool, dp_range **link)
+{
+    dp_lane *lane = dp_lane_by_id(pool, DP_LANE_STREAM, (*link)->owner);
+    return lane ? free_on_lane(pool, (void *)(*link)->start, lane, lane->stream, false)
+                : hold(pool, link, NULL, &pool->orphans, NULL, pool->clock);
+}
+
+/* Gives the flags that the block had. */
+static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream stream,
+                                 unsigned *flags)
 {
     dp_range **link;
     dp_lane *lane;
+    DP_TRY(find(pool, ptr, &link));
+    *flags = (*link)->flags;
     if (stream == DEVPOOL_NO_STREAM || !pool->has_streams)
         return free_after_device(pool, ptr, stream);
+    if (stream == DEVPOOL_STREAM_OWNER)
+        return free_on_owner(pool, link);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {
-        status = free_on_lane(pool, ptr, lane, stream);
+        status = free_on_lane(pool, ptr, lane, stream, true);
         lane->holders--;
     } else if (status == DEVPOOL_ERROR_CAPTURE || status == DEVPOOL_ERROR_NO_DEVICE) {
         /* Cleaning up must work after a capture has been ruined, or the driver has shut down. */
@@ -105,26 +121,43 @@ static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream s
     return status;
 }
 
+/* What a free leaves for the slow path. */
+static void follow_up(devpool_pool *pool, devpool_stream stream, unsigned flags)
+{
+    /* As in PyTorch, the events come now: later ones might cover work that waits for the program.
+     */
+    for (dp_lane *lane = pool->lanes; lane && pool->confined && flags & DP_HAS_USES;
+         lane = lane->next)
+        dp_lane_fence_late(pool, lane);
+    /* The driver's free waits for the card, which only this kind of free has done anyway. */
+    if (flags & DP_WHOLE && stream == DEVPOOL_NO_STREAM && !dp_captures_announced)
+        dp_wholes_release(pool, dp_wholes_surplus(pool));
+    if (flags & DP_IN_HEADROOM)
+        dp_headroom_restore(pool);
+    if (pool->options.policy == DEVPOOL_POLICY_UNPOOLED)
+        dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_WAIT, 0);
+    else if (pool->detour & DP_DETOUR_OVER_LIMIT)
+        dp_pool_follow_limit(pool, DP_EFFORT_READY);
+}
+
 devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
     DP_TRY(dp_pool_usable(pool));
     if (!ptr)
         return DEVPOOL_OK;
-    devpool_status status = DEVPOOL_OK;
+    unsigned flags = 0, followed = DP_WHOLE | DP_IN_HEADROOM;
     if (!(pool->detour & DP_DETOUR_GUARD) || !dp_guard_free(pool, ptr, stream)) {
         dp_latch_take(&pool->lock);
-        status = free_block(pool, ptr, stream);
+        devpool_status status = free_block(pool, ptr, stream, &flags);
+        followed |= pool->confined ? DP_HAS_USES : 0;
         dp_latch_drop(&pool->lock);
+        DP_TRY(status);
     }
-
-    bool unpooled = pool->options.policy == DEVPOOL_POLICY_UNPOOLED;
-    if (status == DEVPOOL_OK && (unpooled || pool->detour & DP_DETOUR_OVER_LIMIT)) {
+    if (flags & followed || pool->options.policy == DEVPOOL_POLICY_UNPOOLED ||
+        pool->detour & DP_DETOUR_OVER_LIMIT) {
         dp_pool_enter(pool);
-        if (unpooled)
-            dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_WAIT, 0);
-        else
-            dp_pool_follow_limit(pool, DP_EFFORT_READY);
+        follow_up(pool, stream, flags);
         dp_pool_leave(pool);
     }
-    return status;
+    return DEVPOOL_OK;
 }

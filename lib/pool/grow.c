@@ -11,6 +11,8 @@
 /* How many free ranges are tried as the start of a window, and how far each is followed. */
 #define CANDIDATES 32
 #define MOST_PARTS 16
+/* Further streams share these. */
+#define ARENAS 32
 
 typedef struct placement {
     uintptr_t address;
@@ -23,6 +25,7 @@ typedef struct growth {
     dp_request *request;
     bool is_short; /* under a limit, or on a full card */
     size_t largest_page;
+    unsigned arena; /* 0 if any addresses will do */
 
     /* The window: neighbouring ranges, each a hole or free on the home lane. All are claimed. */
     dp_range *parts[2 * MOST_PARTS + 1];
@@ -61,7 +64,7 @@ static void consider(const growth *g, dp_range *anchor, window *best)
          dp_range_end(last) - first->start < span && can_join(g, first->before) && n < MOST_PARTS;
          n++)
         first = first->before;
-    if (dp_range_end(last) - first->start < span)
+    if (dp_range_end(last) - first->start < span || (g->arena && anchor->region->arena != g->arena))
         return;
 
     window found = {first, dp_min(anchor->start, dp_range_end(last) - span), 0};
@@ -74,19 +77,39 @@ static void consider(const growth *g, dp_range *anchor, window *best)
         *best = found;
 }
 
+/* Each stream grows in addresses of its own. Among the blocks of others, what it frees would lie in
+ * pieces that it cannot join while there is no reason to take theirs. */
+static unsigned arena_of(devpool_pool *pool, const dp_request *request)
+{
+    dp_lane *lane = request->home;
+    if (request->tier == DP_SMALL || lane->kind != DP_LANE_STREAM)
+        return 1;
+    if (!lane->arena)
+        lane->arena = 1 + pool->streams_grown++ % ARENAS;
+    return lane->arena;
+}
+
+static dp_range *find_hole(const growth *g)
+{
+    const dp_buckets *holes = &g->pool->holes.buckets[g->request->tier];
+    dp_range *hole = dp_buckets_fit(holes, g->request->span, SIZE_MAX);
+    while (hole && g->arena && (hole->region->arena != g->arena || hole->size < g->request->span))
+        hole = dp_buckets_next(holes, hole);
+    return hole;
+}
+
 static window find_window(const growth *g)
 {
     const dp_request *request = g->request;
     const dp_buckets *own = &request->home->buckets[request->tier];
     window best = {0};
-    dp_range *hole =
-        dp_buckets_fit(&g->pool->holes.buckets[request->tier], request->span, SIZE_MAX);
+    dp_range *hole = find_hole(g);
     if (hole)
         consider(g, can_join(g, hole->before) ? hole->before : hole, &best);
     if (request->wants_fresh)
         return best;
-    if (own->lists[DP_LAST_RESORT])
-        consider(g, own->lists[DP_LAST_RESORT], &best);
+    for (dp_range *last = own->lists[DP_LAST_RESORT]; last; last = last->next)
+        consider(g, last, &best);
     /* A much smaller range would save few pages. */
     dp_range *range = dp_buckets_first(own, request->span / 8);
     for (int n = 0; range && n < CANDIDATES; n++, range = dp_buckets_next(own, range))
@@ -113,7 +136,8 @@ static devpool_status open_window(growth *g)
 {
     window w = find_window(g);
     if (!w.first) {
-        devpool_status status = dp_pages_reserve(g->pool, g->request->tier, g->request->span);
+        devpool_status status =
+            dp_pages_reserve(g->pool, g->request->tier, dp_max(g->arena, 1), g->request->span);
         g->request->out_of_addresses = status != DEVPOOL_OK;
         DP_TRY(status == DEVPOOL_OK ? status : DEVPOOL_ERROR_OUT_OF_MEMORY);
         w = find_window(g);
@@ -160,6 +184,7 @@ static devpool_status charge(growth *g, bool may_move)
     }
     g->is_short = dp_counter_room(pool->cache.counter).limit ||
                   dp_excess(free_bytes, g->missing) < pool->device_bytes / 8;
+    request->took_headroom = g->charged && dp_headroom_taken(pool, free_bytes - g->charged);
     g->largest_page = choose_page_size(g);
     return g->charged == g->missing || may_move ? DEVPOOL_OK : DEVPOOL_ERROR_OUT_OF_MEMORY;
 }
@@ -264,8 +289,7 @@ static void plan_new(growth *g, uintptr_t *at, uintptr_t end, size_t *budget)
 
 static devpool_status plan(growth *g)
 {
-    size_t budget = dp_min(g->charged, dp_round_down(g->request->spare_room, g->pool->granule));
-    size_t last_resort = g->charged - budget;
+    size_t budget = g->charged;
     g->placements = calloc(g->missing / g->pool->granule, sizeof *g->placements);
     if (!g->placements)
         return dp_fail_metadata();
@@ -275,7 +299,6 @@ static devpool_status plan(growth *g)
         uintptr_t at = g->parts[i]->start, end = dp_range_end(g->parts[i]);
         plan_new(g, &at, end, &budget);
         plan_moves(g, &at, end);
-        plan_new(g, &at, end, &last_resort);
         if (at < end)
             return DEVPOOL_ERROR_OUT_OF_MEMORY;
     }
@@ -332,7 +355,7 @@ static dp_range *commit(growth *g, dp_use **uses)
         uint64_t last_use = donor->stamp;
         stamp = dp_max(stamp, last_use);
         donor->uses = NULL;
-        dp_use_attach(donor, use, home);
+        dp_use_attach(donor, use, pool->confined ? &pool->orphans : home, false);
         dp_range_hold(pool, donor, DP_VACATED, last_use);
     }
     for (size_t i = 0; i < g->placement_count; i++)
@@ -366,7 +389,7 @@ static void roll_back(growth *g)
 devpool_status dp_grow_pages(devpool_pool *pool, dp_request *request, bool may_move,
                              dp_range **range)
 {
-    growth g = {.pool = pool, .request = request};
+    growth g = {.pool = pool, .request = request, .arena = may_move ? 0 : arena_of(pool, request)};
     dp_use *uses = NULL;
     DP_TRY(open_window(&g));
     devpool_status status = DEVPOOL_OK;

@@ -39,7 +39,7 @@ void dp_guard_configure(devpool_pool *pool)
 static bool may_be_capturing(const devpool_pool *pool, devpool_stream stream)
 {
     uint64_t id, capture;
-    return pool->has_streams && stream != DEVPOOL_NO_STREAM &&
+    return pool->has_streams && !dp_stream_is_none(stream) &&
            (DP_CALL(pool->device, stream_identify, stream, &id, &capture) != DEVPOOL_OK || capture);
 }
 
@@ -62,7 +62,7 @@ static devpool_status fill_card(devpool_pool *pool, void *to, size_t size, unsig
                                 devpool_stream stream)
 {
     const dp_runtime *runtime = pool->device->runtime;
-    if (stream != DEVPOOL_NO_STREAM)
+    if (!dp_stream_is_none(stream))
         return runtime->fill(to, byte, size, stream);
     DP_TRY(own_stream(pool, &stream));
     DP_TRY(runtime->fill(to, byte, size, stream));
@@ -227,14 +227,14 @@ static devpool_status wait_for_stream(const dp_device *device, devpool_stream st
 }
 
 /* Waits for all that may touch a block, holding no lock. False if it cannot. */
-static bool wait_for_users(devpool_pool *pool, devpool_stream stream, bool has_uses)
+static bool wait_for_users(devpool_pool *pool, devpool_stream stream, bool others_too)
 {
     const dp_device *device = pool->device;
     if (!pool->has_streams)
         return true;
     if (may_be_capturing(pool, stream))
         return false;
-    return (has_uses || stream == DEVPOOL_NO_STREAM
+    return (others_too || dp_stream_is_none(stream)
                 ? device->context.synchronize(device->state)
                 : wait_for_stream(device, stream)) == DEVPOOL_OK;
 }
@@ -257,7 +257,7 @@ static bool check_and_free(devpool_pool *pool, void *ptr, devpool_stream stream,
                  !belongs_to_graph(block) &&
                  DP_UNLOCKED(pool, fill(pool, s.start, s.size, POISON_BYTE, DEVPOOL_NO_STREAM)) ==
                      DEVPOOL_OK;
-    block->flags &= (uint8_t)~DP_GUARDED;
+    block->flags &= (uint16_t)~DP_GUARDED;
     if (!freed)
         return false;
     if (block->flags & DP_ON_LARGE_PAGES)
@@ -271,10 +271,11 @@ bool dp_guard_free(devpool_pool *pool, void *ptr, devpool_stream stream)
     dp_latch_take(&pool->lock);
     const dp_range *block = live_at(pool, ptr);
     unsigned flags = block ? block->flags : 0;
+    bool others_too = flags & DP_HAS_USES || pool->confined;
     dp_latch_drop(&pool->lock);
     if (!(flags & DP_GUARDED))
         return false;
-    bool is_quiet = wait_for_users(pool, stream, flags & DP_HAS_USES);
+    bool is_quiet = wait_for_users(pool, stream, others_too);
     dp_pool_enter(pool);
     bool freed = check_and_free(pool, ptr, stream, is_quiet);
     dp_pool_leave(pool);

@@ -30,7 +30,9 @@ static inline size_t dp_guard_pad(const devpool_pool *pool)
 /* What the owner of a live block may touch. */
 static inline size_t dp_block_usable(const devpool_pool *pool, const dp_range *block)
 {
-    return pool->detour & (DP_DETOUR_GUARD | DP_DETOUR_SHADOWED) ? block->asked : block->size;
+    return pool->detour & (DP_DETOUR_GUARD | DP_DETOUR_SHADOWED) || block->flags & DP_WHOLE
+               ? block->asked
+               : block->size;
 }
 
 #endif

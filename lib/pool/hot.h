@@ -69,7 +69,7 @@ DP_INLINE void dp_index_insert(devpool_pool *pool, dp_range *block)
 }
 
 /* Makes a block live, but leaves it out of the tallies. */
-DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked)
+DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner)
 {
     dp_index_insert(pool, block);
     block->lane = NULL;
@@ -77,14 +77,15 @@ DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked)
     block->flags = 0;
     block->asked = asked;
     block->uses = NULL;
+    block->owner = owner;
     pool->live_blocks++;
     pool->live += asked;
     pool->peak_live = dp_max(pool->peak_live, pool->live);
 }
 
-DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked)
+DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner)
 {
-    dp_block_enter(pool, block, asked);
+    dp_block_enter(pool, block, asked, owner);
     dp_tally *tally = &pool->tallies[dp_log2(asked)];
     tally->allocations++;
     tally->live_bytes += asked;
@@ -126,24 +127,20 @@ DP_INLINE void dp_range_file(devpool_pool *pool, dp_lane *lane, dp_range *range)
     range->state = DP_FREE;
 }
 
-/* Whether a block can be made for the lane with no more ado. */
-DP_INLINE bool dp_lane_is_ready(const devpool_pool *pool, const dp_lane *lane, int tier)
+/* Whether a block can be made with no more ado. */
+DP_INLINE bool dp_pool_is_ready(const devpool_pool *pool)
 {
-    return pool->spare_ranges && pool->live_blocks < pool->index_capacity &&
-           pool->clock - lane->active[tier] <= DP_LONG_SILENCE;
+    return pool->spare_ranges && pool->live_blocks < pool->index_capacity;
 }
 
-/* A range that the lane can use at once, if it is ready. */
+/* A range that the lane can use at once, if the pool is ready. */
 DP_INLINE dp_range *dp_lane_find(devpool_pool *pool, dp_lane *lane, size_t size)
 {
     int tier = size >= DP_LARGE_SIZE;
-    if (dp_unlikely(!dp_lane_is_ready(pool, lane, tier)))
+    if (dp_unlikely(!dp_pool_is_ready(pool)))
         return NULL;
     dp_range *range = dp_buckets_fit(&lane->buckets[tier], size, DP_QUICK_LOOK);
-    if (!range && !(range = dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK)))
-        return NULL;
-    lane->active[tier] = pool->clock;
-    return range;
+    return range ? range : dp_buckets_fit(&pool->idle.buckets[tier], size, DP_QUICK_LOOK);
 }
 
 /* Takes `size` bytes off the front of a range that is filed in `buckets`. Uses a spare record

@@ -5,10 +5,13 @@
 
 /* Past this many lanes, those of raw streams are given up: their streams may be long gone. */
 #define MANY_LANES 64
+/* The same in a confined pool, where a stream that does come back would have to grow again. */
+#define MANY_CONFINED_LANES 1024
 
 void dp_lane_init(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind)
 {
     lane->kind = kind;
+    lane->id = DP_NO_LANE_ID;
     lane->serial = ++pool->lanes_made;
     if (kind == DP_LANE_IDLE || kind == DP_LANE_HOLES)
         return;
@@ -17,7 +20,7 @@ void dp_lane_init(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind)
     pool->lane_count++;
 }
 
-dp_lane *dp_lane_new(devpool_pool *pool, dp_lane_kind kind)
+static dp_lane *new_lane(devpool_pool *pool, dp_lane_kind kind)
 {
     dp_lane *lane = calloc(1, sizeof *lane);
     if (lane)
@@ -25,9 +28,9 @@ dp_lane *dp_lane_new(devpool_pool *pool, dp_lane_kind kind)
     return lane;
 }
 
-static dp_lane *new_with_id(devpool_pool *pool, dp_lane_kind kind, uint64_t id)
+dp_lane *dp_lane_new(devpool_pool *pool, dp_lane_kind kind, uint64_t id)
 {
-    dp_lane *lane = dp_lane_new(pool, kind);
+    dp_lane *lane = new_lane(pool, kind);
     if (lane) {
         lane->id = id;
         lane->next_by_id = pool->by_id[dp_lane_slot(id)];
@@ -73,7 +76,7 @@ static devpool_status graph_of(devpool_pool *pool, devpool_stream stream, uint64
                        "the stream is capturing, and the context of %s cannot follow graphs",
                        device->name);
     DP_TRY(DP_CONTEXT(pool, graph_hold, stream, &hold));
-    if (!(*graph = new_with_id(pool, DP_LANE_GRAPH, capture))) {
+    if (!(*graph = dp_lane_new(pool, DP_LANE_GRAPH, capture))) {
         (void)DP_UNLOCKED(pool, (device->context.graph_release(device->state, hold), DEVPOOL_OK));
         return dp_fail_metadata();
     }
@@ -92,7 +95,7 @@ static devpool_status branch_of(devpool_pool *pool, devpool_stream stream, uint6
     while (branch && (branch->graph != graph || branch->stream != stream || branch->id != thread))
         branch = branch->next;
     if (!branch) {
-        if (!(branch = dp_lane_new(pool, DP_LANE_BRANCH)))
+        if (!(branch = new_lane(pool, DP_LANE_BRANCH)))
             return dp_fail_metadata();
         branch->graph = graph;
         branch->stream = stream;
@@ -107,7 +110,7 @@ static devpool_status find_lane(devpool_pool *pool, devpool_stream stream, dp_la
 {
     uint64_t id, capture;
     *lane = &pool->idle;
-    if (!pool->has_streams || stream == DEVPOOL_NO_STREAM)
+    if (!pool->has_streams || dp_stream_is_none(stream))
         return DEVPOOL_OK;
     *lane = pool->legacy;
     if (*lane && (!stream || stream == DEVPOOL_STREAM_LEGACY))
@@ -123,9 +126,12 @@ static devpool_status find_lane(devpool_pool *pool, devpool_stream stream, dp_la
         pthread_mutex_unlock(&pool->slow);
         return status;
     }
-    if (!(*lane = dp_lane_by_id(pool, DP_LANE_STREAM, id)))
-        *lane = new_with_id(pool, DP_LANE_STREAM, id);
-    return *lane ? DEVPOOL_OK : dp_fail_metadata();
+    if ((*lane = dp_lane_by_id(pool, DP_LANE_STREAM, id)))
+        return DEVPOOL_OK;
+    if (!(*lane = dp_lane_new(pool, DP_LANE_STREAM, id)))
+        return dp_fail_metadata();
+    (*lane)->stream = stream;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_lane **out)
@@ -139,7 +145,7 @@ devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_l
     }
     /* Programs that make a stream for every task may never miss in the buckets. */
     if (pool->lane_count > pool->prune_at && pthread_mutex_trylock(&pool->slow) == 0) {
-        dp_pool_collect(pool, lane, DP_ALL_TIERS);
+        dp_pool_collect(pool, NULL, DP_ALL_TIERS);
         pool->prune_at = pool->lane_count + MANY_LANES;
         pthread_mutex_unlock(&pool->slow);
     }
@@ -189,14 +195,14 @@ void dp_lanes_prune(devpool_pool *pool, bool all)
 {
     /* A branch is newer than its graph, so it goes first. A lane that has freed nothing for a
      * long time is taken to be gone; if its stream does come back, it gets a new one. */
-    bool crowded = all || pool->lane_count > MANY_LANES;
+    bool crowded = all || pool->lane_count > (pool->confined ? MANY_CONFINED_LANES : MANY_LANES);
     for (dp_lane *lane = pool->lanes, *next; lane; lane = next) {
         next = lane->next;
         bool quiet = all || lane->newest + DP_LONG_SILENCE / 4 < pool->clock;
         if (!is_spent(lane, crowded && quiet))
             continue;
-        dp_lane_transfer(pool, lane, &pool->idle, lane->graph ? UINT64_MAX : lane->done,
-                         DP_ALL_TIERS);
+        dp_lane_transfer(pool, lane, &pool->idle,
+                         lane->graph ? UINT64_MAX : dp_lane_settled(pool, lane), DP_ALL_TIERS);
         dp_lane_transfer(pool, lane, &pool->orphans, UINT64_MAX, DP_ALL_TIERS);
         if (is_empty(lane))
             delete_lane(pool, lane);

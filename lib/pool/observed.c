@@ -51,7 +51,7 @@ void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
 void dp_block_unobserve(devpool_pool *pool, dp_range *block, devpool_stream stream)
 {
     drop_site(pool, block);
-    block->flags &= (uint8_t)~DP_OBSERVED;
+    block->flags &= (uint16_t)~DP_OBSERVED;
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_FREE, block->start, block->asked, stream);
     if (block->flags & DP_PADDED)
@@ -113,6 +113,8 @@ static size_t list_stretches(const devpool_pool *pool, dp_stretch *stretches)
             dp_stretch e = {.start = r->start, .size = r->size, .kind = DP_STRETCH_PENDING};
             if (r->state == DP_LIVE)
                 e = (dp_stretch){r->start, r->size, r->asked, dp_block_site(r), DP_STRETCH_LIVE};
+            else if (r->state == DP_CACHED)
+                e.kind = DP_STRETCH_FREE;
             else if (r->state == DP_FREE ? r->lane == &pool->holes : r->state != DP_HELD)
                 continue;
             else if (r->state == DP_FREE && r->lane->kind != DP_LANE_BRANCH)

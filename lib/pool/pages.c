@@ -63,10 +63,10 @@ devpool_status dp_pages_enable(devpool_pool *pool, uintptr_t address, size_t siz
     return DEVPOOL_OK;
 }
 
-devpool_status dp_pages_reserve(devpool_pool *pool, int tier, size_t size)
+devpool_status dp_pages_reserve(devpool_pool *pool, int tier, unsigned arena, size_t size)
 {
     size_t least = dp_round_up(size, pool->granule);
-    size_t wanted = pool->device_bytes * (tier == DP_LARGE ? ADDRESSES_PER_BYTE : 1);
+    size_t wanted = pool->device_bytes * (tier == DP_LARGE && arena == 1 ? ADDRESSES_PER_BYTE : 1);
     wanted = dp_min(wanted, MOST_SLOTS * pool->granule);
     void *address;
     for (;; wanted /= 4) {
@@ -85,7 +85,8 @@ devpool_status dp_pages_reserve(devpool_pool *pool, int tier, size_t size)
         (void)DP_MEMORY_CALL(pool, address_free, address, wanted);
         return dp_fail_metadata();
     }
-    *region = (dp_region){.start = (uintptr_t)address, .size = wanted, .slots = slots};
+    *region =
+        (dp_region){.start = (uintptr_t)address, .size = wanted, .arena = arena, .slots = slots};
     dp_range_release(pool, &pool->holes, dp_region_add(pool, region, tier), 0);
     if (tier == DP_SMALL && !pool->small_size) {
         pool->small_start = region->start;

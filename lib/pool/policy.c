@@ -64,7 +64,8 @@ devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_option
     pool->presumes = pool->has_streams && !pool->is_host && context->stream_capture;
     fill_defaults(o, pool);
 
-    pool->alignment = context->alignment;
+    pool->alignment =
+        pool->is_default && pool->device->runtime ? DP_CUDA_ALIGNMENT : context->alignment;
     pool->alignment_shift = dp_log2(pool->alignment);
     pool->paged = context->page_size && o->policy == DEVPOOL_POLICY_SPLIT &&
                   o->backing == DEVPOOL_BACKING_PAGES;

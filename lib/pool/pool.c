@@ -78,12 +78,13 @@ static devpool_status set_up(devpool_pool *pool, const devpool_pool_options *opt
     /* What no fence covers cannot be given back while the program makes no calls. */
     pool->most_unfenced = dp_counter_of_group(pool->cache.counter) ? DP_LARGE_SIZE - 1 : SIZE_MAX;
     pool->clock = 1;
+    TAILQ_INIT(&pool->wholes.by_age);
     dp_lane_init(pool, &pool->idle, DP_LANE_IDLE);
     dp_lane_init(pool, &pool->holes, DP_LANE_HOLES);
     dp_lane_init(pool, &pool->orphans, DP_LANE_ORPHAN);
     if (pool->has_streams && !pool->is_host &&
         pool->device->context.flags & DEVPOOL_CONTEXT_LEGACY_STREAM) {
-        if (!(pool->legacy = dp_lane_new(pool, DP_LANE_STREAM)))
+        if (!(pool->legacy = dp_lane_new(pool, DP_LANE_STREAM, DP_LEGACY_LANE_ID)))
             return dp_fail_metadata();
         dp_lane_bind(pool, pool->legacy, NULL);
     }
@@ -94,7 +95,7 @@ static devpool_status set_up(devpool_pool *pool, const devpool_pool_options *opt
 }
 
 devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *options,
-                              devpool_pool **out)
+                              bool is_default, devpool_pool **out)
 {
     int cards;
     if (device->runtime)
@@ -104,6 +105,7 @@ devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *opt
     if (!pool)
         return dp_fail_metadata();
     pool->device = device;
+    pool->is_default = is_default;
     pthread_mutex_init(&pool->slow, NULL);
     devpool_status status = set_up(pool, options);
     if (status != DEVPOOL_OK) {
@@ -127,7 +129,7 @@ devpool_status devpool_pool_create(const char *name, const devpool_pool_options 
     if (!pool)
         return dp_fail_null("pool");
     DP_TRY(dp_device_get(name, &device));
-    return dp_pool_create(device, options, pool);
+    return dp_pool_create(device, options, false, pool);
 }
 
 /* For a pool with no memory: gives back its addresses, events and lanes. */
@@ -206,7 +208,7 @@ static devpool_status reset(devpool_pool *pool)
             if (!*link)
                 continue;
             dp_uses_clear(dp_block_close(pool, link, NULL));
-            dp_range_release(pool, &pool->idle, range, 0);
+            dp_range_hold(pool, range, DP_HELD, 0);
         }
     }
     return empty(pool);

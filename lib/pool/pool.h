@@ -12,6 +12,7 @@
 #include "observe/subject.h"
 #include "pool/buckets.h"
 #include <devpool/pool.h>
+#include <sys/queue.h>
 
 /* Small blocks have regions of their own, so that they do not pin pages among the large ones. */
 enum {
@@ -22,6 +23,8 @@ enum {
 #define DP_LARGE_SHIFT 20
 #define DP_LARGE_SIZE ((size_t)1 << DP_LARGE_SHIFT)
 #define DP_SIZE_LIMIT (DP_RANGE_LIMIT / 4)
+/* What cudaMalloc gives, and textures need. */
+#define DP_CUDA_ALIGNMENT 512
 
 /* An event that covers the frees stamped up to `tick`. */
 typedef struct dp_fence {
@@ -43,6 +46,16 @@ typedef enum dp_lane_kind {
 
 #define DP_LANE_FENCES 8
 
+/* Ids that no driver gives a stream. */
+#define DP_NO_LANE_ID UINT64_MAX
+#define DP_LEGACY_LANE_ID (UINT64_MAX - 1)
+
+/* DEVPOOL_NO_STREAM and DEVPOOL_STREAM_OWNER, which the driver must not see. */
+static inline bool dp_stream_is_none(devpool_stream stream)
+{
+    return (uintptr_t)stream >= (uintptr_t)DEVPOOL_STREAM_OWNER;
+}
+
 /* A stream that has been silent for this many ticks of the pool's clock may well be gone. */
 #define DP_LONG_SILENCE 1024
 
@@ -51,11 +64,10 @@ struct dp_lane {
     devpool_stream stream;
     dp_lane *next_bound;
 
-    uint64_t newest;           /* the latest stamp that waits for this lane */
-    uint64_t active[DP_TIERS]; /* the clock at its latest allocation of each kind */
-    uint64_t fenced;           /* stamps up to here are covered by a fence */
-    uint64_t done;             /* stamps up to here are complete */
-    uint64_t id;               /* the stream's or the capture's; for a branch, its thread or 0 */
+    uint64_t newest; /* the latest stamp that waits for this lane */
+    uint64_t fenced; /* stamps up to here are covered by a fence */
+    uint64_t done;   /* stamps up to here are complete */
+    uint64_t id;     /* the stream's or the capture's; for a branch, its thread or 0 */
     dp_lane *next_by_id;
 
     /* When to fence a raw stream: see dp_lane_should_fence. */
@@ -67,8 +79,9 @@ struct dp_lane {
     dp_lane *next; /* among the pool's lanes, newest first */
     dp_lane_kind kind;
     uint64_t serial;
-    uint64_t took_at; /* the clock when it last took from another lane */
+    uint64_t found_busy; /* the clock when it was seen at work beside another stream, or 0 */
     unsigned binds;
+    unsigned arena; /* where it grows, from 1; 0 until it has grown */
     dp_stash *stash;
     size_t holders; /* uses, branches, its stash, and calls that have dropped the lock */
     dp_range *held; /* ranges whose first use is on this lane */
@@ -86,6 +99,7 @@ struct dp_use {
     dp_use *next;
     dp_lane *lane;
     uint64_t stamp;
+    bool reuses; /* the block was freed on this stream, which may have it again with no wait */
 };
 
 typedef struct dp_page {
@@ -101,8 +115,12 @@ struct dp_region {
     uintptr_t start;
     size_t size;
     size_t charged;  /* of a segment */
+    unsigned arena;  /* of reserved addresses: which streams grow there */
     dp_page **slots; /* for each granule, the page whose mapping starts there; NULL in a segment */
     dp_range first, last;
+    size_t whole_size; /* what the driver was asked for, if the segment is a whole block; else 0 */
+    LIST_ENTRY(dp_region) same_size;
+    TAILQ_ENTRY(dp_region) by_age;
 };
 
 /* Reasons to leave the fast path. */
@@ -171,6 +189,22 @@ typedef struct dp_guard {
     char latest[DP_MESSAGE_MAX];
 } dp_guard;
 
+#define DP_WHOLE_CHAIN_BITS 8
+
+/* What whole.c keeps: the whole blocks that are cached. */
+typedef struct dp_wholes {
+    LIST_HEAD(dp_whole_chain, dp_region) by_size[1 << DP_WHOLE_CHAIN_BITS];
+    TAILQ_HEAD(, dp_region) by_age; /* oldest first */
+    size_t bytes;
+    size_t peak_in_use; /* of what the pool held besides them */
+} dp_wholes;
+
+/* What headroom.c keeps. */
+typedef struct dp_headroom {
+    unsigned times; /* that it was given back and taken again */
+    uint64_t given_at, waited_us;
+} dp_headroom;
+
 struct devpool_pool {
     /* A call that stays in its stash reads these, and nothing that other threads keep writing. */
     atomic_uint detour;
@@ -196,6 +230,7 @@ struct devpool_pool {
     bool is_host;
     bool presumes;          /* a raw stream can be asked about its capture alone */
     bool fences_every_free; /* the pool has had to wait for the whole device */
+    bool confined;          /* see devpool_pool_confine */
     bool has_many_streams;
     size_t most_unfenced; /* on a raw stream */
     size_t reserved;
@@ -220,18 +255,18 @@ struct devpool_pool {
     dp_lane *lanes; /* all but `idle` and `holes` */
     size_t lane_count, prune_at;
     uint64_t lanes_made;
+    unsigned streams_grown;
     uint64_t last_stream; /* the serial of the last one on the slow path */
     dp_range *retired;    /* vacated, and ready to be unmapped */
     dp_page *loose_pages; /* mapped nowhere, and ready to be released */
     size_t large_pages;   /* how many are larger than the granule */
     size_t pending;
-    size_t spent_on_small; /* growth past the peak that spared small blocks a wait */
     unsigned packed_blocks_left;
     dp_slab *slabs;
     dp_fence *spare_fences;
 
     size_t peak_reserved, earlier_peak_live;
-    uint64_t misses, failures, driver_calls, page_moves;
+    uint64_t misses, shortages, failures, driver_calls, page_moves;
     uint64_t events, device_events, stream_waits, host_waits;
 
     dp_lane idle, holes, orphans;
@@ -240,6 +275,8 @@ struct devpool_pool {
     size_t tag_count;
     dp_subject subject;
     dp_guard guard;
+    dp_wholes wholes;
+    dp_headroom headroom;
 };
 
 /* An allocation on the slow path. */
@@ -253,16 +290,28 @@ typedef struct dp_request {
     dp_lane *caller;     /* the lane of `stream`, if that is in hand and not capturing */
     dp_lane *lane;       /* reused at once: a stream's, a branch or the idle one */
     dp_lane *home;       /* where memory is gathered for it: `lane`, but idle for a branch */
-    uint64_t silence;    /* ticks since that lane's last allocation */
     dp_use *use;         /* ready for the block, in a capture */
     size_t card_room;    /* what the card really gave when it last refused */
-    size_t spare_room;   /* past this, pages are made only if none can be moved */
     dp_counter *refuser; /* NULL if it was the device */
     bool wants_fresh;    /* the whole span is to be new memory */
     bool out_of_addresses;
-    bool grew;
+    bool is_whole;
+    bool grew, was_short, took_headroom;
     void *result;
 } dp_request;
+
+/* Whether the request can be served from pages. */
+static inline bool dp_request_maps(const devpool_pool *pool, const dp_request *request)
+{
+    return pool->paged && !request->out_of_addresses && !request->is_whole;
+}
+
+/* Whether its stream may be made to wait for another, when memory is short. */
+static inline bool dp_request_may_wait(const devpool_pool *pool, const dp_request *request)
+{
+    return request->lane->kind == DP_LANE_STREAM && !pool->confined &&
+           pool->options.stream_waits == DEVPOOL_STREAM_WAITS_ON;
+}
 
 /* Evaluates `call` with the lock dropped. */
 #define DP_UNLOCKED(pool, call) dp_relock(pool, (dp_latch_drop(&(pool)->lock), (call)))
@@ -294,6 +343,13 @@ static inline void dp_pool_add_reserved(devpool_pool *pool, size_t bytes)
     pool->peak_reserved = dp_max(pool->peak_reserved, pool->reserved);
 }
 
+/* What was freed on the lane up to this tick may go to any stream. Programs for PyTorch and CuPy
+ * free first and order their streams later, so there the lane's own fences do not show that. */
+static inline uint64_t dp_lane_settled(const devpool_pool *pool, const dp_lane *lane)
+{
+    return pool->confined && lane->kind == DP_LANE_STREAM ? pool->orphans.done : lane->done;
+}
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): `range` is being declared */
 #define DP_EACH_RANGE(range, lane, tier)                                                           \
     for (dp_range *range = dp_buckets_first(&(lane)->buckets[tier], 0); range;                     \
@@ -305,7 +361,7 @@ devpool_status dp_pool_usable(const devpool_pool *pool);
 /* Calls `visit` on every pool, with the list locked. */
 void dp_pools_visit(void (*visit)(devpool_pool *pool, void *arg), void *arg);
 devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *options,
-                              devpool_pool **out);
+                              bool is_default, devpool_pool **out);
 /* Drops everything, live blocks too. */
 devpool_status dp_pool_reset(devpool_pool *pool);
 
@@ -324,6 +380,8 @@ dp_range *dp_range_claim_part(devpool_pool *pool, dp_range *range, uintptr_t sta
 /* Both return the coalesced range. Restoring keeps the stamp that the range had. */
 dp_range *dp_range_release(devpool_pool *pool, dp_lane *lane, dp_range *range, uint64_t stamp);
 dp_range *dp_range_restore(devpool_pool *pool, dp_lane *lane, dp_range *range);
+/* dp_range_release for a range that may be a whole block, which must then be idle. */
+void dp_range_return(devpool_pool *pool, dp_lane *lane, dp_range *range, uint64_t stamp);
 /* Makes a block that is ending one range with its pad. */
 void dp_range_unpad(devpool_pool *pool, dp_range *block);
 /* Links a region, as one claimed range made from a reserved record. */
@@ -341,7 +399,7 @@ void dp_explain_pointer(devpool_pool *pool, const void *ptr);
 
 /* lane.c. These need only `lock`, unless noted. */
 void dp_lane_init(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind);
-dp_lane *dp_lane_new(devpool_pool *pool, dp_lane_kind kind);
+dp_lane *dp_lane_new(devpool_pool *pool, dp_lane_kind kind, uint64_t id);
 void dp_lane_bind(devpool_pool *pool, dp_lane *lane, devpool_stream stream);
 void dp_lane_unbind(devpool_pool *pool, dp_lane *lane);
 /* The lane of a stream that is in hand, or its branch if it is capturing; the idle lane if there is
@@ -370,7 +428,7 @@ void dp_fences_destroy(devpool_pool *pool);
 /* uses.c. These need only `lock`, and keep it. */
 dp_use *dp_use_new(void);
 /* Adds `use` to a range, or frees it if the range has a use on that lane already. */
-void dp_use_attach(dp_range *range, dp_use *use, dp_lane *lane);
+void dp_use_attach(dp_range *range, dp_use *use, dp_lane *lane, bool reuses);
 void dp_uses_clear(dp_range *range);
 /* Keeps a range out of the buckets until its uses, up to `stamp`, are over. */
 void dp_range_hold(devpool_pool *pool, dp_range *range, dp_state state, uint64_t stamp);
@@ -382,10 +440,10 @@ void dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t 
 #define DP_ALL_TIERS (-1)
 /* Moves what is covered up to `tick` from one lane to another. Keeps `lock`. */
 void dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier);
-/* Makes idle what has completed, except on the lane `keep`. Never blocks. */
-void dp_pool_collect(devpool_pool *pool, const dp_lane *keep, int tier);
-/* Give the request's stream another lane's memory, behind an event wait. True if they tried. */
-bool dp_take_piece(devpool_pool *pool, const dp_request *request, dp_lane *from);
+/* Makes idle what has completed. For a request, this leaves alone its own lane and, while there is
+ * room, the streams that work side by side. Never blocks. */
+void dp_pool_collect(devpool_pool *pool, const dp_request *request, int tier);
+/* Gives the request's stream another lane's memory, behind an event wait. True if it tried. */
 bool dp_take_all(devpool_pool *pool, const dp_request *request, dp_lane *from, int tier);
 /* Gives the driver a moment to report graphs that have just been destroyed. */
 void dp_pool_await_graphs(devpool_pool *pool);
@@ -395,7 +453,7 @@ devpool_status dp_page_create(devpool_pool *pool, size_t size, dp_page **out);
 devpool_status dp_page_map(devpool_pool *pool, dp_region *region, uintptr_t address, dp_page *page);
 devpool_status dp_pages_enable(devpool_pool *pool, uintptr_t address, size_t size);
 /* Reserves addresses for at least `size`. */
-devpool_status dp_pages_reserve(devpool_pool *pool, int tier, size_t size);
+devpool_status dp_pages_reserve(devpool_pool *pool, int tier, unsigned arena, size_t size);
 /* The first page that lies whole between `*address` and `end`; moves `*address` to it. */
 dp_page *dp_page_within(const devpool_pool *pool, const dp_region *region, uintptr_t *address,
                         uintptr_t end);
@@ -408,6 +466,21 @@ devpool_status dp_grow_pages(devpool_pool *pool, dp_request *request, bool may_m
                              dp_range **range);
 devpool_status dp_grow_segment(devpool_pool *pool, dp_request *request, dp_range **range);
 devpool_status dp_segment_release(devpool_pool *pool, dp_range *whole);
+
+/* whole.c. All but the last need only `lock`. */
+void dp_whole_cache(devpool_pool *pool, dp_range *range);
+/* A claimed range, or NULL. */
+dp_range *dp_whole_take(devpool_pool *pool, size_t size);
+/* By how much the cache is too large. */
+size_t dp_wholes_surplus(const devpool_pool *pool);
+/* Releases about `bytes` of the cache, oldest first. */
+devpool_status dp_wholes_release(devpool_pool *pool, size_t bytes);
+
+/* headroom.c */
+/* Whether a block that leaves the card this much is to be marked DP_IN_HEADROOM. */
+bool dp_headroom_taken(devpool_pool *pool, size_t card_free);
+/* After the free of such a block. Also drops `slow` while it waits, which is never for long. */
+void dp_headroom_restore(devpool_pool *pool);
 
 /* trim.c */
 /* Releases about `bytes` of idle segments, and of idle pages of at least `least_page`. */
@@ -430,12 +503,13 @@ uintptr_t dp_pack_start(devpool_pool *pool, const dp_request *request, const dp_
 /* place.c */
 /* Takes every step that the pool can take alone without blocking. */
 devpool_status dp_place(devpool_pool *pool, dp_request *request);
-/* Makes the request's block from a free range that has its span. */
-void dp_place_in(devpool_pool *pool, dp_request *request, dp_range *range);
 
 /* alloc.c: the fast path past the stashes. No lock is held, and the arguments have been checked. */
 devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream, void **ptr);
 devpool_status dp_free_shared(devpool_pool *pool, void *ptr, devpool_stream stream);
+
+/* In place of an alignment. */
+#define DP_WHOLE_BLOCK 0
 
 /* pressure.c, free.c. No lock is held. */
 devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,

@@ -51,9 +51,8 @@ static devpool_status wait_and_place(devpool_pool *pool, dp_request *request)
 /* Whether the stream has already taken all that waiting for its fences could bring. */
 static bool waiting_is_useless(const devpool_pool *pool, const dp_request *request)
 {
-    return pool->paged && !pool->large_pages && !request->out_of_addresses &&
-           request->lane->kind == DP_LANE_STREAM &&
-           pool->options.stream_waits == DEVPOOL_STREAM_WAITS_ON;
+    return dp_request_maps(pool, request) && !pool->large_pages &&
+           dp_request_may_wait(pool, request);
 }
 
 /* A card may hand out memory that it does not report as free, as boards that share the host's do.
@@ -61,7 +60,7 @@ static bool waiting_is_useless(const devpool_pool *pool, const dp_request *reque
 static devpool_status try_segment(devpool_pool *pool, dp_request *request)
 {
     dp_range *range;
-    if (!pool->paged || request->refuser)
+    if (!pool->paged || request->is_whole || request->refuser)
         return DEVPOOL_ERROR_OUT_OF_MEMORY;
     devpool_status status = dp_grow_segment(pool, request, &range);
     request->refuser = NULL;
@@ -85,7 +84,7 @@ static devpool_status take_steps(devpool_pool *pool, dp_request *request)
     /* This ruins a capture that the pool has not seen, so from now on it avoids the need. */
     fence_what_can_be(pool, request);
     if (dp_pool_fence_all(pool)) {
-        pool->fences_every_free = true;
+        pool->fences_every_free = !pool->confined;
         PLACE_OR_GO_ON(pool, request);
     }
     status = wait_and_place(pool, request);
@@ -218,13 +217,15 @@ static devpool_status serve(devpool_pool *pool, dp_request *request)
 {
     if (can_never_fit(pool, request))
         return report(pool, request, true);
-    request->silence = pool->clock - request->lane->active[request->tier];
-    request->lane->active[request->tier] = pool->clock;
     if (pool->detour & (DP_DETOUR_OVER_LIMIT | DP_DETOUR_LARGE_PAGES)) {
         fence_what_can_be(pool, request);
         dp_pool_follow_limit(pool, DP_EFFORT_WAIT);
     }
     devpool_status status = place(pool, request);
+    pool->shortages += request->was_short;
+    /* The old addresses of moved pages are unmapped once this has completed. */
+    if (request->was_short && pool->confined && pool->orphans.due)
+        dp_pool_fence_all(pool);
     if (status == DEVPOOL_ERROR_OUT_OF_MEMORY)
         report(pool, request, false);
     else if (status == DEVPOOL_OK && pool->detour & DP_DETOUR_OBSERVED)
@@ -257,11 +258,13 @@ static dp_request describe(devpool_pool *pool, size_t size, size_t alignment, de
                           .lane = &pool->idle,
                           .home = &pool->idle,
                           .card_room = SIZE_MAX,
-                          .spare_room = SIZE_MAX};
-    request.size =
-        dp_round_up(dp_min(size, DP_SIZE_LIMIT) + room_after(pool, size, guarded), pool->alignment);
-    request.span =
-        dp_policy_round(pool, request.pad + request.size + request.alignment - pool->alignment);
+                          .is_whole = alignment == DP_WHOLE_BLOCK};
+    size_t after = request.is_whole ? 0 : room_after(pool, size, guarded);
+    request.size = dp_round_up(dp_min(size, DP_SIZE_LIMIT) + after, pool->alignment);
+    request.span = request.is_whole
+                       ? request.size
+                       : dp_policy_round(pool, request.pad + request.size + request.alignment -
+                                                   pool->alignment);
     request.tier = request.span >= DP_LARGE_SIZE;
     return request;
 }
@@ -292,7 +295,8 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
         return DEVPOOL_OK;
     }
     dp_publish_start(); /* again, in a forked child */
-    dp_request request = describe(pool, size, alignment, stream, dp_guard_wanted(pool, stream));
+    dp_request request = describe(pool, size, alignment, stream,
+                                  alignment != DP_WHOLE_BLOCK && dp_guard_wanted(pool, stream));
     request.site = site;
     dp_lane *lane;
     dp_latch_take(&pool->lock);

@@ -14,6 +14,7 @@ typedef enum dp_state {
     DP_FREE,    /* in its lane's buckets */
     DP_LIVE,    /* in the index */
     DP_HELD,    /* freed, and waiting for its uses */
+    DP_CACHED,  /* a whole block, freed and idle */
     DP_VACATED, /* its pages have moved; unmapped once its uses are over */
     DP_CLAIMED, /* taken by the slow path while it calls the driver */
     DP_PAD,     /* guard bytes, which belong to the live block after them */
@@ -29,7 +30,9 @@ enum {
     DP_OBSERVED = 16,      /* `site` is set, and the free is to be noted */
     DP_PADDED = 32,        /* the range before it is its pad */
     DP_GUARDED = 64,       /* and its guards have been written */
-    DP_STASHED = 128       /* `stash` is set, and knows whether the block has been freed */
+    DP_STASHED = 128,      /* `stash` is set, and knows whether the block has been freed */
+    DP_WHOLE = 256,
+    DP_IN_HEADROOM = 512 /* the pool took the card's last memory for it */
 };
 
 typedef struct dp_range {
@@ -41,7 +44,7 @@ typedef struct dp_range {
     uint16_t bucket;
     uint8_t state;
     uint8_t tier;
-    uint8_t flags;
+    uint16_t flags;
     union {
         struct {                    /* free */
             struct dp_range **link; /* what points to it in its bucket */
@@ -55,6 +58,7 @@ typedef struct dp_range {
             size_t asked;
             dp_use *uses;
             uint64_t export_id;
+            uint64_t owner; /* the id of the lane that it was allocated on */
             union {
                 const struct dp_site *site;
                 dp_stash *stash;

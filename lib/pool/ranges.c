@@ -91,6 +91,14 @@ dp_range *dp_range_release(devpool_pool *pool, dp_lane *lane, dp_range *range, u
     return dp_range_restore(pool, lane, range);
 }
 
+void dp_range_return(devpool_pool *pool, dp_lane *lane, dp_range *range, uint64_t stamp)
+{
+    if (range->region->whole_size)
+        dp_whole_cache(pool, range);
+    else
+        dp_range_release(pool, lane, range, stamp);
+}
+
 void dp_range_unpad(devpool_pool *pool, dp_range *block)
 {
     dp_range *pad = block->before;

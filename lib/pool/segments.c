@@ -1,5 +1,5 @@
 /* Segments: plain allocations from the context. */
-#include "pool/pool.h"
+#include "pool/shadow.h"
 #include <stdlib.h>
 
 #define SEGMENT_UNIT (2 * DP_MIB)
@@ -9,6 +9,7 @@ static devpool_status allocate(devpool_pool *pool, dp_request *request, dp_regio
 {
     const dp_device *device = pool->device;
     void *ptr;
+    size_t size = region->whole_size ? region->whole_size : region->size;
     region->charged = region->size;
     if (device->context.footprint)
         (void)DP_UNLOCKED(
@@ -19,7 +20,7 @@ static devpool_status allocate(devpool_pool *pool, dp_request *request, dp_regio
                            &request->refuser))
         return DEVPOOL_ERROR_OUT_OF_MEMORY;
     request->refuser = NULL;
-    devpool_status status = DP_MEMORY_CALL(pool, allocate, region->size, &ptr);
+    devpool_status status = DP_MEMORY_CALL(pool, allocate, size, &ptr);
     if (status == DEVPOOL_OK) {
         region->start = (uintptr_t)ptr;
         if (!ptr || region->start % pool->alignment)
@@ -30,7 +31,7 @@ static devpool_status allocate(devpool_pool *pool, dp_request *request, dp_regio
         else if (!dp_ranges_reserve(pool, 1))
             status = dp_fail_metadata();
         if (status != DEVPOOL_OK && ptr)
-            (void)DP_MEMORY_CALL(pool, free, ptr, region->size);
+            (void)DP_MEMORY_CALL(pool, free, ptr, size);
     }
     if (status != DEVPOOL_OK)
         dp_counter_release(pool->cache.counter, region->charged);
@@ -43,7 +44,7 @@ devpool_status dp_grow_segment(devpool_pool *pool, dp_request *request, dp_range
      * less. The rest has room for whole blocks like this one. A card's driver takes whole units
      * anyway. */
     size_t least = request->span, size = least;
-    if (pool->options.policy == DEVPOOL_POLICY_SPLIT) {
+    if (pool->options.policy == DEVPOOL_POLICY_SPLIT && !request->is_whole) {
         bool roomy = request->tier == DP_LARGE && !dp_counter_room(pool->cache.counter).limit;
         size_t spare = roomy ? dp_min(pool->reserved / 8, LARGEST_SPARE) : 0;
         size =
@@ -54,6 +55,7 @@ devpool_status dp_grow_segment(devpool_pool *pool, dp_request *request, dp_range
     dp_region *region = calloc(1, sizeof *region);
     if (!region)
         return dp_fail_metadata();
+    region->whole_size = request->is_whole ? request->asked : 0;
     devpool_status status;
     for (region->size = size;;
          region->size = dp_max(least, dp_round_up(region->size / 2, pool->alignment))) {
@@ -66,16 +68,21 @@ devpool_status dp_grow_segment(devpool_pool *pool, dp_request *request, dp_range
         return status;
     }
     dp_pool_add_reserved(pool, region->charged);
-    *range = dp_range_release(pool, request->home, dp_region_add(pool, region, request->tier), 0);
+    *range = dp_region_add(pool, region, request->tier);
+    if (!request->is_whole)
+        dp_range_release(pool, request->home, *range, 0);
     return DEVPOOL_OK;
 }
 
 devpool_status dp_segment_release(devpool_pool *pool, dp_range *whole)
 {
     const dp_region *region = whole->region;
-    devpool_status status = DP_MEMORY_CALL(pool, free, (void *)region->start, region->size);
+    dp_shadow_allow(pool, whole->start, whole->size);
+    devpool_status status = DP_MEMORY_CALL(pool, free, (void *)region->start,
+                                           region->whole_size ? region->whole_size : region->size);
     if (status != DEVPOOL_OK) {
-        dp_range_release(pool, &pool->idle, whole, 0);
+        dp_shadow_forbid(pool, whole->start, whole->size);
+        dp_range_return(pool, &pool->idle, whole, 0);
         return status;
     }
     pool->reserved -= region->charged;

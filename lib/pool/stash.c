@@ -93,14 +93,13 @@ static dp_entry *adopt(devpool_pool *pool, dp_stash *stash, size_t size)
     }
     if (!stash->spare && stash->used == DP_STASH_ENTRIES)
         dp_stash_empty(pool, stash);
-    lane->active[size >= DP_LARGE_SIZE] = pool->clock; /* it was not silent, only in here */
     dp_range *range = stash->raw && lane->due ? NULL : dp_lane_find(pool, lane, size);
     if (!range)
         return NULL;
     if (stash->raw)
         dp_lane_note_reuse(lane, range, size);
     dp_range *block = dp_range_carve(pool, range, size);
-    dp_block_enter(pool, block, size);
+    dp_block_enter(pool, block, size, lane->id);
     block->flags = DP_STASHED;
     block->stash = stash;
 
@@ -156,7 +155,7 @@ static bool identify(const devpool_pool *pool, devpool_stream stream, uint64_t *
 {
     const dp_device *device = pool->device;
     uint64_t capture;
-    return stream != DEVPOOL_NO_STREAM && !(stream == DEVPOOL_STREAM_LEGACY && pool->legacy) &&
+    return !dp_stream_is_none(stream) && !(stream == DEVPOOL_STREAM_LEGACY && pool->legacy) &&
            device->context.stream_identify(device->state, stream, id, &capture) == DEVPOOL_OK &&
            !capture;
 }

@@ -40,6 +40,7 @@ static void count(const devpool_pool *pool, devpool_pool_stats *stats)
         .reserved_bytes = pool->reserved,
         .peak_reserved_bytes = pool->peak_reserved,
         .pending_bytes = pool->pending,
+        .shortages = pool->shortages,
         .failures = pool->failures,
         .driver_calls = pool->driver_calls,
         .page_moves = pool->page_moves,
@@ -70,6 +71,9 @@ static void walk_free(const devpool_pool *pool, devpool_pool_stats *stats)
     measure_lane(pool, &pool->idle, stats);
     for (const dp_lane *lane = pool->lanes; lane; lane = lane->next)
         measure_lane(pool, lane, stats);
+    const dp_region *cached;
+    TAILQ_FOREACH (cached, &pool->wholes.by_age, by_age)
+        measure_free(pool, cached->first.after, stats);
     DP_EACH_STASH (stash, pool)
         for (const dp_entry *entry = stash->entries; entry < stash->entries + stash->used; entry++)
             if (entry->block && !entry->asked)

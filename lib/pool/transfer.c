@@ -25,7 +25,7 @@ static int covered_parts(const dp_range *range, uint64_t tick, dp_span parts[2])
 /* Memory that needs no wait stays so. The rest is now safe behind the taker's own work. */
 static void hand_over(devpool_pool *pool, dp_range *range, const dp_lane *from, dp_lane *to)
 {
-    bool complete = to == &pool->idle || range->stamp <= from->done;
+    bool complete = to == &pool->idle || range->stamp <= dp_lane_settled(pool, from);
     if (!complete && !to->binds) {
         to->unfenced += range->size;
         to->due = true;
@@ -33,12 +33,14 @@ static void hand_over(devpool_pool *pool, dp_range *range, const dp_lane *from, 
     dp_range_release(pool, to, range, complete ? 0 : pool->clock);
 }
 
-static void transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier)
+/* Parts under `least` stay. */
+static void transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier,
+                          size_t least)
 {
     /* What is left of a range goes to a bucket that may be met again, but has no covered part any
      * more. */
     const dp_buckets *buckets = &from->buckets[tier];
-    for (dp_range *range = dp_buckets_first(buckets, 0), *next; range; range = next) {
+    for (dp_range *range = dp_buckets_first(buckets, least), *next; range; range = next) {
         dp_span parts[2];
         next = dp_buckets_next(buckets, range);
         int count = covered_parts(range, tick, parts);
@@ -46,8 +48,9 @@ static void transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64
             continue;
         /* The upper part comes first, so `range` is still the record of what lies below it. */
         for (int i = 0; i < count; i++)
-            hand_over(pool, dp_range_claim_part(pool, range, parts[i].start, parts[i].end), from,
-                      to);
+            if (dp_span_size(parts[i]) >= least)
+                hand_over(pool, dp_range_claim_part(pool, range, parts[i].start, parts[i].end),
+                          from, to);
     }
 }
 
@@ -55,7 +58,7 @@ void dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t t
 {
     for (int t = 0; t < DP_TIERS && from != to; t++)
         if (tier == DP_ALL_TIERS || tier == t)
-            transfer_tier(pool, from, to, tick, t);
+            transfer_tier(pool, from, to, tick, t, 0);
 }
 
 static void poll_graph(devpool_pool *pool, dp_lane *graph)
@@ -68,21 +71,46 @@ static void poll_graph(devpool_pool *pool, dp_lane *graph)
         graph->done = UINT64_MAX;
 }
 
-void dp_pool_collect(devpool_pool *pool, const dp_lane *keep, int tier)
+/* A stream that was at work when another wanted its memory will be so again. Taking that memory
+ * when it happens to be idle would only make the stream grow anew, and scatter both. A raw stream
+ * must also show that it still exists. */
+static bool works_beside_others(const devpool_pool *pool, const dp_lane *lane)
+{
+    return lane->found_busy && (lane->binds || (lane->newest > lane->found_busy &&
+                                                lane->newest + 16 * DP_LONG_SILENCE > pool->clock));
+}
+
+static bool keeps_memory(const devpool_pool *pool, const dp_lane *lane, const dp_request *request)
+{
+    return lane->kind == DP_LANE_BRANCH ||
+           (request &&
+            (lane == request->lane || (!request->was_short && works_beside_others(pool, lane))));
+}
+
+void dp_pool_collect(devpool_pool *pool, const dp_request *request, int tier)
 {
     dp_guard_drain(pool);
     for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
         if (lane->kind == DP_LANE_GRAPH)
             poll_graph(pool, lane);
-        if (lane->held)
+        if (lane->held || lane->due)
             dp_lane_fence_late(pool, lane);
         dp_lane_poll(pool, lane);
     }
     for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
         dp_lane_advance_held(pool, lane);
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
-        if (lane != keep && lane->kind != DP_LANE_BRANCH)
-            dp_lane_transfer(pool, lane, &pool->idle, lane->done, tier);
+    /* The rest of a stream's last page is of little use to others, and would split its addresses.
+     */
+    bool spares_rests = request && !request->was_short && tier == DP_LARGE;
+    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+        uint64_t settled = dp_lane_settled(pool, lane);
+        if (keeps_memory(pool, lane, request))
+            continue;
+        if (spares_rests && !settled)
+            transfer_tier(pool, lane, &pool->idle, 0, tier, pool->granule);
+        else
+            dp_lane_transfer(pool, lane, &pool->idle, settled, tier);
+    }
     dp_lanes_prune(pool, false);
     dp_pages_flush(pool);
 }
@@ -113,7 +141,7 @@ static bool wait_for(devpool_pool *pool, const dp_request *request, dp_lane *fro
     if (to == pool->legacy && DP_CONTEXT(pool, stream_identify, request->stream, &id, &capture))
         return false;
     dp_lane_fence_late(pool, from);
-    to->took_at = ++pool->clock;
+    pool->clock++;
     *tick = from->done;
     if (!from->fence_count)
         return true;
@@ -159,34 +187,4 @@ bool dp_take_all(devpool_pool *pool, const dp_request *request, dp_lane *from, i
         dp_lane_take_held(pool, from, request->lane, tick);
     dp_lane_transfer(pool, from, request->lane, tick, tier);
     return true;
-}
-
-static dp_range *find_piece(const dp_request *request, dp_lane *from, uint64_t tick, dp_span *piece)
-{
-    const dp_buckets *buckets = &from->buckets[request->tier];
-    dp_range *range = dp_buckets_first(buckets, request->span);
-    for (int look = 0; range && look < 4 * DP_QUICK_LOOK; look++) {
-        dp_span parts[2];
-        for (int i = covered_parts(range, tick, parts); i--;) {
-            *piece = (dp_span){parts[i].start, parts[i].start + request->span};
-            if (piece->end <= parts[i].end)
-                return range;
-        }
-        range = dp_buckets_next(buckets, range);
-    }
-    return NULL;
-}
-
-bool dp_take_piece(devpool_pool *pool, const dp_request *request, dp_lane *from)
-{
-    uint64_t tick;
-    dp_span piece;
-    if (!find_piece(request, from, from->binds ? UINT64_MAX : from->fenced, &piece) ||
-        !wait_for(pool, request, from, &tick) || !dp_ranges_reserve(pool, 2))
-        return false;
-    dp_range *range = find_piece(request, from, tick, &piece);
-    if (range)
-        hand_over(pool, dp_range_claim_part(pool, range, piece.start, piece.end), from,
-                  request->lane);
-    return range != NULL;
 }

@@ -1,5 +1,4 @@
 /* Giving memory back. */
-#include "pool/shadow.h"
 #include "pool/stash.h"
 
 /* Retires idle pages of at least `least_page` in a free range. Returns how many bytes they hold. */
@@ -24,19 +23,12 @@ static size_t retire_pages(devpool_pool *pool, dp_range *range, size_t bytes, si
     return taken;
 }
 
-static devpool_status release_segment(devpool_pool *pool, dp_range *whole)
-{
-    dp_shadow_allow(pool, whole->start, whole->size);
-    devpool_status status = dp_segment_release(pool, whole);
-    if (status != DEVPOOL_OK)
-        dp_shadow_forbid(pool, whole->start, whole->size);
-    return status;
-}
-
 devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, size_t least_page)
 {
-    size_t taken = 0;
+    size_t before = pool->reserved;
     dp_range *segments = NULL;
+    DP_TRY(dp_wholes_release(pool, bytes));
+    size_t taken = before - pool->reserved;
     for (int tier = DP_TIERS; tier--;) {
         const dp_buckets *buckets = &pool->idle.buckets[tier];
         for (dp_range *range = dp_buckets_first(buckets, 0), *next; range && taken < bytes;
@@ -55,7 +47,7 @@ devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, size_t least_pa
     devpool_status result = dp_pages_flush(pool);
     for (dp_range *next; segments; segments = next) {
         next = segments->next;
-        devpool_status status = release_segment(pool, segments);
+        devpool_status status = dp_segment_release(pool, segments);
         result = status == DEVPOOL_OK ? result : status;
     }
     return result;
@@ -77,11 +69,13 @@ static devpool_status release_down_to(devpool_pool *pool, size_t goal, size_t le
 static devpool_status trim(devpool_pool *pool, size_t bytes, dp_effort effort, size_t least_page)
 {
     size_t goal = dp_excess(pool->reserved, bytes);
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+        lane->found_busy = 0;
         dp_lane_fence_late(pool, lane);
+    }
     DP_TRY(release_down_to(pool, goal, least_page));
     for (dp_effort step = DP_EFFORT_WAIT; step <= effort && pool->reserved > goal; step++) {
-        if (step == DP_EFFORT_ALL)
+        if (step == DP_EFFORT_ALL || pool->confined)
             dp_pool_fence_all(pool);
         for (uint64_t horizon = pool->clock;
              pool->reserved > goal && dp_pool_wait_one(pool, horizon);)
@@ -132,7 +126,9 @@ void dp_pool_follow_limit(devpool_pool *pool, dp_effort effort)
 {
     if (effort > DP_EFFORT_READY && pool->detour & DP_DETOUR_LARGE_PAGES) {
         pool->detour &= ~(unsigned)DP_DETOUR_LARGE_PAGES;
-        dp_pool_trim(pool, SIZE_MAX, effort, pool->granule + 1);
+        /* With room to grow, a confined pool does not make an allocation wait for the device. */
+        bool waits = effort == DP_EFFORT_ALL || !pool->confined;
+        dp_pool_trim(pool, SIZE_MAX, waits ? effort : DP_EFFORT_READY, pool->granule + 1);
     }
     size_t excess = dp_counter_room(pool->cache.counter).excess;
     if (excess)

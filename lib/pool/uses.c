@@ -1,5 +1,6 @@
 /* Ranges that more than one stream, or a graph, may still use. Such a range waits on the lane of
- * one of its uses at a time, until a single stream is left that can simply reuse it in order. */
+ * one of its uses at a time, until only the stream that freed it is left, which reuses it in order.
+ */
 #include "pool/shadow.h"
 #include <stdlib.h>
 
@@ -8,16 +9,17 @@ dp_use *dp_use_new(void)
     return calloc(1, sizeof(dp_use));
 }
 
-void dp_use_attach(dp_range *range, dp_use *use, dp_lane *lane)
+void dp_use_attach(dp_range *range, dp_use *use, dp_lane *lane, bool reuses)
 {
     dp_use **link = &range->uses;
     while (*link && (*link)->lane != lane)
         link = &(*link)->next;
     if (*link) {
+        (*link)->reuses |= reuses;
         free(use);
         return;
     }
-    *use = (dp_use){.lane = lane};
+    *use = (dp_use){.lane = lane, .reuses = reuses};
     *link = use;
     lane->holders++;
     range->flags |= DP_HAS_USES;
@@ -37,42 +39,47 @@ void dp_uses_clear(dp_range *range)
         drop(&range->uses);
 }
 
-/* Puts a range where it belongs now. It waits on `avoid` only if it must. */
-static void advance(devpool_pool *pool, dp_range *range, const dp_lane *avoid)
+static bool is_over(const devpool_pool *pool, const dp_use *use)
 {
+    return use->stamp <= (use->reuses ? dp_lane_settled(pool, use->lane) : use->lane->done);
+}
+
+/* Puts a range where it belongs now. */
+static void advance(devpool_pool *pool, dp_range *range)
+{
+    dp_lane *awaited = NULL;
     for (dp_use **link = &range->uses; *link;) {
-        if ((*link)->stamp <= (*link)->lane->done)
+        dp_use *use = *link;
+        if (is_over(pool, use)) {
             drop(link);
-        else
-            link = &(*link)->next;
+            continue;
+        }
+        if (!use->reuses && (!awaited || use->lane->kind == DP_LANE_GRAPH))
+            awaited = use->lane;
+        link = &use->next;
     }
-    const dp_use *use = range->uses;
-    dp_lane *lane = use ? use->lane : &pool->idle;
-    bool reusable = !use || (!use->next && !pool->is_host && lane->kind != DP_LANE_GRAPH);
-    if (range->state == DP_VACATED && !use) {
+    if (awaited) {
+        range->next = awaited->held;
+        awaited->held = range;
+    } else if (range->state == DP_VACATED) {
         dp_range_retire(pool, range);
-    } else if (range->state == DP_HELD && reusable) {
-        uint64_t stamp = use ? use->stamp : 0;
+    } else {
+        dp_lane *lane = range->uses ? range->uses->lane : &pool->idle;
+        uint64_t stamp = range->uses ? range->uses->stamp : 0;
         pool->pending -= range->size;
         dp_uses_clear(range);
         /* Not sooner: until now, queued copies and callbacks had every right to the bytes. */
         dp_shadow_forbid(pool, range->start, range->size);
-        dp_range_release(pool, lane, range, stamp);
-    } else {
-        for (; use; use = use->next)
-            if (lane == avoid || use->lane->kind == DP_LANE_GRAPH)
-                lane = use->lane;
-        range->next = lane->held;
-        lane->held = range;
+        dp_range_return(pool, lane, range, stamp);
     }
 }
 
-static void stamp_use(dp_use *use, uint64_t stamp, size_t size)
+static void stamp_use(const devpool_pool *pool, dp_use *use, uint64_t stamp, size_t size)
 {
     dp_lane *lane = use->lane;
     use->stamp = stamp;
     lane->newest = dp_max(lane->newest, stamp);
-    if (stamp > lane->fenced && !lane->binds) {
+    if (stamp > lane->fenced && (!lane->binds || (pool->confined && !use->reuses))) {
         lane->due = true;
         lane->unfenced += size;
     }
@@ -83,8 +90,8 @@ void dp_range_hold(devpool_pool *pool, dp_range *range, dp_state state, uint64_t
     range->state = (uint8_t)state;
     pool->pending += state == DP_HELD ? range->size : 0;
     for (dp_use *use = range->uses; use; use = use->next)
-        stamp_use(use, stamp, state == DP_HELD ? range->size : 0);
-    advance(pool, range, NULL);
+        stamp_use(pool, use, stamp, state == DP_HELD ? range->size : 0);
+    advance(pool, range);
 }
 
 void dp_lane_advance_held(devpool_pool *pool, dp_lane *lane)
@@ -96,7 +103,7 @@ void dp_lane_advance_held(devpool_pool *pool, dp_lane *lane)
     lane->held = NULL;
     for (dp_range *next; range; range = next) {
         next = range->next;
-        advance(pool, range, NULL);
+        advance(pool, range);
     }
 }
 
@@ -111,10 +118,12 @@ static void stand_in(devpool_pool *pool, dp_range *range, const dp_lane *from, d
         return;
     *link = use->next;
     use->lane->holders--;
-    dp_use_attach(range, use, to);
-    for (use = range->uses; use; use = use->next)
+    dp_use_attach(range, use, to, false);
+    for (use = range->uses; use; use = use->next) {
+        use->reuses = use->lane == to && !range->region->whole_size;
         if (use->lane == to)
-            stamp_use(use, pool->clock, range->size);
+            stamp_use(pool, use, pool->clock, range->size);
+    }
 }
 
 void dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick)
@@ -136,15 +145,16 @@ void dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t 
     for (dp_range *range = all, *next; range; range = next) {
         next = range->next;
         stand_in(pool, range, from, to, tick);
-        advance(pool, range, to);
+        advance(pool, range);
     }
 }
 
 devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_stream stream)
 {
     DP_TRY(dp_pool_usable(pool));
-    if (stream == DEVPOOL_NO_STREAM)
-        return dp_fail(DEVPOOL_ERROR_INVALID, "a block cannot be used on DEVPOOL_NO_STREAM");
+    if (dp_stream_is_none(stream))
+        return dp_fail(DEVPOOL_ERROR_INVALID, "a block cannot be used on %s",
+                       stream == DEVPOOL_NO_STREAM ? "DEVPOOL_NO_STREAM" : "DEVPOOL_STREAM_OWNER");
     if (!ptr)
         return DEVPOOL_OK;
     dp_use *use = dp_use_new();
@@ -159,8 +169,8 @@ devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_str
         if (!block) {
             status = dp_fail_pointer(pool, ptr);
         } else if (lane != &pool->idle) {
-            block->flags &= (uint8_t)~DP_GRAPH_BORN;
-            dp_use_attach(block, use, lane->graph ? lane->graph : lane);
+            block->flags &= (uint16_t)~DP_GRAPH_BORN;
+            dp_use_attach(block, use, lane->graph ? lane->graph : lane, false);
             use = NULL;
             if (lane->kind == DP_LANE_STREAM && lane->due)
                 dp_lane_fence(pool, lane, stream);
