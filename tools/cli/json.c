@@ -27,12 +27,10 @@ json_t *json_text(const char *text)
         return string;
 
     size_t size = strlen(text) + 1;
-    char *ascii = memcpy(allocate_or_exit(size), text, size);
-    for (char *c = ascii; *c; c++)
-        if ((unsigned char)*c >= 0x80)
-            *c = '?';
-    string = json_string(ascii);
-    free(ascii);
+    char *mended = memcpy(allocate_or_exit(size), text, size);
+    mend_utf8(mended);
+    string = json_string(mended);
+    free(mended);
     return string;
 }
 

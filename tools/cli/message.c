@@ -1,6 +1,7 @@
 #include "cli/message.h"
 #include "cli/command.h"
 #include "core/lock.h"
+#include "core/text.h"
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -10,6 +11,13 @@
 
 static uint64_t progress_due;
 static int progress_width; /* of the line now on the terminal */
+
+void mend_utf8(char *text)
+{
+    for (; *text; text += dp_utf8_length(text))
+        if (!dp_utf8_length(text))
+            *text = '?';
+}
 
 printable_text printable(const char *text)
 {

@@ -17,6 +17,9 @@ void progress_clear(void);
 /* reallocarray, for output that would be wrong with a part missing. */
 void *resize_or_exit(void *items, size_t count, size_t size);
 
+/* Replaces each byte that is no part of a UTF-8 character with '?'. */
+void mend_utf8(char *text);
+
 /* For printf("%s", printable(name).text). */
 typedef struct printable_text {
     char text[1024];

@@ -22,7 +22,8 @@ static const char *choices_of(const flag *f, char words[64])
 static const char *operand_words(const command *cmd)
 {
     if (cmd->takes_pid)
-        return "$(devpool stats 2>/dev/null | awk '$1 ~ /^[0-9]+$/ { print $1 }' | sort -u)";
+        return "$(devpool stats 2>/dev/null | sed -En '/^ *PID +(DEVICE|SCOPE)/,/^$/s/^ *([0-9]+) "
+               ".*/\\1/p' | sort -u)";
     return cmd == &completion_command ? "bash zsh" : NULL;
 }
 

@@ -3,10 +3,11 @@
 #include "service/census.h"
 #include "service/prometheus.h"
 #include "service/tables.h"
+#include "view/view.h"
 #include <signal.h>
 
 enum {
-    BUCKETS,
+    BUCKETS = VIEW_FLAG_COUNT,
     JSON,
     PROMETHEUS,
     OUTPUT,
@@ -15,6 +16,7 @@ enum {
 };
 
 static const flag flags[] = {
+    VIEW_FLAGS,
     [BUCKETS] = {"buckets", NULL, "add each size bucket to the tables, as a PID does", NULL},
     [JSON] = {"json", NULL, "print one JSON object", NULL},
     [PROMETHEUS] = {"prometheus", NULL, "print metrics in Prometheus's text format", NULL},
@@ -25,34 +27,47 @@ static const flag flags[] = {
 
 typedef struct job {
     const arguments *args;
+    selection selection;
     json_t *report;
 } job;
 
-static devpool_status print(FILE *to, const void *arg)
+static devpool_status print_metrics(FILE *to, const void *arg)
 {
-    const job *j = arg;
-    if (j->args->flags[PROMETHEUS])
-        prometheus_print(j->report, to);
-    else if (j->args->flags[JSON])
-        json_write(j->report, 2, to);
-    else
-        tables_print(j->report, j->args->flags[BUCKETS] || j->args->operand_count, to);
+    prometheus_print(((const job *)arg)->report, to);
     return DEVPOOL_OK;
 }
 
-static devpool_status show(const arguments *args)
+static devpool_status print_view(FILE *to, const void *arg)
 {
-    job j = {.args = args};
-    DP_TRY(census_take(args->operand_count ? args->operands[0] : NULL, &j.report));
-    devpool_status status =
-        write_result(args->flags[OUTPUT] ? args->flags[OUTPUT] : "-", print, &j);
-    json_decref(j.report);
+    const job *j = arg;
+    json_t *shown = selection_apply(&j->selection, j->report);
+    if (j->args->flags[JSON]) {
+        json_object_del(shown, "rows");
+        json_object_del(shown, "filtered");
+        json_write(shown, 2, to);
+    } else {
+        bool buckets = j->args->flags[BUCKETS] || j->args->operand_count;
+        tables_print(shown, &(table_style){.buckets = buckets}, to);
+    }
+    json_decref(shown);
+    return DEVPOOL_OK;
+}
+
+/* The metrics are devpool's alone, so they need no NVML. */
+static devpool_status show(job *j)
+{
+    const char *target = j->args->operand_count ? j->args->operands[0] : NULL;
+    const char *output = j->args->flags[OUTPUT] ? j->args->flags[OUTPUT] : "-";
+    bool metrics = j->args->flags[PROMETHEUS];
+    DP_TRY(metrics ? census_take(target, &j->report) : view_take(target, &j->report));
+    devpool_status status = write_result(output, metrics ? print_metrics : print_view, j);
+    json_decref(j->report);
     return status;
 }
 
 /* Signals are taken only between rounds, so no half-written file is left behind. After the first
  * round, a failure to write may pass, as a full disk does. */
-static devpool_status keep_showing(const arguments *args, uint64_t interval_ms)
+static devpool_status keep_showing(job *j, uint64_t interval_ms)
 {
     struct timespec interval = {(time_t)(interval_ms / 1000), (long)(interval_ms % 1000) * 1000000};
     sigset_t ending;
@@ -60,9 +75,9 @@ static devpool_status keep_showing(const arguments *args, uint64_t interval_ms)
     sigaddset(&ending, SIGINT);
     sigaddset(&ending, SIGTERM);
     sigprocmask(SIG_BLOCK, &ending, NULL);
-    DP_TRY(show(args));
+    DP_TRY(show(j));
     while (sigtimedwait(&ending, NULL, &interval) < 0) {
-        devpool_status status = show(args);
+        devpool_status status = show(j);
         if (status != DEVPOOL_ERROR_SYSTEM)
             DP_TRY(status);
         else
@@ -74,6 +89,11 @@ static devpool_status keep_showing(const arguments *args, uint64_t interval_ms)
 static int run(const arguments *args)
 {
     uint64_t interval_ms = 0;
+    job j = {.args = args, .selection.sort = BY_PID};
+    for (int i = 0; i < VIEW_FLAG_COUNT; i++)
+        if (args->flags[i] && args->flags[PROMETHEUS])
+            return usage_error(args->command, "--prometheus takes no --%s; select by label",
+                               flags[i].name);
     if (args->flags[JSON] && args->flags[PROMETHEUS])
         return usage_error(args->command, "give --json or --prometheus, not both");
     if (args->flags[OUTPUT] && !args->flags[JSON] && !args->flags[PROMETHEUS])
@@ -81,17 +101,19 @@ static int run(const arguments *args)
     if (args->flags[INTERVAL] && !args->flags[OUTPUT])
         return usage_error(args->command,
                            "--interval needs --output; 'devpool top' is the live view");
-    if (!flag_time(args, INTERVAL, 50, &interval_ms))
+    if (!view_read_flags(args, &j.selection) || !flag_time(args, INTERVAL, 50, &interval_ms))
         return EXIT_USAGE;
-    devpool_status status = interval_ms ? keep_showing(args, interval_ms) : show(args);
+    devpool_status status = interval_ms ? keep_showing(&j, interval_ms) : show(&j);
     return status == DEVPOOL_OK ? EXIT_OK : command_failed(status);
 }
 
 const command stats_command = {
     .name = "stats",
-    .summary = "Show what each running process and group holds",
-    .details = "Lists the user's own processes, or every user's for root. For node_exporter:\n\n"
-               "  devpool stats --prometheus --output DIR/devpool.prom --interval 15s",
+    .summary = "Show what each GPU, process and group holds",
+    .details =
+        "Lists every process on the GPUs. Those that use devpool have more figures, if they\n"
+        "are your own, or if you are root. For node_exporter:\n\n"
+        "  devpool stats --prometheus --output DIR/devpool.prom --interval 15s",
     .operands = "[PID]",
     .max_operands = 1,
     .takes_pid = true,

@@ -1,171 +1,135 @@
+#include "cli/grid.h"
 #include "cli/message.h"
 #include "commands/commands.h"
+#include "core/lock.h"
 #include "core/size.h"
-#include "service/census.h"
 #include "service/tables.h"
-#include <poll.h>
-#include <signal.h>
+#include "view/screen.h"
+#include "view/view.h"
 #include <stdlib.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <termios.h>
 #include <time.h>
-#include <unistd.h>
+
+#define SHIFT_STEP 8
 
 enum {
-    INTERVAL,
+    INTERVAL = VIEW_FLAG_COUNT,
     COUNT,
     FLAG_COUNT
 };
 
 static const flag flags[] = {
+    VIEW_FLAGS,
     [INTERVAL] = {"interval", "TIME", "the time between two views (default: 1s)", NULL},
     [COUNT] = {"count", "N", "stop after N views", NULL},
 };
 
-typedef struct screen {
-    bool is_terminal, has_keys, buckets;
-    struct termios earlier;
-    sigset_t waiting; /* signals arrive only while it waits */
-} screen;
+typedef struct top {
+    screen screen;
+    selection selection;
+    table_style style;
+} top;
 
-static volatile sig_atomic_t caught;
-
-static void note_signal(int number)
+static void print_title(const top *t, const json_t *shown, FILE *to)
 {
-    caught = number;
-}
-
-/* The terminal's second screen, with no cursor and no wrapping, and keys as they are typed. */
-static void enter(screen *s)
-{
-    if (!s->is_terminal)
-        return;
-    if ((s->has_keys = tcgetattr(STDIN_FILENO, &s->earlier) == 0)) {
-        struct termios raw = s->earlier;
-        raw.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
-        tcsetattr(STDIN_FILENO, TCSANOW, &raw);
-    }
-    fputs("\33[?1049h\33[?25l\33[?7l", stdout);
-}
-
-static void leave(const screen *s)
-{
-    if (s->has_keys)
-        tcsetattr(STDIN_FILENO, TCSANOW, &s->earlier);
-    fputs(s->is_terminal ? "\33[?7h\33[?25h\33[?1049l" : "", stdout);
-    fflush(stdout);
-}
-
-static uint64_t reserved_by(const json_t *process)
-{
-    uint64_t sum = 0;
-    EACH_AT (pool, process, "pools")
-        sum += count_at(pool, "reserved_bytes");
-    return sum;
-}
-
-static int largest_first(const void *a, const void *b)
-{
-    uint64_t x = reserved_by(*(json_t *const *)a), y = reserved_by(*(json_t *const *)b);
-    return (x < y) - (x > y);
-}
-
-static void print_view(const screen *s, const json_t *report, FILE *to)
-{
-    char clock[16] = "";
+    const selection *s = &t->selection;
+    char clock[16] = "", title[1024];
     struct tm local;
-    uint64_t reserved = 0;
     if (localtime_r(&(time_t){time(NULL)}, &local))
         strftime(clock, sizeof clock, "%T", &local);
-    EACH_AT (process, report, "processes")
-        reserved += reserved_by(process);
-    fprintf(to, "devpool top  %s  processes: %zu  reserved: %s%s\n\n", clock,
-            json_array_size(json_object_get(report, "processes")), dp_size_format(reserved).text,
-            s->has_keys ? "  (b: buckets, q: quit)" : "");
-    tables_print(report, s->buckets, to);
+    size_t count = json_array_size(json_object_get(shown, "processes")) +
+                   json_array_size(json_object_get(shown, "other_processes"));
+    int length =
+        snprintf(title, sizeof title, "devpool top  %s  %zu process%s, by %s%s", clock, count,
+                 count == 1 ? "" : "es", sort_key_names[s->sort], s->reversed ? " reversed" : "");
+    for (int i = 0; i < FILTER_COUNT; i++)
+        if (*s->only[i])
+            length += snprintf(title + length, sizeof title - (size_t)length, ", %s %s",
+                               flags[i].name, s->only[i]);
+    print_line(printable(title).text, t->style.width, to);
 }
 
-static void draw(const screen *s, const json_t *report)
+static void draw(top *t, const json_t *report)
 {
     char *text;
     size_t length;
-    struct winsize size = {0};
-    FILE *page = s->is_terminal ? open_memstream(&text, &length) : NULL;
-    print_view(s, report, page ? page : stdout);
+    json_t *shown = selection_apply(&t->selection, report);
+    FILE *page = t->screen.is_taken ? open_memstream(&text, &length) : NULL;
+    t->style.width = screen_columns();
+    t->style.shift = dp_min(t->style.shift, tables_most_shift(shown));
+    print_title(t, shown, page ? page : stdout);
+    size_t head = 1 + tables_print(shown, &t->style, page ? page : stdout);
+    json_decref(shown);
     if (!page) {
         putchar('\n');
+        fflush(stdout);
     } else if (fclose(page) == 0) {
-        int rows = ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_row ? size.ws_row : 24;
-        fputs("\33[H", stdout);
-        for (char *rest = text, *line; rows-- && (line = strsep(&rest, "\n"));)
-            printf("\33[K%s%s", line, rows ? "\n" : "");
-        fputs("\33[J", stdout);
+        screen_draw(&t->screen, text, head,
+                    "arrows  s,r: sort  u,g,d: user,group,device  b: buckets  q: quit");
         free(text);
     }
-    fflush(stdout);
 }
 
-/* False if the view is to end. */
-static bool rest(screen *s, uint64_t milliseconds)
+static void obey(top *t, int key, const json_t *report)
 {
-    struct pollfd keys = {.fd = s->has_keys ? STDIN_FILENO : -1, .events = POLLIN};
-    struct timespec span = {(time_t)(milliseconds / 1000), (long)(milliseconds % 1000) * 1000000};
-    char key = 0;
-    caught = 0;
-    if (ppoll(&keys, 1, &span, &s->waiting) > 0 && read(STDIN_FILENO, &key, 1) != 1)
-        return false;
-    s->buckets ^= key == 'b';
-    if (caught == SIGTSTP) {
-        leave(s);
-        raise(SIGSTOP);
-        enter(s);
-    }
-    return key != 'q' && (!caught || caught == SIGWINCH || caught == SIGTSTP);
+    if (key == 'b')
+        t->style.buckets = !t->style.buckets;
+    else if (key == 's')
+        t->selection.sort = (t->selection.sort + 1) % SORT_KEY_COUNT;
+    else if (key == 'r')
+        t->selection.reversed = !t->selection.reversed;
+    else if (key == KEY_LEFT || key == 'h')
+        t->style.shift = dp_excess(t->style.shift, SHIFT_STEP);
+    else if (key == KEY_RIGHT || key == 'l')
+        t->style.shift += SHIFT_STEP;
+    for (int i = 0; i < FILTER_COUNT; i++)
+        if (key == *flags[i].name)
+            selection_advance(&t->selection, i, report);
 }
 
-static void catch_signals(screen *s)
+/* A key redraws the same report, since taking one may wait for a silent process. False if the view
+ * is to end. */
+static bool rest(top *t, const json_t *report, uint64_t milliseconds)
 {
-    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH};
-    sigset_t held;
-    sigemptyset(&held);
-    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
-        sigaction(numbers[i], &(struct sigaction){.sa_handler = note_signal}, NULL);
-        sigaddset(&held, numbers[i]);
+    uint64_t due = dp_now_us() + milliseconds * 1000;
+    for (;;) {
+        int key = screen_wait(&t->screen, dp_excess(due, dp_now_us()));
+        if (key == 'q' || key == KEY_END_VIEW)
+            return false;
+        obey(t, key, report);
+        if (t->screen.is_taken)
+            draw(t, report);
+        if (dp_now_us() >= due)
+            return true;
     }
-    sigprocmask(SIG_BLOCK, &held, &s->waiting);
 }
 
 static int run(const arguments *args)
 {
     uint64_t interval_ms = 1000, count = UINT64_MAX;
-    if (!flag_time(args, INTERVAL, 50, &interval_ms) ||
+    top t = {.selection.sort = BY_MEMORY};
+    if (!view_read_flags(args, &t.selection) || !flag_time(args, INTERVAL, 50, &interval_ms) ||
         !flag_number(args, COUNT, 1, INT64_MAX, &count))
         return EXIT_USAGE;
-    const char *terminal = getenv("TERM");
-    screen s = {.is_terminal = isatty(STDOUT_FILENO) && !args->flags[COUNT] &&
-                               !(terminal && strcmp(terminal, "dumb") == 0)};
+    const char *target = args->operand_count ? args->operands[0] : NULL;
     devpool_status status;
     json_t *report;
-    catch_signals(&s);
-    enter(&s);
-    while ((status = census_take(args->operand_count ? args->operands[0] : NULL, &report)) ==
-           DEVPOOL_OK) {
-        json_sort(json_object_get(report, "processes"), largest_first);
-        draw(&s, report);
+    screen_open(&t.screen, !args->flags[COUNT]);
+    for (bool goes_on = true; goes_on && (status = view_take(target, &report)) == DEVPOOL_OK;) {
+        draw(&t, report);
+        goes_on = --count && !ferror(stdout) && rest(&t, report, interval_ms);
         json_decref(report);
-        if (!--count || ferror(stdout) || !rest(&s, interval_ms))
-            break;
     }
-    leave(&s);
+    screen_close(&t.screen);
     return status == DEVPOOL_OK ? EXIT_OK : command_failed(status);
 }
 
 const command top_command = {
     .name = "top",
-    .summary = "Watch the statistics live, largest process first",
-    .details = "The key b shows the buckets, and q quits. With --count, or not on a terminal,\n"
-               "the views follow each other as plain lines.",
+    .summary = "Watch the GPUs and their processes live, largest first",
+    .details = "Up, Down, PgUp, PgDn, Home and End scroll. Left and Right move the command\n"
+               "lines. s sorts by the next key, and r reverses. u, g and d show only the next\n"
+               "user, group or device. b adds the buckets, and q quits. With --count, or not on\n"
+               "a terminal, the views follow each other as plain lines.",
     .operands = "[PID]",
     .max_operands = 1,
     .takes_pid = true,

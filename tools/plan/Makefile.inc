@@ -11,3 +11,5 @@ tools/report/devpool-write.$(OBJEXT): tools/report/page.inc
 noinst_PROGRAMS += bench/planning
 bench_planning_CPPFLAGS = $(tool_cppflags)
 bench_planning_LDADD = $(tool_ldadd)
+
+include tools/view/Makefile.inc

@@ -234,10 +234,18 @@ static bool collect(json_t *process, uint64_t deadline)
     return found;
 }
 
+bool census_is_member(const json_t *process, const char *group)
+{
+    EACH_AT (outer, process, "outer_groups")
+        if (json_is_string(outer) && strcmp(json_string_value(outer), group) == 0)
+            return true;
+    return strcmp(text_at(process, "group"), group) == 0;
+}
+
 static bool has_member(const json_t *group, const json_t *report)
 {
     EACH_AT (process, report, "processes")
-        if (strcmp(text_at(process, "group"), text_at(group, "name")) == 0)
+        if (census_is_member(process, text_at(group, "name")))
             return true;
     return false;
 }

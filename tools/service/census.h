@@ -14,6 +14,8 @@ devpool_status census_processes(const char *target, json_t **processes);
 devpool_status census_groups(json_t **groups);
 void census_measure_group(json_t *group, const dp_meeting *file);
 
+bool census_is_member(const json_t *process, const char *group);
+
 /* What a process has last published, or NULL. */
 json_t *census_read(const dp_meeting *file);
 

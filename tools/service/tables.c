@@ -1,11 +1,16 @@
 #include "service/tables.h"
 #include "cli/grid.h"
+#include "cli/message.h"
+#include "core/options.h"
 #include "core/size.h"
 #include <inttypes.h>
+#include <string.h>
 
-#define HEADINGS(...)                                                                              \
+#define BAR_CELLS 20
+
+#define GRID(most, ...)                                                                            \
     {                                                                                              \
-        .headings = (const char *const[])                                                          \
+        .width = (most), .headings = (const char *const[])                                         \
         {                                                                                          \
             __VA_ARGS__, NULL                                                                      \
         }                                                                                          \
@@ -13,14 +18,23 @@
 
 static void add_sizes(grid *g, const json_t *object, const char *const *keys)
 {
-    for (; *keys; keys++)
-        grid_size(g, count_at(object, *keys));
+    for (; *keys; keys++) {
+        if (json_is_integer(json_object_get(object, *keys)))
+            grid_size(g, count_at(object, *keys));
+        else
+            grid_add(g, "-");
+    }
 }
 #define ADD_SIZES(g, object, ...) add_sizes(g, object, (const char *const[]){__VA_ARGS__, NULL})
 
 static void add_count(grid *g, const json_t *object, const char *key)
 {
     grid_add(g, "%" PRIu64, count_at(object, key));
+}
+
+static void add_text(grid *g, const char *text)
+{
+    grid_add(g, "%s", *text ? text : "-");
 }
 
 static void add_limit(grid *g, const json_t *object, const char *held_key)
@@ -36,16 +50,137 @@ static void add_place(grid *g, const json_t *process, const json_t *part, const 
     grid_add(g, "%s", text_at(part, key));
 }
 
-static void print_pools(const json_t *report, FILE *to)
+static void print_note(const char *text, size_t width, FILE *to)
 {
-    grid g = HEADINGS(">PID", "DEVICE", ">LIVE", ">PEAK", ">RESERVED", ">PEAK", ">LIMIT", ">HITS",
-                      ">FRAG", ">MOVES", ">FAILS", "USER", "GROUP", "NAME");
+    print_line(printable(text).text, width, to);
+}
+
+static void add_bar(grid *g, const json_t *gpu)
+{
+    static const char full[BAR_CELLS + 1] = "####################";
+    static const char empty[BAR_CELLS + 1] = "....................";
+    uint64_t used = count_at(gpu, "used_bytes"), all = used + count_at(gpu, "free_bytes");
+    int cells = all ? (int)((used * BAR_CELLS + all / 2) / all) : 0;
+    if (*text_at(gpu, "error"))
+        grid_add(g, "%s", text_at(gpu, "error"));
+    else
+        grid_add(g, "[%.*s%s]", cells, full, empty + cells);
+    grid_tint(g, *text_at(gpu, "error") ? RED : used > all / 10 * 9 ? YELLOW : PLAIN);
+}
+
+static size_t print_gpus(const json_t *report, size_t width, FILE *to)
+{
+    grid g = GRID(width, ">GPU", "~NAME", ">TOTAL", ">USED", ">FREE", ">?BUSY", "MEMORY");
+    if (*text_at(report, "gpus_error")) {
+        char note[256];
+        snprintf(note, sizeof note, "No GPU is shown: %s.", text_at(report, "gpus_error"));
+        print_note(note, width, to);
+        return 1;
+    }
+    EACH_AT (gpu, report, "gpus") {
+        add_count(&g, gpu, "index");
+        add_text(&g, text_at(gpu, "name"));
+        ADD_SIZES(&g, gpu, "total_bytes", "used_bytes", "free_bytes");
+        if (json_is_integer(json_object_get(gpu, "busy_percent")))
+            grid_add(&g, "%" PRIu64 "%%", count_at(gpu, "busy_percent"));
+        else
+            grid_add(&g, "-");
+        add_bar(&g, gpu);
+    }
+    return grid_print(&g, to, false);
+}
+
+typedef struct brief_time {
+    char text[24];
+} brief_time;
+
+static brief_time time_at(const json_t *object, const char *key)
+{
+    static const unsigned in_next[] = {60, 60, 24};
+    uint64_t amount = count_at(object, key) / 1000;
+    size_t unit = 0;
+    brief_time out = {"-"};
+    while (unit < 3 && amount >= 100)
+        amount /= in_next[unit++];
+    if (json_is_integer(json_object_get(object, key)))
+        snprintf(out.text, sizeof out.text, "%" PRIu64 "%c", amount, "smhd"[unit]);
+    return out;
+}
+
+static void add_state(grid *g, const json_t *process)
+{
+    if (json_is_true(json_object_get(process, "stopped")))
+        grid_add(g, "stopped");
+    else if (json_is_false(json_object_get(process, "responsive")))
+        grid_add(g, "silent %s", time_at(process, "age_ms").text);
+    else if (json_is_true(json_object_get(process, "waiting")))
+        grid_add(g, "waiting");
+    else {
+        grid_add(g, "-");
+        return;
+    }
+    grid_tint(g, YELLOW);
+}
+
+/* Without the program's folder, which would take all the room. */
+static const char *command_of(const json_t *process)
+{
+    const char *command = text_at(process, *text_at(process, "command") ? "command" : "name");
+    const char *slash = memrchr(command, '/', strcspn(command, " "));
+    return slash ? slash + 1 : *command ? command : "(not visible from here)";
+}
+
+size_t tables_most_shift(const json_t *report)
+{
+    size_t longest = 0;
+    EACH_AT (row, report, "rows")
+        longest = dp_max(longest, strlen(command_of(json_object_get(row, "process"))));
+    return dp_excess(longest, 8);
+}
+
+static void print_processes(const json_t *report, const table_style *style, FILE *to, bool spaced)
+{
+    grid g = GRID(style->width, ">PID", "~USER", ">GPU", ">USED", ">?*LIVE", ">?*LIMIT", ">AGE",
+                  "?STATE", "?~GROUP", "?~JOB", "~COMMAND");
+    EACH_AT (row, report, "rows") {
+        const json_t *process = json_object_get(row, "process");
+        const char *command = command_of(process), *job = text_at(process, "slurm_job");
+        add_count(&g, process, "pid");
+        add_text(&g, text_at(process, "user"));
+        add_text(&g, text_at(row, "device"));
+        ADD_SIZES(&g, row, "used_bytes", "live_bytes");
+        if (count_at(row, "limit_bytes"))
+            add_limit(&g, row, "held_bytes");
+        else
+            grid_add(&g, "-");
+        add_text(&g, time_at(process, "running_ms").text);
+        add_state(&g, process);
+        add_text(&g, text_at(process, "group"));
+        if (*job || !*text_at(process, "container"))
+            add_text(&g, job);
+        else
+            grid_add(&g, "%.12s", text_at(process, "container"));
+        for (command += strnlen(command, style->shift); (*command & 0xc0) == 0x80;)
+            command++;
+        grid_add(&g, "%s", command);
+    }
+    spaced |= grid_print(&g, to, spaced) > 0;
+    if (json_array_size(json_object_get(report, "processes")))
+        return;
+    char note[512];
+    snprintf(note, sizeof note, "No process %s was found in %s (DEVPOOL_DIR).",
+             json_is_true(json_object_get(report, "filtered")) ? "that matches and uses devpool"
+                                                               : "that uses devpool",
+             dp_option_get(DP_OPTION_DIR)->word);
+    fputs(spaced ? "\n" : "", to);
+    print_note(note, style->width, to);
+}
+
+static void print_pools(const json_t *report, size_t width, FILE *to)
+{
+    grid g = GRID(width, ">PID", "DEVICE", ">LIVE", ">PEAK LIVE", ">RESERVED", ">PEAK RESERVED",
+                  ">LIMIT", ">*HITS", ">*FRAG", ">*MOVES", ">FAILS");
     EACH_AT (process, report, "processes") {
-        const char *group = text_at(process, "group");
-        char note[48] = "";
-        if (json_is_false(json_object_get(process, "responsive")))
-            snprintf(note, sizeof note, " (silent for %" PRIu64 " s)",
-                     count_at(process, "age_ms") / 1000);
         EACH_AT (pool, process, "pools") {
             add_place(&g, process, pool, "device");
             ADD_SIZES(&g, pool, "live_bytes", "peak_live_bytes", "reserved_bytes",
@@ -56,35 +191,41 @@ static void print_pools(const json_t *report, FILE *to)
             add_count(&g, pool, "page_moves");
             add_count(&g, pool, "failures");
             grid_tint(&g, count_at(pool, "failures") ? RED : PLAIN);
-            grid_add(&g, "%s", text_at(process, "user"));
-            grid_add(&g, "%s", *group ? group : "-");
-            grid_add(&g, "%.64s%s", text_at(process, "name"), note);
         }
     }
-    if (!g.count)
-        fputs("No process has a pool.\n", to);
-    grid_print(&g, to, false);
+    grid_print(&g, to, true);
 }
 
-static void print_groups(const json_t *report, FILE *to, bool spaced)
+static void add_group_scope(grid *g, const json_t *report, const char *scope)
 {
-    grid g = HEADINGS("GROUP", "OWNER", ">MEMBERS", ">HELD", ">LIMIT", "SCOPE");
+    EACH_AT (gpu, report, "gpus") {
+        if (strcmp(text_at(gpu, "uuid"), scope) == 0) {
+            grid_add(g, "GPU %" PRIu64, count_at(gpu, "index"));
+            return;
+        }
+    }
+    grid_add(g, "%s", scope);
+}
+
+static void print_groups(const json_t *report, size_t width, FILE *to, bool spaced)
+{
+    grid g = GRID(width, "~GROUP", "OWNER", ">MEMBERS", ">HELD", ">LIMIT", "~SCOPE");
     EACH_AT (group, report, "groups") {
         grid_add(&g, "%s", text_at(group, "name"));
         grid_add(&g, "%s", text_at(group, "owner"));
         add_count(&g, group, "members");
         ADD_SIZES(&g, group, "held_bytes");
         add_limit(&g, group, "held_bytes");
-        grid_add(&g, "%s", text_at(group, "scope"));
+        add_group_scope(&g, report, text_at(group, "scope"));
     }
     grid_print(&g, to, spaced);
 }
 
-static void print_scopes(const json_t *report, FILE *to)
+static void print_scopes(const json_t *report, size_t width, FILE *to)
 {
-    grid charges = HEADINGS(">PID", "SCOPE", ">CONTEXT", ">CHARGED", ">HELD IN ALL", ">LIMIT");
-    grid copies = HEADINGS(">PID", "DEVICE", ">UPLOADS", ">BYTES", ">DOWNLOADS", ">BYTES",
-                           ">PEER COPIES", ">BYTES", ">SPILLS", ">BYTES");
+    grid charges = GRID(width, ">PID", "SCOPE", ">CONTEXT", ">CHARGED", ">HELD IN ALL", ">LIMIT");
+    grid copies = GRID(width, ">PID", "DEVICE", ">UPLOADS", ">BYTES", ">DOWNLOADS", ">BYTES",
+                       ">PEER COPIES", ">BYTES", ">SPILLS", ">BYTES");
     static const char *const kinds[][2] = {{"uploads", "uploaded_bytes"},
                                            {"downloads", "downloaded_bytes"},
                                            {"peer_copies", "peer_bytes"},
@@ -112,11 +253,11 @@ static void print_scopes(const json_t *report, FILE *to)
     grid_print(&copies, to, true);
 }
 
-static void print_owners(const json_t *report, bool with_buckets, FILE *to)
+static void print_owners(const json_t *report, const table_style *style, FILE *to)
 {
-    grid tags = HEADINGS(">PID", "DEVICE", ">LIVE", ">PEAK", ">BLOCKS", "TAG");
-    grid buckets = HEADINGS(">PID", "DEVICE", ">BUCKET FROM", ">LIVE", ">BLOCKS", ">ALLOCATIONS",
-                            ">FREE RANGES");
+    grid tags = GRID(style->width, ">PID", "DEVICE", ">LIVE", ">PEAK", ">BLOCKS", "~TAG");
+    grid buckets = GRID(style->width, ">PID", "DEVICE", ">BUCKET FROM", ">LIVE", ">BLOCKS",
+                        ">ALLOCATIONS", ">FREE RANGES");
     EACH_AT (process, report, "processes") {
         EACH_AT (pool, process, "pools") {
             EACH_AT (tag, pool, "tags") {
@@ -125,7 +266,7 @@ static void print_owners(const json_t *report, bool with_buckets, FILE *to)
                 add_count(&tags, tag, "live_blocks");
                 grid_add(&tags, "%s", text_at(tag, "tag"));
             }
-            EACH_AT (bucket, with_buckets ? pool : NULL, "buckets") {
+            EACH_AT (bucket, style->buckets ? pool : NULL, "buckets") {
                 add_place(&buckets, process, pool, "device");
                 ADD_SIZES(&buckets, bucket, "from_bytes", "live_bytes");
                 add_count(&buckets, bucket, "live_blocks");
@@ -138,23 +279,26 @@ static void print_owners(const json_t *report, bool with_buckets, FILE *to)
     grid_print(&buckets, to, true);
 }
 
-void tables_print(const json_t *report, bool with_buckets, FILE *to)
+size_t tables_print(const json_t *report, const table_style *style, FILE *to)
 {
-    print_pools(report, to);
-    print_groups(report, to, true);
-    print_scopes(report, to);
-    print_owners(report, with_buckets, to);
+    size_t head = print_gpus(report, style->width, to);
+    print_processes(report, style, to, head > 0);
+    print_groups(report, style->width, to, true);
+    print_pools(report, style->width, to);
+    print_scopes(report, style->width, to);
+    print_owners(report, style, to);
+    return head + (head > 0);
 }
 
 void tables_print_outcome(const json_t *report)
 {
-    grid g = HEADINGS("SCOPE", ">HELD", ">LIMIT");
+    grid g = GRID(0, "SCOPE", ">HELD", ">LIMIT");
     EACH_AT (scope, report, "scopes") {
         grid_add(&g, "%s", text_at(scope, "scope"));
         ADD_SIZES(&g, scope, "held_bytes");
         add_limit(&g, scope, "held_bytes");
     }
     grid_print(&g, stdout, false);
-    print_groups(report, stdout, false);
+    print_groups(report, 0, stdout, false);
     printf("\n%s was given back.\n", dp_size_format(count_at(report, "released_bytes")).text);
 }

@@ -25,7 +25,8 @@ tests_hardening_fuzz_libfuzz_la_SOURCES = \
 	tools/service/tables.c \
 	tools/snapshot/owners.c \
 	tools/snapshot/read.c \
-	tools/snapshot/symbols.c
+	tools/snapshot/symbols.c \
+	tools/view/selection.c
 AM_TESTS_ENVIRONMENT += FUZZ_CORPUS='$(top_srcdir)/tests/hardening/fuzz/corpus'; export FUZZ_CORPUS;
 
 tests_hardening_fuzz_options_CPPFLAGS = $(tool_cppflags)

@@ -8,6 +8,7 @@
 #include "service/census.h"
 #include "service/prometheus.h"
 #include "service/tables.h"
+#include "view/selection.h"
 #include <devpool/devpool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -95,7 +96,10 @@ static void show(void)
     size_t length;
     FILE *out = open_memstream(&text, &length);
     REQUIRE(out && census_take(NULL, &report) == DEVPOOL_OK);
-    tables_print(report, true, out);
+    json_t *shown = selection_apply(&(selection){0}, report);
+    for (size_t width = 0; width <= 80; width += 40)
+        tables_print(shown, &(table_style){.buckets = true, .width = width}, out);
+    json_decref(shown);
     prometheus_print(report, out);
     json_write(report, 0, out);
     REQUIRE(!fclose(out) && !memchr(text, '\33', length) && !memchr(text, '\r', length));
