@@ -460,6 +460,7 @@ static devpool_status graph_retain(devpool_stream stream, void (*gone)(void *), 
 
 const dp_runtime dp_cuda_table = {
     .dlpack_type = 2, /* kDLCUDA */
+    .alignment = 512,
     .start = dp_cuda_start,
     .card_info = card_info,
     .card_current = card_current,

@@ -30,7 +30,8 @@ typedef struct dp_runtime {
 
     /* Nothing after this may be read until it has succeeded. It can be repeated. */
     devpool_status (*start)(int *cards);
-    int dlpack_type; /* DLPack's DLDeviceType for its cards */
+    int dlpack_type;  /* DLPack's DLDeviceType for its cards */
+    size_t alignment; /* of its plain allocations, if that is more than 256; textures need it */
 
     /* These, like `start`, need no current card and create no context. */
     devpool_status (*card_info)(int card, dp_card_info *info);

@@ -2,6 +2,8 @@
 #include "pool/hot.h"
 #include <devpool/malloc.h>
 
+#define PITCH_ALIGNMENT 512
+
 /* Default pools are never destroyed, so these are read without a lock. */
 DP_FORK_SAFE_MUTEX(defaults_lock, DP_LAYER_ABOVE_POOL);
 static _Atomic(devpool_pool *) defaults;
@@ -173,14 +175,14 @@ devpool_status devpool_free_host(void *ptr)
 devpool_status devpool_malloc_pitch(void **ptr, size_t *pitch, size_t width, size_t height)
 {
     devpool_pool *pool;
-    size_t row = dp_round_up(width, DP_CUDA_ALIGNMENT), size;
+    size_t row = dp_round_up(width, PITCH_ALIGNMENT), size;
     if (!pitch)
         return dp_fail_null("pitch");
     if (row < width || __builtin_mul_overflow(row, height, &size))
         return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%zu rows of %zu bytes overflow a size", height,
                        width);
     DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &pool));
-    DP_TRY(devpool_pool_alloc(pool, size, DEVPOOL_NO_STREAM, ptr));
+    DP_TRY(devpool_pool_alloc_aligned(pool, size, PITCH_ALIGNMENT, DEVPOOL_NO_STREAM, ptr));
     *pitch = row;
     return DEVPOOL_OK;
 }

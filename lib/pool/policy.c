@@ -64,8 +64,8 @@ devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_option
     pool->presumes = pool->has_streams && !pool->is_host && context->stream_capture;
     fill_defaults(o, pool);
 
-    pool->alignment =
-        pool->is_default && pool->device->runtime ? DP_CUDA_ALIGNMENT : context->alignment;
+    const dp_runtime *runtime = pool->is_default ? pool->device->runtime : NULL;
+    pool->alignment = dp_max(context->alignment, runtime ? runtime->alignment : 0);
     pool->alignment_shift = dp_log2(pool->alignment);
     pool->paged = context->page_size && o->policy == DEVPOOL_POLICY_SPLIT &&
                   o->backing == DEVPOOL_BACKING_PAGES;

@@ -23,8 +23,6 @@ enum {
 #define DP_LARGE_SHIFT 20
 #define DP_LARGE_SIZE ((size_t)1 << DP_LARGE_SHIFT)
 #define DP_SIZE_LIMIT (DP_RANGE_LIMIT / 4)
-/* What cudaMalloc gives, and textures need. */
-#define DP_CUDA_ALIGNMENT 512
 
 /* An event that covers the frees stamped up to `tick`. */
 typedef struct dp_fence {

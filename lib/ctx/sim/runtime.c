@@ -186,6 +186,7 @@ DP_DEFINE_STREAM_IDENTIFY(dp_sim_stream_capture, dp_sim_stream_id)
 const dp_runtime dp_sim_runtime = {
     .name = "sim",
     .dlpack_type = 12, /* kDLExtDev */
+    .alignment = 512,
     .start = start,
     .card_info = card_info,
     .card_current = card_current,
