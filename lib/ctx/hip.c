@@ -20,6 +20,7 @@
 
 #define FUNCTIONS(X)                                                                               \
     X(hipGetErrorName)                                                                             \
+    X(hipRuntimeGetVersion)                                                                        \
     X(hipGetLastError)                                                                             \
     X(hipGetDeviceCount)                                                                           \
     X(hipGetDevice)                                                                                \
@@ -72,6 +73,10 @@ static struct {
 } hip;
 
 #define NO_DESTRUCTOR_SYNC 0x1u
+
+/* Before 6.2 an executable does not keep its graph's user objects, so the graph's memory would be
+ * reused while the executable can still be launched. */
+#define FIRST_TO_KEEP_USER_OBJECTS 60200000
 
 /* Unlike CUDA's driver, HIP keeps an error for the program's next hipGetLastError. */
 static devpool_status check(hipError_t result, const char *name)
@@ -424,8 +429,14 @@ static devpool_status graph_retain(devpool_stream stream, void (*gone)(void *), 
     uint64_t capture;
     hipGraph_t graph = NULL;
     void *object;
-    if (!hip.hipUserObjectCreate || !hip.hipUserObjectRelease || !hip.hipGraphRetainUserObject)
-        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "this HIP cannot tell when a graph is destroyed");
+    int version;
+    DP_TRY(HIP(hipRuntimeGetVersion, &version));
+    if (version < FIRST_TO_KEEP_USER_OBJECTS || !hip.hipUserObjectCreate ||
+        !hip.hipUserObjectRelease || !hip.hipGraphRetainUserObject)
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
+                       "HIP %d.%d cannot tell when a graph's last executable is destroyed: "
+                       "allocate and free outside the capture, or use HIP 6.2 or newer",
+                       version / 10000000, version / 100000 % 100);
     DP_TRY(capture_info(stream, &capture, &graph));
     if (!capture || capture == UINT64_MAX)
         return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream's capture has been invalidated");

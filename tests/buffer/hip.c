@@ -48,8 +48,28 @@ START_TEST(buffers_spill_and_migrate_on_hip)
 }
 END_TEST
 
+/* Both releases have user objects, but the executables of 6.1 do not keep them. */
+START_TEST(a_capture_allocates_only_from_hip_6_2)
+{
+    hipStream_t stream;
+    void *ptr = NULL;
+    setenv("CUDA_VISIBLE_DEVICES", "", 1);
+    setenv("DEVPOOL_RUNTIME", "gpu", 1);
+    setenv("TEST_HIP_VERSION", _i ? "60241133" : "60140093", 1);
+    EXPECT(hipStreamCreateWithPriority(&stream, hipStreamNonBlocking, 0) == hipSuccess);
+    EXPECT(hipStreamBeginCapture(stream, hipStreamCaptureModeGlobal) == hipSuccess);
+    if (_i)
+        OK(devpool_malloc_async(&ptr, MIB, stream));
+    else
+        FAILS(devpool_malloc_async(&ptr, MIB, stream), UNSUPPORTED, "HIP 6.1 cannot");
+    EXPECT(!ptr == !_i);
+    EXPECT(hipStreamDestroy(stream) == hipSuccess);
+}
+END_TEST
+
 int main(void)
 {
-    const test_case cases[] = {{buffers_spill_and_migrate_on_hip, SIM_ONLY, 0}};
+    const test_case cases[] = {{buffers_spill_and_migrate_on_hip, SIM_ONLY, 0},
+                               {a_capture_allocates_only_from_hip_6_2, SIM_ONLY, 2}};
     return run_tests("HIP", cases, COUNT(cases));
 }

@@ -4,6 +4,7 @@
 
 #include <hip/hip_runtime_api.h>
 #include <malloc.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,7 @@
 
 struct ihipStream_t {
     int card;
+    bool capturing;
 };
 
 struct ihipEvent_t {
@@ -40,10 +42,11 @@ ALIAS(hipThreadExchangeStreamCaptureMode, succeed);
 ALIAS(hipStreamSynchronize, succeed);
 ALIAS(hipStreamQuery, succeed);
 ALIAS(hipStreamWaitEvent, succeed);
-ALIAS(hipStreamGetCaptureInfo_v2, succeed);
 ALIAS(hipEventQuery, succeed);
 ALIAS(hipEventSynchronize, succeed);
 ALIAS(hipDeviceGetStreamPriorityRange, succeed);
+ALIAS(hipUserObjectRelease, succeed);
+ALIAS(hipGraphRetainUserObject, succeed);
 ALIAS(hipDeviceCanAccessPeer, refuse);
 ALIAS(hipDeviceEnablePeerAccess, refuse);
 ALIAS(hipIpcGetMemHandle, refuse);
@@ -60,6 +63,13 @@ hipError_t hipGetLastError(void)
     hipError_t error = last_error;
     last_error = hipSuccess;
     return error;
+}
+
+hipError_t hipRuntimeGetVersion(int *runtimeVersion)
+{
+    const char *version = getenv("TEST_HIP_VERSION");
+    *runtimeVersion = version ? (int)strtol(version, NULL, 10) : 0;
+    return hipSuccess;
 }
 
 hipError_t hipGetDeviceCount(int *count)
@@ -109,7 +119,7 @@ hipError_t hipMemGetInfo(size_t *free, size_t *total)
 hipError_t hipHostMalloc(void **ptr, size_t size, unsigned int flags)
 {
     (void)flags;
-    return posix_memalign(ptr, 256, size) ? hipErrorOutOfMemory : hipSuccess;
+    return posix_memalign(ptr, 4096, size) ? hipErrorOutOfMemory : hipSuccess;
 }
 
 hipError_t hipHostFree(void *ptr)
@@ -158,7 +168,7 @@ hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned int flags, 
     (void)priority;
     if (flags != hipStreamNonBlocking || !(*stream = malloc(sizeof **stream)))
         return hipErrorInvalidValue;
-    (*stream)->card = current;
+    **stream = (struct ihipStream_t){.card = current};
     return hipSuccess;
 }
 
@@ -166,6 +176,35 @@ hipError_t hipStreamDestroy(hipStream_t stream)
 {
     return hipHostFree(stream);
 }
+
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode)
+{
+    (void)mode;
+    stream->capturing = true;
+    return hipSuccess;
+}
+
+hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus *captureStatus_out,
+                                      unsigned long long *id_out, hipGraph_t *graph_out,
+                                      const hipGraphNode_t **dependencies_out,
+                                      size_t *numDependencies_out)
+{
+    (void)graph_out, (void)dependencies_out, (void)numDependencies_out;
+    *captureStatus_out =
+        stream->capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    *id_out = 1;
+    return hipSuccess;
+}
+
+/* Named apart, since only newer headers declare it. No graph is ever destroyed. */
+__attribute__((used)) static hipError_t create_user_object(void **object, void *arg)
+{
+    static void *volatile kept;
+    *object = kept = arg;
+    return hipSuccess;
+}
+
+ALIAS(hipUserObjectCreate, create_user_object);
 
 int hipGetStreamDeviceId(hipStream_t stream)
 {
