@@ -1,4 +1,4 @@
-/* Sharing a GPU block with another process on the same machine. Every call is thread-safe. */
+/* Sharing memory with another process on the same machine. Every call is thread-safe. */
 #ifndef DEVPOOL_SHARE_H
 #define DEVPOOL_SHARE_H
 
@@ -19,15 +19,23 @@ typedef struct devpool_share_handle {
 DEVPOOL_API devpool_status devpool_share_export(devpool_pool *pool, const void *ptr,
                                                 devpool_share_handle *handle);
 
-/* Maps an exported block on the card that holds it. `size` may be NULL. The memory stays charged
- * to the exporter. Blocks until the exporter answers, for up to 10 seconds.
+/* Maps an exported block on the card that holds it. Cards that can be its peers may use the block
+ * once the program has enabled peer access. `size` may be NULL. The memory stays charged to the
+ * exporter. Blocks until the exporter answers, for up to 10 seconds.
  * Errors: INVALID, NO_DEVICE (the card is not visible), BAD_POINTER (the block was freed), SYSTEM
  * (the exporter cannot be reached). */
 DEVPOOL_API devpool_status devpool_share_import(const devpool_share_handle *handle, void **ptr,
                                                 size_t *size);
 
-/* Waits for the card, then unmaps an imported block. Errors: BAD_POINTER, CAPTURE. */
+/* Waits for the card and its peers, then unmaps an imported block. Errors: BAD_POINTER, CAPTURE. */
 DEVPOOL_API devpool_status devpool_share_close(void *ptr);
+
+/* A forked child does not inherit pinned memory, and faults if it touches any. After this call,
+ * what the pinned pools take is shared with children, as cudaMallocHost's memory is, but they grow
+ * more slowly. Call it before the first pinned allocation. The redirect header and the Python
+ * package do.
+ */
+DEVPOOL_API void devpool_share_pinned(void);
 
 #ifdef __cplusplus
 }

@@ -3,16 +3,26 @@
 #include "core/lock.h"
 #include "ctx/capture.h"
 #include "ctx/device.h"
+#include <devpool/share.h>
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Memory that could not be registered, and came from the driver instead. */
-typedef struct driver_memory {
-    struct driver_memory *next;
-    void *ptr;
-} driver_memory;
+/* A private mapping takes huge pages, which are several times as fast to lock. But a fork would
+ * copy every locked page of it at once, so a child does not get it. */
+typedef enum area_kind {
+    PRIVATE,
+    SHARED,
+    FROM_DRIVER /* because it could not be registered */
+} area_kind;
+
+typedef struct area {
+    void *start;
+    size_t size;
+    area_kind kind;
+} area;
 
 /* An event can be recorded only on its own card's streams, so there is one for each card. */
 typedef struct any_card_event {
@@ -24,8 +34,9 @@ static const dp_runtime *runtime;
 static int cards;
 static atomic_int home = -1; /* the card that was current at first use: no other is touched */
 
-DP_FORK_SAFE_MUTEX(driver_memory_lock, DP_LAYER_CTX_LEAF);
-static driver_memory *from_driver;
+static _Atomic area_kind wanted = PRIVATE;
+DP_FORK_SAFE_MUTEX(areas_lock, DP_LAYER_CTX_LEAF);
+static void *areas; /* a search tree */
 
 #define ON_CARD(name, parameters, call)                                                            \
     static devpool_status name parameters                                                          \
@@ -39,65 +50,111 @@ static size_t pinned_footprint(void *state, size_t size)
     return dp_round_up(size, (size_t)sysconf(_SC_PAGESIZE));
 }
 
+void devpool_share_pinned(void)
+{
+    wanted = SHARED;
+}
+
+static int compare(const void *left, const void *right)
+{
+    const area *a = left, *b = right;
+    return ((uintptr_t)a->start > (uintptr_t)b->start) -
+           ((uintptr_t)a->start < (uintptr_t)b->start);
+}
+
+/* A child that touches what it did not inherit must fault, not reach whatever it maps there later.
+ */
+static void fence_off(const void *node, VISIT visit, int depth)
+{
+    const area *a = *(const area *const *)node;
+    (void)depth;
+    if (a->kind == PRIVATE && (visit == postorder || visit == leaf))
+        (void)mmap(a->start, a->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
+                   0);
+}
+
+static void after_fork_in_child(void)
+{
+    twalk(areas, fence_off);
+}
+
+__attribute__((constructor(DP_LAYER_CTX))) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}
+
 /* Locking huge pages takes far fewer page-table walks than the driver's own allocation. */
-static void *map_huge(size_t size)
+static void *map_huge(size_t size, area_kind kind)
 {
     size_t slack = size >= DP_HUGE_PAGE ? DP_HUGE_PAGE : 0;
-    char *area =
-        mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (area == MAP_FAILED)
+    char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE,
+                       (kind == SHARED ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
         return NULL;
+    if (kind == PRIVATE)
+        madvise(start, size + slack, MADV_DONTFORK);
     if (!slack)
-        return area;
-    size_t lead = dp_round_up((uintptr_t)area, DP_HUGE_PAGE) - (uintptr_t)area;
+        return start;
+    size_t lead = dp_round_up((uintptr_t)start, DP_HUGE_PAGE) - (uintptr_t)start;
     if (lead)
-        munmap(area, lead);
-    munmap(area + lead + size, slack - lead);
-    madvise(area + lead, size, MADV_HUGEPAGE);
-    return area + lead;
+        munmap(start, lead);
+    munmap(start + lead + size, slack - lead);
+    madvise(start + lead, size, MADV_HUGEPAGE);
+    return start + lead;
+}
+
+static devpool_status lock_area(area *a)
+{
+    a->start = map_huge(a->size, a->kind);
+    if (a->start && runtime != &dp_sim_runtime) /* which needs no real memory */
+        dp_prefault(a->start, a->size);
+    if (a->start && runtime->host_register(a->start, a->size) == DEVPOOL_OK)
+        return DEVPOOL_OK;
+    if (a->start)
+        munmap(a->start, a->size);
+    a->kind = FROM_DRIVER;
+    return runtime->host_alloc(a->size, &a->start);
+}
+
+static devpool_status unlock_area(const area *a)
+{
+    if (a->kind == FROM_DRIVER)
+        return runtime->host_free(a->start);
+    DP_TRY(runtime->host_unregister(a->start));
+    munmap(a->start, a->size);
+    return DEVPOOL_OK;
 }
 
 static devpool_status allocate(size_t size, void **ptr)
 {
-    void *area = map_huge(size);
-    if (area && runtime != &dp_sim_runtime) /* which needs no real memory */
-        dp_prefault(area, size);
-    if (area && runtime->host_register(area, size) == DEVPOOL_OK) {
-        *ptr = area;
-        return DEVPOOL_OK;
+    area *a = calloc(1, sizeof *a);
+    if (!a)
+        return dp_fail_metadata();
+    *a = (area){.size = size, .kind = wanted};
+    devpool_status status = lock_area(a);
+    pthread_mutex_lock(&areas_lock);
+    if (status == DEVPOOL_OK && !tsearch(a, &areas, compare)) {
+        unlock_area(a);
+        status = dp_fail_metadata();
     }
-    if (area)
-        munmap(area, size);
-
-    driver_memory *note = calloc(1, sizeof *note);
-    devpool_status status = note ? runtime->host_alloc(size, &note->ptr) : dp_fail_metadata();
-    if (status != DEVPOOL_OK) {
-        free(note);
-        return status;
-    }
-    *ptr = note->ptr;
-    pthread_mutex_lock(&driver_memory_lock);
-    note->next = from_driver;
-    from_driver = note;
-    pthread_mutex_unlock(&driver_memory_lock);
-    return DEVPOOL_OK;
+    pthread_mutex_unlock(&areas_lock);
+    if (status == DEVPOOL_OK)
+        *ptr = a->start;
+    else
+        free(a);
+    return status;
 }
 
-static devpool_status give_back(void *ptr, size_t size)
+static devpool_status give_back(void *ptr)
 {
-    pthread_mutex_lock(&driver_memory_lock);
-    driver_memory **slot = &from_driver;
-    while (*slot && (*slot)->ptr != ptr)
-        slot = &(*slot)->next;
-    driver_memory *note = *slot;
-    devpool_status status = note ? runtime->host_free(ptr) : runtime->host_unregister(ptr);
-    if (status == DEVPOOL_OK && note) {
-        *slot = note->next;
-        free(note);
-    } else if (status == DEVPOOL_OK) {
-        munmap(ptr, size);
+    pthread_mutex_lock(&areas_lock);
+    area *a = *(area **)tfind(&(area){.start = ptr}, &areas, compare);
+    devpool_status status = unlock_area(a);
+    if (status == DEVPOOL_OK) {
+        tdelete(a, &areas, compare);
+        free(a);
     }
-    pthread_mutex_unlock(&driver_memory_lock);
+    pthread_mutex_unlock(&areas_lock);
     return status;
 }
 
@@ -117,7 +174,8 @@ static devpool_status pinned_allocate(void *state, size_t size, void **ptr)
 
 static devpool_status pinned_free(void *state, void *ptr, size_t size)
 {
-    DP_RETURN_ON_CARD(runtime, home, give_back(ptr, pinned_footprint(state, size)));
+    (void)state, (void)size;
+    DP_RETURN_ON_CARD(runtime, home, give_back(ptr));
 }
 
 static devpool_status card_of(devpool_stream stream, int *card)
