@@ -18,6 +18,7 @@ typedef struct import {
     char *base;
     size_t reserved; /* 0 for a segment */
     size_t mapped;
+    uint64_t peers; /* a bit for each other card that may use it */
 } import;
 
 DP_FORK_SAFE_MUTEX(imports_lock, DP_LAYER_ABOVE_POOL);
@@ -106,10 +107,26 @@ static devpool_status unmap_block(import *in)
     return runtime->address_free(in->base, in->reserved);
 }
 
+/* A segment obeys the peer access that the program enables, whenever it does. Pages do not, so they
+ * are opened now to every card that could ask. That creates no context, and a card that refuses is
+ * one more that cannot reach them. */
+static void open_to_peers(import *in, int cards)
+{
+    const dp_runtime *runtime = in->device->runtime;
+    for (int peer = 0; peer < cards; peer++)
+        if (peer != in->device->card && runtime->can_access_peer(peer, in->device->card) &&
+            (!in->mapped || runtime->page_access(in->base, in->mapped, peer, true) == DEVPOOL_OK))
+            in->peers |= 1ull << peer;
+}
+
 static devpool_status map_or_undo(import *in, const dp_ticket *ticket, int socket)
 {
+    int cards;
+    DP_TRY(dp_runtime_start(in->device->runtime, &cards));
     devpool_status status = map_block(in, ticket, socket);
-    if (status != DEVPOOL_OK)
+    if (status == DEVPOOL_OK)
+        open_to_peers(in, cards);
+    else
         unmap_block(in);
     return status;
 }
@@ -169,7 +186,10 @@ static devpool_status wait_and_unmap(import *in)
 {
     int cards;
     DP_TRY(dp_runtime_start(in->device->runtime, &cards));
-    DP_TRY(dp_card_fence_all(in->device->runtime, in->device->card, NULL));
+    for (int card = 0; card < cards; card++)
+        if (card == in->device->card ||
+            (in->peers >> card & 1 && in->device->runtime->card_active(card)))
+            DP_TRY(dp_card_fence_all(in->device->runtime, card, NULL));
     DP_RETURN_ON_CARD(in->device->runtime, in->device->card, unmap_block(in));
 }
 
