@@ -1,4 +1,9 @@
-pkginclude_HEADERS += include/devpool/cuda_redirect.h include/devpool/malloc.h
+pkginclude_HEADERS += \
+	include/devpool/cuda_redirect.h \
+	include/devpool/cuda_redirect_checks.h \
+	include/devpool/malloc.h \
+	include/devpool/redirect.h
 
 lib_libinternal_la_SOURCES += \
-	lib/malloc/malloc.c
+	lib/malloc/malloc.c \
+	lib/malloc/redirect.c

@@ -1,6 +1,31 @@
-EXTRA_DIST += tests/redirect/redirect.cu
+EXTRA_DIST += tests/redirect/redirect.cu tests/redirect/test_compiling.py
+
+if HAVE_CHECK
+check_PROGRAMS += tests/redirect/forks tests/redirect/imports
+TESTS += tests/redirect/forks tests/redirect/imports
+gpu_test_programs += tests/redirect/forks
+tests_redirect_forks_CPPFLAGS = $(test_cppflags)
+tests_redirect_forks_LDADD = $(test_ldadd)
+tests_redirect_imports_CPPFLAGS = $(test_cppflags)
+tests_redirect_imports_LDADD = $(test_ldadd)
+
+if HAVE_CUDART
+check_PROGRAMS += tests/redirect/calls
+TESTS += tests/redirect/calls
+tests_redirect_calls_SOURCES = tests/redirect/calls.c tests/redirect/cudart_stand_in.c \
+	tests/redirect/cudart_stand_in.h
+tests_redirect_calls_CPPFLAGS = $(test_cppflags)
+tests_redirect_calls_LDADD = $(test_ldadd)
+endif
+endif
 
 if !SANITIZED
+if HAVE_PYTEST
+if HAVE_CUDART
+TESTS += tests/redirect/test_compiling.py
+endif
+endif
+
 if HAVE_NVCC
 check_SCRIPTS += tests/redirect/redirect
 TESTS += tests/redirect/redirect
