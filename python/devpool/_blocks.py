@@ -2,14 +2,18 @@
 
 import functools
 import gc
+import os
+import warnings
 from ctypes import c_void_p
 
 from ._dlpack import legacy_queue
-from ._errors import NoDeviceError, OutOfMemoryError
+from ._errors import NoDeviceError, OutOfMemoryError, UnsupportedError
 from ._native import NO_STREAM, SIZE_MAX, check, library
 from ._pools import card_names, pool_of
 
-# What cudaMalloc gives in practice. Textures need it, and so does PyTorch's fast path.
+# DEVPOOL_STREAM_OWNER: frees a block on the stream it was allocated on, without using the handle.
+OWNER = SIZE_MAX - 1
+# What cudaMalloc gives in practice, and so what the frameworks count.
 UNIT = 512
 _FORKED = 9
 
@@ -30,9 +34,6 @@ class Pool:
             gc.collect()  # arrays in reference cycles may hold enough
             status = library.devpool_pool_alloc(self.handle, rounded, stream, address)
         check(status)
-        if (address.value or 0) % UNIT:
-            self.free(address.value or 0, stream)
-            check(library.devpool_pool_alloc_aligned(self.handle, rounded, UNIT, stream, address))
         return address.value or 0
 
     def free(self, address: int, stream: int = NO_STREAM) -> None:
@@ -43,8 +44,25 @@ class Pool:
     def use(self, address: int, stream: int) -> None:
         check(library.devpool_pool_use(self.handle, address, stream))
 
+    def confine(self) -> None:
+        """Keeps each block on its stream from now on, as CuPy's own pool does."""
+        check(library.devpool_pool_confine(c_void_p(self.handle)))
+
+    def grant(self, peer: "Pool") -> None:
+        status = library.devpool_pool_grant_peer(self.handle, peer.device.encode())
+        if status != UnsupportedError.status:
+            check(status)
+        elif os.environ.get("DEVPOOL_GPU_BACKING", "").strip().lower() != "segments":
+            warnings.warn(
+                f"{peer.device} cannot be a peer of {self.device}, so a direct copy between their "
+                "arrays may fail. Set DEVPOOL_GPU_BACKING=segments if the program makes any.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
 
 _pools: dict[str, Pool] = {}
+_cards_in_use: list[Pool] = []
 
 
 def pool(device: str) -> Pool:
@@ -56,6 +74,21 @@ def card_pool(number: int) -> Pool:
     if not 0 <= number < len(card_names()):
         raise NoDeviceError(f"there is no GPU {number}: the process sees {len(card_names())}")
     return pool(card_names()[number])
+
+
+@functools.cache
+def connected_pool(number: int) -> Pool:
+    """A card's pool, open to the other cards that the adapters use, and theirs to it.
+
+    The frameworks enable peer access behind our back, and mapped pages do not obey that. Cards that
+    are not in use are left out, since a grant would create a context on them.
+    """
+    new = card_pool(number)
+    _cards_in_use.append(new)
+    for other in [used for used in _cards_in_use if used is not new]:
+        new.grant(other)
+        other.grant(new)
+    return new
 
 
 def reset_card(number: int) -> None:

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 import cupy
@@ -24,7 +25,8 @@ _CUDA_ERROR_MEMORY_ALLOCATION = 2
 # collector could destroy the stream before the block is freed on it.
 _streams: dict[int, Any] = {}
 _thread = threading.local()
-_used_pools: list[_blocks.Pool] = []
+# What withdraws the announcement of each open capture.
+_captures: dict[object, Any] = {}
 
 
 class OutOfMemoryError(_errors.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
@@ -54,15 +56,53 @@ def _this_thread() -> object:
     return _thread.__dict__.setdefault("token", object())
 
 
+def _capture_key(stream: Any) -> object:
+    """Several objects can wrap one stream, and one handle is every thread's default stream."""
+    return _this_thread() if stream.ptr == _PER_THREAD_STREAM else stream.ptr
+
+
+@functools.cache
+def _announce_captures() -> None:
+    """A trim records an event over the whole card, which ruins a capture that devpool has not seen.
+
+    Another thread or process can ask for one at any time. CuPy has no hook for captures.
+    """
+    streams = cupy.cuda.Stream.__base__  # of ExternalStream too
+    begin, end = streams.begin_capture, streams.end_capture
+
+    @functools.wraps(begin)
+    def begin_capture(stream: Any, *args: Any, **kwargs: Any) -> None:
+        check(library.devpool_capture_begin())
+        withdraw = weakref.finalize(stream, library.devpool_capture_end)
+        withdraw.atexit = False
+        try:
+            begin(stream, *args, **kwargs)
+        except BaseException:
+            withdraw()
+            raise
+        _withdraw(stream)  # an earlier capture that was ended past CuPy's stream
+        _captures[_capture_key(stream)] = withdraw
+
+    @functools.wraps(end)
+    def end_capture(stream: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return end(stream, *args, **kwargs)
+        finally:  # a ruined capture ends with an exception
+            _withdraw(stream)
+
+    streams.begin_capture, streams.end_capture = begin_capture, end_capture
+
+
+def _withdraw(stream: Any) -> None:
+    if withdraw := _captures.pop(_capture_key(stream), None):
+        withdraw()
+
+
 @functools.cache
 def _pool_of_card(number: int) -> _blocks.Pool:
-    """CuPy's kernels reach other cards' arrays, which mapped pages allow only when told."""
-    pool = _blocks.card_pool(number)
-    _used_pools.append(pool)
-    for other in [used for used in _used_pools if used is not pool]:
-        for owner, peer in ((pool, other), (other, pool)):
-            status = library.devpool_pool_grant_peer(owner.handle, peer.device.encode())
-            check(0 if status == _errors.UnsupportedError.status else status)
+    _announce_captures()
+    pool = _blocks.connected_pool(number)
+    pool.confine()
     return pool
 
 
@@ -86,20 +126,16 @@ class _Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
         stream = _streams.pop(id(self))
         if self.resets != self.pool.resets:
             return
-        handle = stream.ptr
-        try:
-            current = cupy.cuda.get_current_stream(self.device_id).ptr
-            if self.thread and self.thread is not _this_thread():
-                handle = NO_STREAM
-            elif current != handle and isinstance(stream, cupy.cuda.ExternalStream):
-                handle = NO_STREAM  # its owner may have destroyed it
-            elif current != handle:
-                # CuPy's own pool never hands a block to another stream, so programs drop an array
-                # that the current stream still reads.
-                self.pool.use(self.ptr, current)
-        except (_errors.Error, cupy.cuda.runtime.CUDARuntimeError):
-            handle = NO_STREAM
-        self.pool.free(self.ptr, handle)
+        self.pool.free(self.ptr, stream.ptr if self._may_use(stream) else _blocks.OWNER)
+
+    def _may_use(self, stream: Any) -> bool:
+        """Whether the stream's handle still means that stream. It is worth using, since only it
+        tells that the free is part of a capture."""
+        if self.thread:
+            return self.thread is _this_thread()
+        if isinstance(stream, cupy.cuda.ExternalStream):  # its owner may have destroyed it
+            return bool(stream.ptr == cupy.cuda.get_current_stream(self.device_id).ptr)
+        return True
 
 
 class _PinnedMemory:
@@ -166,6 +202,7 @@ def install() -> None:
     CUPY_GPU_MEMORY_LIMIT becomes the process's limit on each card, unless that is lower.
     """
     _honour_cupy_limit()
+    _announce_captures()
     cupy.cuda.set_allocator(allocate)
     cupy.cuda.set_pinned_memory_allocator(allocate_pinned)
     cupy.get_default_pinned_memory_pool().free_all_blocks()

@@ -20,6 +20,7 @@ from ._sizes import to_bytes
 __all__ = ["MemoryManager", "install"]
 
 _CUDA_ERROR_OUT_OF_MEMORY = 2
+_CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704
 _SHARE_HANDLE_BYTES = 256
 
 
@@ -39,8 +40,15 @@ class _SharedBlock(cuda.IpcHandle):  # type: ignore[misc]
     def open(self, context: Any) -> Any:
         if self._address:
             raise ValueError("IpcHandle is already opened")
+        if not self.can_access_peer(context):
+            raise _errors.UnsupportedError(
+                f"GPU {context.device.id} cannot be a peer of the one that holds this array: open "
+                "the handle on that one"
+            )
         if self.source_info != context.device.get_device_identity():
-            raise _errors.UnsupportedError("open this handle on the GPU that holds its array")
+            # As CUDA does when it opens a handle on another card.
+            owner = _blocks.card_pool(driver.Device.from_identity(self.source_info).id)
+            owner.grant(_blocks.card_pool(context.device.id))
         address = ctypes.c_void_p()
         check(library.devpool_share_import(self.handle, address, None))
         self._address = address
@@ -70,6 +78,8 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
 
     def initialize(self) -> None:
         _watch_device_resets()
+        _watch_peer_access()
+        _blocks.connected_pool(self.context.device.id)
 
     def memalloc(self, size: int) -> Any:
         pool = _blocks.card_pool(self.context.device.id)
@@ -152,6 +162,22 @@ def _watch_device_resets() -> None:
         original(device)
 
     driver.Device.reset = reset
+
+
+@functools.cache
+def _watch_peer_access() -> None:
+    """Connecting two cards' pools enables peer access, before the program gets to do so."""
+    original = driver.Context.enable_peer_access
+
+    @functools.wraps(original)
+    def enable_peer_access(*args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except driver.CudaAPIError as error:
+            if error.code != _CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
+                raise
+
+    driver.Context.enable_peer_access = enable_peer_access
 
 
 def install() -> None:

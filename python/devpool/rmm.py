@@ -24,7 +24,8 @@ def memory_resource(device: int = 0) -> Any:
         return stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else no_stream
 
     def allocate(size: int, stream: Any = None) -> int:
-        return pool.allocate(size, handle_of(stream))
+        # install() makes a resource for every card, and the process may use only one.
+        return _blocks.connected_pool(device).allocate(size, handle_of(stream))
 
     def deallocate(address: int, size: int, stream: Any = None) -> None:
         pool.free(address, handle_of(stream))

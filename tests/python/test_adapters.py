@@ -30,7 +30,9 @@ def cupy_stand_in():
     cupy.cuda.memory.OutOfMemoryError = OutOfMemoryError
     cupy.cuda.runtime.CUDARuntimeError = type("CUDARuntimeError", (RuntimeError,), {})
     cupy.cuda.BaseMemory = type("BaseMemory", (), {"ptr": 0})
-    cupy.cuda.ExternalStream = type("ExternalStream", (), {})
+    streams = type("_BaseStream", (), {"begin_capture": print, "end_capture": print})
+    cupy.cuda.Stream = type("Stream", (streams,), {})
+    cupy.cuda.ExternalStream = type("ExternalStream", (streams,), {})
     cupy.cuda.MemoryPointer = cupy.cuda.PinnedMemoryPointer = pointer
     cuda = cupy.cuda
     cuda.get_current_stream = cuda.runtime.getDevice = None
@@ -74,20 +76,75 @@ def test_cupy_reuses_on_the_current_stream_without_waiting(cupy, new_stream, wat
     assert waited()
 
 
-def test_cupy_frees_after_every_stream_that_may_use_the_block(cupy, new_stream):
-    devpool.set_limit("2M")
-    first, second, third, last = (new_stream() for _ in range(4))
-    cupy.now.stream = first
-    block = cupy.cuda.alloc(2 * MIB)
-    for offset, stream in enumerate((first, second, third)):
-        stream.fill(block.ptr + 512 * offset, 1, 512)
-    devpool.cupy.record_stream(SimpleNamespace(data=block), third)
-    cupy.now.stream = second
+@pytest.mark.parametrize("limit", [None, "4M"])
+def test_cupy_gives_a_block_to_another_stream_only_after_all_work(cupy, new_stream, limit):
+    """One stream still uses the block at its free, and its own stream waits for that only later.
+    The simulated card reports a race."""
+    devpool.set_limit(limit)
+    own, user, last = (new_stream() for _ in range(3))
+    cupy.now.stream = own
+    block = cupy.cuda.alloc(4 * MIB)
+    address = block.ptr
+    user.fill(address, 1, MIB)
     del block
     cupy.now.stream = last
+    waits = devpool.stats().stream_waits
+    block = cupy.cuda.alloc(4 * MIB)
+    last.fill(block.ptr, 2, 4 * MIB)
+    assert limit or block.ptr != address
+    assert devpool.stats().stream_waits == waits
+
+
+def test_cupy_holds_a_recorded_block_back_from_its_own_stream_too(cupy, new_stream):
+    own, user = new_stream(), new_stream()
+    cupy.now.stream = own
     block = cupy.cuda.alloc(2 * MIB)
-    last.fill(block.ptr, 2, 2 * MIB)
-    assert devpool.stats().live_blocks == 1
+    user.fill(block.ptr, 1, MIB)
+    devpool.cupy.record_stream(SimpleNamespace(data=block), user)
+    del block
+    waits = devpool.stats().stream_waits
+    block = cupy.cuda.alloc(2 * MIB)
+    own.fill(block.ptr, 2, 2 * MIB)
+    assert devpool.stats().stream_waits == waits
+
+
+@pytest.mark.parametrize("ending", ["ended", "ruined", "refused", "dropped"])
+def test_cupys_captures_are_announced_until_they_end(cupy, monkeypatch, watch, ending):
+    class Streams:
+        ptr = 7
+
+        def begin_capture(self, mode=None):
+            if mode:
+                raise RuntimeError(mode)
+
+        def end_capture(self):
+            if ending == "ruined":
+                raise RuntimeError(ending)
+            return "graph"
+
+    def a_free_waits_for_the_card():
+        address = _blocks.card_pool(0).allocate(1)
+        waited = watch(address)
+        _blocks.card_pool(0).free(address)
+        return waited()
+
+    monkeypatch.setattr(cupy.cuda, "Stream", type("Stream", (Streams,), {}))
+    devpool.cupy._announce_captures.__wrapped__()
+    stream = cupy.cuda.Stream()
+    if ending == "refused":
+        with pytest.raises(RuntimeError, match=ending):
+            stream.begin_capture(mode=ending)
+    else:
+        stream.begin_capture()
+        assert not a_free_waits_for_the_card()
+    if ending == "ended":
+        assert cupy.cuda.Stream().end_capture() == "graph"
+    elif ending == "ruined":
+        with pytest.raises(RuntimeError, match=ending):
+            stream.end_capture()
+    elif ending == "dropped":
+        del stream
+    assert a_free_waits_for_the_card()
 
 
 def test_cupy_keeps_a_blocks_stream_alive_in_a_cycle(cupy, new_stream):
@@ -113,14 +170,15 @@ def test_cupy_does_not_touch_an_external_stream_later(cupy, new_stream):
     assert devpool.stats().live_blocks == 0
 
 
-def test_cupy_waits_for_another_threads_default_stream(cupy, watch):
+def test_cupy_leaves_a_block_with_another_threads_default_stream(cupy, watch):
     cupy.now.stream, blocks = SimpleNamespace(ptr=2), []
     thread = threading.Thread(target=lambda: blocks.append(cupy.cuda.alloc(MIB)))
     thread.start()
     thread.join()
-    waited = watch(blocks[0].ptr)
+    address = blocks[0].ptr
+    waited = watch(address)
     blocks.clear()
-    assert waited()
+    assert cupy.cuda.alloc(MIB).ptr != address and not waited()
 
 
 def test_cupy_aligns_in_a_pool_that_others_use_and_follows_the_device(cupy):
@@ -256,3 +314,98 @@ def test_what_one_frees_the_others_can_use(cupy, numba_context):
         numba_context.memalloc(60 * MIB)
         resource.deallocate(resource.allocate(60 * MIB), 60 * MIB)
     assert 60 * MIB <= devpool.stats().peak_reserved_bytes <= 64 * MIB
+
+
+@pytest.fixture
+def grants(monkeypatch):
+    """The (owner, peer) pairs that are granted from now on, as if no card had been used yet."""
+    made, grant = set(), _blocks.library.devpool_pool_grant_peer
+    owners = {_blocks.card_pool(card).handle: card for card in (0, 1)}
+
+    def note(handle, peer):
+        made.add((owners[handle], int(peer[-1:])))
+        return grant(handle, peer)
+
+    monkeypatch.setattr(_blocks.library, "devpool_pool_grant_peer", note)
+    monkeypatch.setattr(_blocks, "_cards_in_use", [])
+    _blocks.connected_pool.cache_clear()
+    return made
+
+
+def numba_context_on(card):
+    driver = pytest.importorskip("numba.cuda.cudadrv.driver")
+    devpool.numba.install()
+    context = driver.Context(SimpleNamespace(id=card, get_device_identity=lambda: {0: card}), None)
+    context.prepare_for_use()
+    return context
+
+
+@pytest.mark.parametrize("second", ["cupy", "numba", "rmm"])
+def test_cards_are_connected_once_the_adapters_use_both(cupy, grants, second):
+    devpool.cupy._pool_of_card.cache_clear()
+    if second == "rmm":
+        pytest.importorskip("rmm")
+        devpool.rmm.install()
+    cupy.cuda.alloc(MIB)
+    assert not grants
+    if second == "cupy":
+        cupy.now.device = 1
+        cupy.cuda.alloc(MIB)
+    elif second == "numba":
+        numba_context_on(1)
+    else:
+        resource = devpool.rmm.memory_resource(1)
+        resource.deallocate(resource.allocate(MIB), MIB)
+    assert grants == {(0, 1), (1, 0)}
+
+
+def test_cards_that_cannot_be_peers_get_a_warning():
+    with pytest.warns(RuntimeWarning, match="cannot be a peer of sim:0.*BACKING=segments"):
+        _blocks.card_pool(0).grant(_blocks.pool("cpu"))
+
+
+def test_numba_may_still_enable_peer_access(monkeypatch):
+    context = numba_context_on(1)
+    driver = sys.modules["numba.cuda.cudadrv.driver"]
+    errors = [driver.CudaAPIError(704, "already enabled"), driver.CudaAPIError(217, "unsupported")]
+    monkeypatch.setattr(
+        driver, "driver", mock.Mock(**{"cuCtxEnablePeerAccess.side_effect": errors})
+    )
+    context.enable_peer_access(0)
+    with pytest.raises(driver.CudaAPIError, match="unsupported"):
+        context.enable_peer_access(0)
+
+
+def test_numbas_ipc_handle_opens_on_a_peer_or_says_why_not(grants, monkeypatch):
+    owner, other = numba_context_on(0), numba_context_on(1)
+    driver = sys.modules["numba.cuda.cudadrv.driver"]
+    monkeypatch.setattr(driver.Device, "from_identity", lambda identity: owner.device)
+    memory = owner.memalloc(MIB)
+    handle = owner.get_ipc_handle(memory)
+    other.can_access_peer = lambda card: False
+    with pytest.raises(devpool.UnsupportedError, match="GPU 1 cannot be a peer"):
+        handle.open(other)
+    other.can_access_peer = lambda card: True
+    grants.clear()
+    assert handle.open(other).size == MIB and grants == {(0, 1)}
+    handle.close()
+
+
+@pytest.mark.parametrize("how", ["recorded", "external", "new streams"])
+def test_a_cupy_loop_does_not_grow_the_pool(cupy, new_stream, how):
+    own, user = new_stream(), new_stream()
+    for _ in range(100):
+        if how == "new streams":
+            own = new_stream()
+        cupy.now.stream = own
+        if how == "external":
+            cupy.now.stream = cupy.cuda.ExternalStream.__new__(cupy.cuda.ExternalStream)
+            cupy.now.stream.ptr = own.ptr
+        block = cupy.cuda.alloc(8 * MIB)
+        if how == "recorded":
+            user.fill(block.ptr, 1, MIB)
+            devpool.cupy.record_stream(SimpleNamespace(data=block), user)
+        cupy.now.stream = SimpleNamespace(ptr=0)
+        del block
+        user.check(user.library.devpool_queue_wait(user.queue))
+    assert devpool.stats().peak_reserved_bytes <= 64 * MIB

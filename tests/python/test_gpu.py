@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import pickle
 import sys
+import threading
 
 from processes import MIB, python
 
@@ -16,6 +17,12 @@ SLOW_COPY = """
 extern "C" __global__ void slow_copy(int *to, const int *from) {
     for (long long start = clock64(); clock64() - start < 300000000;) {}
     to[threadIdx.x] = *(const volatile int *)&from[threadIdx.x];
+}"""
+# A posted receive: it waits for flags[0], and after about two seconds sets flags[1] and gives up.
+RECEIVE = """
+extern "C" __global__ void receive(volatile int *flags) {
+    for (long long start = clock64(); !flags[0];)
+        if (clock64() - start > 4000000000) { flags[1] = 1; return; }
 }"""
 
 
@@ -79,6 +86,152 @@ def cupy_streams(devpool):
         successor = cupy.zeros(16 * MIB, "int32")
     cupy.cuda.Device().synchronize()
     assert result.get().tolist() == [7] * 32 and successor.get().max() == 0
+
+
+def cupy_with_streams(devpool, count):
+    """Kernels are loaded now, since loading one later would wait for the card."""
+    import cupy
+
+    devpool.cupy.install()
+    kernel = cupy.RawKernel(SLOW_COPY, "slow_copy")
+    sevens = cupy.full(32, 7, "int32")
+    kernel((1,), (32,), (sevens, sevens))
+    cupy.cuda.Device().synchronize()
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(count)]
+    return cupy, lambda to, source: kernel((1,), (32,), (to, source)), sevens, streams
+
+
+def with_room_and_without(devpool, cupy):
+    """The second time, one array of 64 MiB fits and two do not."""
+    for limited in (False, True):
+        cupy.cuda.Device().synchronize()
+        devpool.trim()
+        devpool.set_limit(devpool.stats().reserved_bytes + 96 * MIB if limited else None)
+        yield
+    assert devpool.stats().stream_waits == 0
+    devpool.set_limit(None)
+
+
+@needs("cupy")
+def cupy_waits_and_then_allocates(devpool):
+    cupy, slow_copy, sevens, (main, third, writer) = cupy_with_streams(devpool, 3)
+    for _ in with_room_and_without(devpool, cupy):
+        with third:
+            slow_copy(cupy.empty(16 * MIB, "int32"), sevens)
+        writer.wait_event(main.record())
+        with main:
+            out = cupy.empty(16 * MIB, "int32")
+        with writer:
+            out.fill(1)
+        cupy.cuda.Device().synchronize()
+        assert (out.get() == 1).all()
+        del out
+
+
+@needs("cupy")
+def cupy_frees_and_then_waits(devpool):
+    cupy, slow_copy, seen, (own, reader, third) = cupy_with_streams(devpool, 3)
+    for _ in with_room_and_without(devpool, cupy):
+        with own:
+            source = cupy.full(16 * MIB, 5, "int32")
+        own.synchronize()
+        with reader:
+            slow_copy(seen, source)
+        with own:
+            del source
+        with third:
+            cupy.zeros(16 * MIB, "int32")
+        own.wait_event(reader.record())
+        cupy.cuda.Device().synchronize()
+        assert seen.get().tolist() == [5] * 32
+
+
+@needs("cupy")
+def cupy_allocates_beside_a_posted_receive(devpool):
+    cupy, _, flags, (main, side) = cupy_with_streams(devpool, 2)
+    receive = cupy.RawKernel(RECEIVE, "receive")
+    receive((1,), (1,), (flags,))
+    for recorded in (False, True):
+        flags.fill(0)
+        with main if recorded else side:
+            block = cupy.empty(64 * MIB, "uint8")
+        if recorded:
+            devpool.cupy.record_stream(block, side)
+        del block
+        cupy.cuda.Device().synchronize()
+        with side:
+            receive((1,), (1,), (flags,))
+        with main:
+            cupy.empty(64 * MIB, "uint8")
+            flags[:1].fill(1)
+        cupy.cuda.Device().synchronize()
+        assert flags.get()[1] == 0, "the receive timed out"
+
+
+@needs("cupy")
+def cupy_captures_survive_a_trim(devpool):
+    cupy, _, sevens, (stream,) = cupy_with_streams(devpool, 1)
+    sevens += 1
+    for capturing in (stream, cupy.cuda.Stream()):
+        with stream:
+            cupy.zeros(64 * MIB, "uint8")
+        dropped = cupy.zeros(MIB, "uint8")
+        with capturing:
+            capturing.begin_capture()
+            del dropped
+            thread = threading.Thread(target=devpool.trim)
+            thread.start()
+            thread.join()
+            sevens += 1
+            capturing.end_capture().launch()
+        cupy.cuda.Device().synchronize()
+    assert sevens.get()[0] == 10
+    devpool.trim()
+    assert devpool.stats().reserved_bytes < 64 * MIB
+
+
+@needs("cupy")
+def cupy_frees_blocks_of_streams_that_it_cannot_use(devpool):
+    cupy, slow_copy, sevens, _ = cupy_with_streams(devpool, 0)
+    blocks = []
+
+    def work_on(stream):
+        with stream:
+            blocks.append(cupy.empty(16 * MIB, "int32"))
+            slow_copy(blocks[-1], sevens)
+
+    def on_another_threads():
+        thread = threading.Thread(target=work_on, args=(cupy.cuda.Stream.ptds,))
+        thread.start()
+        thread.join()
+
+    def on_a_destroyed_one():
+        handle = cupy.cuda.runtime.streamCreateWithFlags(1)
+        work_on(cupy.cuda.ExternalStream(handle))
+        cupy.cuda.runtime.streamDestroy(handle)
+
+    for start_work in (on_another_threads, on_a_destroyed_one):
+        for _ in with_room_and_without(devpool, cupy):
+            start_work()
+            with cupy.cuda.Stream.ptds:
+                blocks.clear()
+                successor = cupy.zeros(16 * MIB, "int32")
+            cupy.cuda.Device().synchronize()
+            assert not successor.get().any()
+            del successor
+
+
+@needs("cupy")
+def a_forked_worker_reads_cupys_pinned_array(devpool):
+    import cupyx
+
+    devpool.cupy.install()
+    pinned = cupyx.zeros_pinned(4 * MIB, "uint8")
+    pinned[-1] = 42
+    worker = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int(pinned[-1])))
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 42
 
 
 @needs("cupy")
