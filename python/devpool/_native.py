@@ -36,6 +36,7 @@ class PoolStats(Sized):
         ("hit_rate", c_double),
         *_members(c_uint64 * 48, "bucket_allocations bucket_live_blocks bucket_live_bytes"),
         ("bucket_free_ranges", c_uint64 * 48),
+        ("shortages", c_uint64),
     )
 
 

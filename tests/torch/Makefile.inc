@@ -4,13 +4,18 @@ dist_boot_DATA = python/boot/sitecustomize.py
 EXTRA_DIST += \
 	python/devpool/torch/__init__.py \
 	python/devpool/torch/_build.py \
+	python/devpool/torch/_children.py \
+	python/devpool/torch/_nccl.py \
+	python/devpool/torch/_sizes.py \
 	python/devpool/torch/csrc \
 	tests/torch/common.py \
 	tests/torch/scripts \
 	tests/torch/test_allocator.py \
 	tests/torch/test_boot.py \
+	tests/torch/test_drop_in.py \
 	tests/torch/test_graphs.py \
 	tests/torch/test_processes.py \
+	tests/torch/test_streams.py \
 	tests/torch/torch.sh
 
 if HAVE_CHECK

@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import os
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +20,8 @@ MIB = 1 << 20
 STAND_IN = "TEST_STAND_IN" in os.environ
 needs_card = pytest.mark.skipif(STAND_IN, reason="the stand-in for CUDA runs no kernels")
 cudart = ctypes.CDLL(None)
+SCRIPTS = Path(__file__).parent / "scripts"
+UNDER_RUN = (devpool._layout.COMMAND, "run", "--torch")
 
 
 def empty(mib):
@@ -34,8 +38,31 @@ def holds(tensor, value):
 
 
 def stall():
-    """Holds the current stream up for a tenth of a second or more."""
-    torch.cuda._sleep(300_000_000)
+    """Holds the current stream up for a tenth of a second or more; the stand-in, until a wait."""
+    if STAND_IN:
+        cudart.stand_in_stall(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+    else:
+        torch.cuda._sleep(300_000_000)
+
+
+def stream_waits():
+    """How often devpool has made a stream wait. The stand-in counts the adapter's waits too."""
+    if STAND_IN:
+        return ctypes.c_int.in_dll(cudart, "stand_in_stream_waits").value
+    return devpool.stats("gpu:0").stream_waits
+
+
+def overlap(tensor, start, size):
+    return tensor.data_ptr() < start + size and start < tensor.data_ptr() + tensor.nbytes
+
+
+def run(*command, status=0, **variables):
+    """The last line that a program prints, or its errors if it is to fail."""
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | variables, timeout=300
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout.splitlines()[-1]
 
 
 def expect_close(got, wanted):

@@ -1,6 +1,7 @@
 /* Stands in for CUDA's driver and runtime, so that the real PyTorch can be tested without a GPU.
- * Copies happen at once and kernels do nothing. Captures are followed, and the process aborts if a
- * destroyed stream is used, or the card is waited for during a capture. */
+ * Copies happen at once and kernels do nothing, but a test can stall a stream. Captures are
+ * followed, and the process aborts if a destroyed stream is used, or the card is waited for during
+ * a capture. */
 #ifndef TESTS_TORCH_STAND_IN_H
 #define TESTS_TORCH_STAND_IN_H
 
@@ -12,6 +13,8 @@
 #define EXPORT __attribute__((visibility("default")))
 #define CARD_BYTES ((size_t)8 << 30)
 #define CUDA_ERROR_OUT_OF_MEMORY 2
+#define CUDA_ERROR_INVALID_VALUE 1
+#define CUDA_ERROR_NOT_READY 600
 #define CUDA_ERROR_NOT_SUPPORTED 801
 
 typedef struct card_uuid {
@@ -36,10 +39,12 @@ typedef struct stream {
     uint64_t id;
     graph *capture;
     bool destroyed;
+    uint64_t stall; /* the latest one that its work is behind, or 0 */
 } stream;
 
 typedef struct event {
     graph *capture;
+    uint64_t stall;
 } event;
 
 static inline bool is_default(const stream *s)
@@ -50,6 +55,7 @@ static inline bool is_default(const stream *s)
 stream *alive(stream *s);
 graph *capture_of(stream *s);
 size_t card_free(void);
+int record_over_card(void *context, event *e);
 
 EXPORT int cuGetProcAddress_v2(const char *name, void (**function)(void), int version,
                                uint64_t flags, int *result);
@@ -62,5 +68,9 @@ EXPORT int cudaStreamIsCapturing(stream *s, int *status);
 EXPORT int cudaStreamWaitEvent(stream *s, event *e);
 EXPORT int cudaEventCreate(event **e);
 EXPORT int cudaEventRecord(event *e, stream *s);
+EXPORT int cudaEventQuery(event *e);
+EXPORT int cudaEventSynchronize(event *e);
+EXPORT int cudaStreamQuery(stream *s);
+EXPORT int cudaStreamSynchronize(stream *s);
 
 #endif

@@ -80,6 +80,51 @@ static int reserve(void **address, size_t size)
     return start == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : 0;
 }
 
+/* Allocations that are not pages. */
+static struct {
+    _Atomic(char *) start;
+    size_t size;
+} wholes[1024];
+
+static int whole_allocate(void **address, size_t size)
+{
+    if (size > card_free() || reserve(address, size) ||
+        mprotect(*address, size, PROT_READ | PROT_WRITE))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    for (size_t i = 0; i < sizeof wholes / sizeof *wholes; i++) {
+        if (atomic_compare_exchange_strong(&wholes[i].start, &(char *){NULL}, *address)) {
+            used += wholes[i].size = size;
+            return 0;
+        }
+    }
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+static int whole_at(const char *address)
+{
+    for (size_t i = 0; i < sizeof wholes / sizeof *wholes; i++)
+        if (wholes[i].start && (uintptr_t)address - (uintptr_t)wholes[i].start < wholes[i].size)
+            return (int)i;
+    return -1;
+}
+
+static int whole_free(void *address)
+{
+    int i = whole_at(address);
+    if (i < 0)
+        return CUDA_ERROR_INVALID_VALUE;
+    size_t size = wholes[i].size;
+    used -= size;
+    wholes[i].start = NULL;
+    return munmap(address, size);
+}
+
+EXPORT int cudaIpcGetMemHandle(void *handle, void *address)
+{
+    (void)handle;
+    return whole_at(address) < 0 ? CUDA_ERROR_INVALID_VALUE : 0;
+}
+
 static int page_create(uint64_t *page, size_t size)
 {
     int fd = size <= card_free() ? memfd_create("page", MFD_CLOEXEC) : -1;
@@ -174,10 +219,11 @@ static const struct {
     ENTRY(CtxGetCurrent, give_context),
     ENTRY(CtxGetDevice, give_zero),
     ENTRY(CtxSynchronize, cudaDeviceSynchronize),
-    ENTRY(CtxRecordEvent, cudaDeviceSynchronize),
+    ENTRY(CtxRecordEvent, record_over_card),
     ENTRY(CtxGetStreamPriorityRange, cudaDeviceGetStreamPriorityRange),
     ENTRY(MemGetInfo, cudaMemGetInfo),
-    ENTRY(MemAlloc, unsupported),
+    ENTRY(MemAlloc, whole_allocate),
+    ENTRY(MemFree, whole_free),
     ENTRY(MemHostAlloc, unsupported),
     ENTRY(MemGetAllocationGranularity, give_granularity),
     ENTRY(MemAddressReserve, reserve),
@@ -196,6 +242,10 @@ static const struct {
     ENTRY(StreamGetCtx, stream_context),
     ENTRY(EventCreate, cudaEventCreate),
     ENTRY(EventRecord, cudaEventRecord),
+    ENTRY(EventQuery, cudaEventQuery),
+    ENTRY(EventSynchronize, cudaEventSynchronize),
+    ENTRY(StreamQuery, cudaStreamQuery),
+    ENTRY(StreamSynchronize, cudaStreamSynchronize),
     ENTRY(UserObjectCreate, object_create),
     ENTRY(GraphRetainUserObject, object_retain),
 };

@@ -9,6 +9,11 @@
 
 static atomic_uint_fast64_t last_id = 2;
 static atomic_int open_captures;
+/* Stalls are numbered, and end in order when the host waits. */
+static atomic_uint_fast64_t last_stall, last_ended;
+static stream default_stream;
+
+EXPORT atomic_int stand_in_stream_waits;
 
 static void require(bool condition, const char *fault)
 {
@@ -30,6 +35,23 @@ graph *capture_of(stream *s)
     return g && g->open ? g : NULL;
 }
 
+static uint64_t *stall_of(stream *s)
+{
+    return &(is_default(s) ? &default_stream : alive(s))->stall;
+}
+
+EXPORT void stand_in_stall(stream *s)
+{
+    *stall_of(s) = ++last_stall;
+}
+
+static int end_stalls(uint64_t last)
+{
+    if (last > last_ended)
+        last_ended = last;
+    return 0;
+}
+
 static int nothing(void)
 {
     return 0;
@@ -41,9 +63,6 @@ ALIAS(cudaSetDevice, nothing);
 ALIAS(cudaFree, nothing);
 ALIAS(cudaFreeHost, nothing);
 ALIAS(cudaEventDestroy, nothing);
-ALIAS(cudaEventQuery, nothing);
-ALIAS(cudaEventSynchronize, nothing);
-ALIAS(cudaStreamQuery, nothing);
 ALIAS(cudaGraphLaunch, nothing);
 ALIAS(cudaIpcGetEventHandle, nothing);
 ALIAS(cudaThreadExchangeStreamCaptureMode, nothing);
@@ -105,6 +124,14 @@ int cudaDeviceGetStreamPriorityRange(int *least, int *greatest)
 int cudaDeviceSynchronize(void)
 {
     require(!open_captures, "the card was waited for during a capture");
+    return end_stalls(last_stall);
+}
+
+int record_over_card(void *context, event *e)
+{
+    (void)context;
+    require(!open_captures, "an event was recorded over the card during a capture");
+    *e = (event){.stall = last_stall};
     return 0;
 }
 
@@ -149,10 +176,25 @@ int cudaStreamDestroy(stream *s)
     return 0;
 }
 
-EXPORT int cudaStreamSynchronize(stream *s)
+int cudaStreamSynchronize(stream *s)
 {
     require(!capture_of(s), "a capturing stream was waited for");
-    return 0;
+    return end_stalls(*stall_of(s));
+}
+
+int cudaStreamQuery(stream *s)
+{
+    return *stall_of(s) > last_ended ? CUDA_ERROR_NOT_READY : 0;
+}
+
+int cudaEventQuery(event *e)
+{
+    return e->stall > last_ended ? CUDA_ERROR_NOT_READY : 0;
+}
+
+int cudaEventSynchronize(event *e)
+{
+    return end_stalls(e->stall);
 }
 
 int cudaEventCreate(event **e)
@@ -166,7 +208,7 @@ ALIAS(cudaIpcOpenEventHandle, cudaEventCreate);
 
 int cudaEventRecord(event *e, stream *s)
 {
-    e->capture = capture_of(s);
+    *e = (event){capture_of(s), *stall_of(s)};
     return 0;
 }
 
@@ -178,6 +220,9 @@ int cudaStreamWaitEvent(stream *s, event *e)
     require(e->capture || !capture_of(s), "a capture waited for an event from outside it");
     if (e->capture)
         alive(s)->capture = e->capture;
+    if (e->stall > *stall_of(s))
+        *stall_of(s) = e->stall;
+    stand_in_stream_waits++;
     return 0;
 }
 

@@ -74,9 +74,9 @@ def test_holes_are_put_together_under_a_cap():
 
 
 def test_the_fraction_cannot_lift_an_outer_limit():
+    total = torch.cuda.mem_get_info()[1]
     devpool.set_limit("1G", "gpu:0")
     try:
-        total = torch.cuda.mem_get_info()[1]
         for fraction, limit in [(0.9, 1024 * MIB), (0.01, int(0.01 * total)), (1.0, 1024 * MIB)]:
             torch.cuda.set_per_process_memory_fraction(fraction)
             assert torch.cuda.get_per_process_memory_fraction() == fraction
@@ -129,6 +129,8 @@ def test_a_block_outlasts_its_use_on_another_stream(how, then):
         else:
             source = None
     del source
+    if how == "dropped there":  # as PyTorch asks, before the block's own stream allocates again
+        torch.cuda.current_stream().wait_stream(side)
     with torch.cuda.stream(torch.cuda.Stream() if then == "third stream" else None):
         empty(64 if then == "moved" else 32).fill_(2)
     torch.cuda.synchronize()
@@ -147,6 +149,16 @@ def test_an_external_stream_may_be_gone_before_its_tensors():
         del tensor
 
 
+def test_an_external_stream_may_be_gone_while_it_is_current():
+    base, handle = torch.cuda.memory_allocated(), ctypes.c_void_p()
+    assert cudart.cudaStreamCreate(ctypes.byref(handle)) == 0
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        tensor = empty(8)
+        assert cudart.cudaStreamDestroy(handle) == 0
+        del tensor
+    assert torch.cuda.memory_allocated() == base
+
+
 def test_an_external_stream_reuses_its_memory():
     handle = ctypes.c_void_p()
     assert cudart.cudaStreamCreate(ctypes.byref(handle)) == 0
@@ -156,7 +168,6 @@ def test_an_external_stream_reuses_its_memory():
         for _ in range(100):
             empty(64)
     assert cudart.cudaStreamDestroy(handle) == 0
-    # Before streams wait for each other, the pool grows a little past the peak of earlier tests.
     assert torch.cuda.max_memory_reserved() - base <= 10 * 64 * MIB
 
 

@@ -8,6 +8,7 @@ from common import (  # noqa: F401
     MIB,
     STAND_IN,
     cap,
+    clean_up,
     cudart,
     empty,
     expect_close,
@@ -176,7 +177,8 @@ def test_a_mem_pool(no_split):
         assert pool.use_count() == 2
         inside = [filled(2, value) for value in range(3)]
         for _ in range(50):
-            empty(2).record_stream(torch.cuda.Stream())
+            empty(2).record_stream(side := torch.cuda.Stream())
+            side.synchronize()
     assert len(segments(pool.id)) == (4 if no_split else 1)
     assert all(overlaps(t, pool.id) and holds(t, i) for i, t in enumerate(inside))
     assert not overlaps(empty(2), pool.id)
@@ -184,7 +186,9 @@ def test_a_mem_pool(no_split):
     assert devpool.stats("gpu:0").live_bytes == base
 
 
-def test_a_mem_pools_own_allocator_counts_against_the_limit():
+@pytest.fixture
+def own_allocator():
+    """An allocator for a MemPool, and the addresses that it has given out."""
     size_t, pointer, live = ctypes.c_size_t, ctypes.c_void_p, set()
 
     @ctypes.CFUNCTYPE(pointer, size_t, ctypes.c_int, pointer)
@@ -200,7 +204,12 @@ def test_a_mem_pools_own_allocator_counts_against_the_limit():
         live.remove(address)
 
     addresses = [ctypes.cast(function, pointer).value for function in (allocate, free)]
-    source = torch._C._cuda_customAllocator(*addresses)
+    yield torch._C._cuda_customAllocator(*addresses), live
+    clean_up()  # while the callbacks exist
+
+
+def test_a_mem_pools_own_allocator_counts_against_the_limit(own_allocator):
+    source, live = own_allocator
     pool = torch.cuda.MemPool(source)
     cap(100)
     with torch.cuda.use_mem_pool(pool):
@@ -210,3 +219,65 @@ def test_a_mem_pools_own_allocator_counts_against_the_limit():
     assert live == {tensor.data_ptr()} and holds(tensor, 4)
     del tensor, pool
     assert not live and devpool.get_limit("gpu:0").charged_bytes == 0
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_mem_pool_gives_up_the_segments_that_it_has_outgrown(own, own_allocator):
+    pool = torch.cuda.MemPool(own_allocator[0] if own else None)
+    cap(1024)
+    with torch.cuda.use_mem_pool(pool):
+        tensors = [empty(60) for _ in range(10)]
+        for value in range(10):
+            tensors[value] = empty(64)
+            tensors[value][:MIB].copy_(torch.full((MIB,), value, dtype=torch.uint8))
+    assert all(overlaps(t, pool.id) and holds(t[:MIB], i) for i, t in enumerate(tensors))
+
+
+def test_a_mem_pool_keeps_a_segment_that_a_graph_reads():
+    cap(200)
+    pool, graph = torch.cuda.MemPool(), torch.cuda.CUDAGraph()
+    with torch.cuda.use_mem_pool(pool):
+        source = filled(64, 2)
+    with torch.cuda.graph(graph):
+        result = source[:MIB] * 3
+    del source
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(180)
+    graph.replay()
+    expect_close(result.cpu(), torch.full((MIB,), 6, dtype=torch.uint8))
+
+
+def has_ipc_handle(tensor):
+    handle = ctypes.create_string_buffer(64)
+    status = cudart.cudaIpcGetMemHandle(handle, ctypes.c_void_p(tensor.data_ptr()))
+    cudart.cudaGetLastError()
+    return status == 0
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_graph_memory_has_legacy_ipc_handles(used_before):
+    pool, graph, stream = torch.cuda.MemPool(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    if used_before:
+        with torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool):
+            earlier = [empty(0.5), empty(3)]
+            empty(30)
+        assert not any(map(has_ipc_handle, earlier))
+    with torch.cuda.graph(graph, pool.id, stream):
+        made = [empty(mib).fill_(1) for mib in (0.5, 3, 30)]
+    assert all(map(has_ipc_handle, made))
+    assert len(segments(pool.id)) == (5 if used_before else 3)
+
+
+def test_a_tensor_of_an_external_stream_is_dropped_in_a_capture():
+    handle, graph = ctypes.c_void_p(), torch.cuda.CUDAGraph()
+    assert cudart.cudaStreamCreate(ctypes.byref(handle)) == 0
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+        source = filled(16, 2)
+    assert cudart.cudaStreamDestroy(handle) == 0
+    with torch.cuda.graph(graph):
+        result = source * 3
+        del source
+    torch.cuda.empty_cache()
+    assert devpool.stats("gpu:0").pending_bytes >= 16 * MIB
+    graph.replay()
+    expect_close(result.cpu(), torch.full((16 * MIB,), 6, dtype=torch.uint8))

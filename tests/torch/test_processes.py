@@ -1,25 +1,12 @@
 """Whole programs: how the allocator gets into them, their children, and their end."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from common import MIB, needs_card
+from common import MIB, SCRIPTS, UNDER_RUN, needs_card, run
 from devpool import _layout
-
-SCRIPTS = Path(__file__).parent / "scripts"
-UNDER_RUN = (_layout.COMMAND, "run", "--torch")
-
-
-def run(*command, status=0, **variables):
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | variables, timeout=300
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stderr if status else done.stdout.splitlines()[-1]
 
 
 def test_installing_too_late_is_refused():
@@ -45,6 +32,10 @@ def test_tensors_pass_to_a_spawned_child_and_back(how):
     script = (sys.executable, SCRIPTS / "send.py")
     command = (*script, "install") if how == "call" else (*UNDER_RUN, "--", *script)
     assert run(*command) == "devpool devpool 0"
+
+
+def test_a_spawned_child_imports_pytorch_only_when_it_needs_to():
+    assert run(sys.executable, SCRIPTS / "send_late.py") == "False devpool 45"
 
 
 @needs_card

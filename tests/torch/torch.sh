@@ -19,5 +19,5 @@ case $? in
     ;;
 *) exit 77 ;;
 esac
-[ $# -gt 0 ] || set -- "$here/test_allocator.py" "$here/test_graphs.py" "$here/test_processes.py"
+[ $# -gt 0 ] || set -- "$here" --ignore "$here/test_boot.py"
 exec "$python" -m pytest -q "$@"

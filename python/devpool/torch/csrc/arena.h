@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <set>
 #include <tuple>
@@ -12,6 +13,14 @@
 
 namespace devpool_torch
 {
+
+// Where a segment came from.
+enum class Origin : uint8_t {
+    PAGES,  // a block of devpool's
+    WHOLE,  // a block of devpool's that is one allocation of the driver's
+    SOURCE, // the MemPool's own allocator
+    SAVER,  // torch_memory_saver's cudaMalloc
+};
 
 class Arena
 {
@@ -21,7 +30,9 @@ class Arena
         size_t size;
         void *stream; // the only one that reuses it, since nothing here is fenced
         bool small;
-        int serial = 0; // NCCL registers segments in the order in which they were made
+        Origin origin = Origin::PAGES;
+        bool captured = false; // a graph may hold addresses in it
+        int serial = 0;        // NCCL registers segments in the order in which they were made
     };
 
     // If false, a block takes a whole segment.
@@ -34,13 +45,13 @@ class Arena
     }
 
     // The best fit, or 0.
-    uintptr_t take(size_t size, void *stream, bool small)
+    uintptr_t take(size_t size, void *stream, bool small, Origin origin = Origin::PAGES)
     {
-        auto fit = by_size_.lower_bound({reinterpret_cast<uintptr_t>(stream), small, size, 0});
-        if (fit == by_size_.end() || std::get<0>(*fit) != reinterpret_cast<uintptr_t>(stream) ||
-            std::get<1>(*fit) != small)
+        Kind kind{reinterpret_cast<uintptr_t>(stream), small, origin};
+        auto fit = by_size_.lower_bound({kind, size, 0});
+        if (fit == by_size_.end() || std::get<Kind>(*fit) != kind)
             return 0;
-        uintptr_t start = std::get<3>(*fit);
+        uintptr_t start = std::get<2>(*fit);
         take_at(start, size);
         return start;
     }
@@ -85,17 +96,24 @@ class Arena
         mark_free(start, range);
     }
 
-    // Removes the segments that hold no block.
-    std::vector<Segment> take_empty_segments()
+    // Marks the segments that hold a block now.
+    void mark_captured()
+    {
+        for (auto &[start, segment] : segments_)
+            segment.captured |= !is_empty(segment);
+    }
+
+    // Removes the segments that hold no block, and that `chosen` accepts if it is given.
+    std::vector<Segment>
+    take_empty_segments(const std::function<bool(const Segment &)> &chosen = {})
     {
         std::vector<Segment> empty;
         for (auto at = segments_.begin(); at != segments_.end();) {
-            auto range = free_.find(at->first);
-            if (range == free_.end() || range->second.size != at->second.size) {
+            if (!is_empty(at->second) || (chosen && !chosen(at->second))) {
                 ++at;
                 continue;
             }
-            unmark_free(range);
+            unmark_free(free_.find(at->first));
             empty.push_back(at->second);
             at = segments_.erase(at);
         }
@@ -125,12 +143,20 @@ class Arena
         uintptr_t segment;
     };
     using Ranges = std::map<uintptr_t, Range>;
-    using Key = std::tuple<uintptr_t, bool, size_t, uintptr_t>; // stream, small, size, start
+    using Kind = std::tuple<uintptr_t, bool, Origin>; // stream, small
+    using Key = std::tuple<Kind, size_t, uintptr_t>;  // size, start
 
     Key key(uintptr_t start, const Range &range) const
     {
         const Segment &segment = segments_.at(range.segment);
-        return {reinterpret_cast<uintptr_t>(segment.stream), segment.small, range.size, start};
+        Kind kind{reinterpret_cast<uintptr_t>(segment.stream), segment.small, segment.origin};
+        return {kind, range.size, start};
+    }
+
+    bool is_empty(const Segment &segment) const
+    {
+        auto range = free_.find(segment.start);
+        return range != free_.end() && range->second.size == segment.size;
     }
 
     void mark_free(uintptr_t start, const Range &range)

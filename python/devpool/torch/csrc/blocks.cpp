@@ -1,85 +1,8 @@
 // Allocating and freeing.
 #include "allocator.h"
-#include <pthread.h>
 
 namespace devpool_torch
 {
-
-Allocator::Allocator(CUDAAllocator *stock) : stock_(stock)
-{
-    // A forked DataLoader worker may drop tensors that it inherited.
-    auto unlock = [] { instance->mutex_.unlock(); };
-    instance = this;
-    pthread_atfork([] { instance->mutex_.lock(); }, unlock, unlock);
-}
-
-void Allocator::init(int device_count)
-{
-    if (initialized())
-        return;
-    for (int device = 0; device < device_count; device++) {
-        cards_.at(device) = std::make_unique<Card>();
-        cards_[device]->name = "gpu:" + std::to_string(device);
-    }
-    if (device_count)
-        check(devpool_reclaimer_add(reclaim, this));
-    card_count_ = static_cast<DeviceIndex>(device_count);
-}
-
-bool Allocator::initialized()
-{
-    return card_count_ > 0;
-}
-
-std::string Allocator::name()
-{
-    return "devpool";
-}
-
-Card &Allocator::card(DeviceIndex device)
-{
-    TORCH_CHECK(device >= 0 && device < card_count_, "Invalid device argument ", int(device),
-                initialized() ? "" : ": CUDA has not been initialized");
-    return *cards_[device];
-}
-
-// Pools are opened on first use, so that other cards get no context.
-devpool_pool *Allocator::open(DeviceIndex device)
-{
-    Card &on = card(device);
-    devpool_pool *pool = on.pool.load(std::memory_order_acquire);
-    if (C10_LIKELY(pool))
-        return pool;
-    check(devpool_default_pool(on.name.c_str(), &pool));
-    on.pool = pool;
-#if PYTORCH_RELEASE >= 210
-    if (double fraction = CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1)
-        setMemoryFraction(fraction, device);
-#endif
-    return pool;
-}
-
-void *Allocator::from_devpool(const Block &block)
-{
-    devpool_pool *pool = open(block.device);
-    void *ptr = nullptr;
-    devpool_status status = devpool_pool_alloc(pool, block.size(), block.stream, &ptr);
-    if (C10_UNLIKELY(reinterpret_cast<uintptr_t>(ptr) % ALIGNMENT)) {
-        // Another library in the process has cut the pool finer than PyTorch does.
-        check(devpool_pool_free(pool, ptr, block.stream));
-        status = devpool_pool_alloc_aligned(pool, block.size(), ALIGNMENT, block.stream, &ptr);
-    }
-    // The free cannot name a stream that may be gone by then, so its use is noted now.
-    if (block.external && status == DEVPOOL_OK &&
-        (status = devpool_pool_use(pool, ptr, block.stream)) != DEVPOOL_OK) {
-        std::string why = devpool_last_error();
-        devpool_pool_free(pool, ptr, block.stream);
-        TORCH_CHECK(false, "devpool: ", why);
-    }
-    if (C10_UNLIKELY(status != DEVPOOL_OK))
-        fail(status, block);
-    return ptr;
-}
 
 template <typename Change> static void count(DeviceStats &stats, const Block &block, Change change)
 {
@@ -100,7 +23,7 @@ void Allocator::remember(void *ptr, Block block)
     blocks_[ptr] = std::move(block);
 }
 
-Freed Allocator::forget(void *ptr, const Context &context)
+Block Allocator::forget(void *ptr, const Context &context)
 {
     auto found = blocks_.find(ptr);
     TORCH_CHECK(found != blocks_.end(), "invalid device pointer: ", ptr);
@@ -109,14 +32,7 @@ Freed Allocator::forget(void *ptr, const Context &context)
     count(cards_[block.device]->stats, block, &c10::CachingAllocator::Stat::decrease);
     for (auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED})
         note(action, ptr, block.requested, block, context ? context : block.context);
-    Freed freed{ptr, std::move(block), {}};
-    if (C10_UNLIKELY(!further_streams_.empty())) {
-        if (auto streams = further_streams_.find(ptr); streams != further_streams_.end()) {
-            freed.further_streams = std::move(streams->second);
-            further_streams_.erase(streams);
-        }
-    }
-    return freed;
+    return block;
 }
 
 // Tells PyTorch's profiler and its stream sanitizer.
@@ -145,9 +61,12 @@ void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream,
     TORCH_CHECK_WITH(OutOfMemoryError, size < size_t{1} << 60,
                      "CUDA out of memory. Tried to allocate more than 1EB memory.");
     Block block{size, stream, nullptr, device, !own, gather(RecordContext::STATE)};
-    void *ptr = C10_UNLIKELY(open_routes_) ? from_private_pool(block) : nullptr;
+    if (C10_UNLIKELY(has_marks_))
+        collect(false);
+    void *ptr = C10_UNLIKELY(open_routes_ || saver_is_on_) ? from_private_pool(block) : nullptr;
     if (!ptr) {
-        ptr = from_devpool(block);
+        if (devpool_status status = devpool_pool_alloc(open(device), block.size(), stream, &ptr))
+            fail(status, block);
         Lock lock(mutex_);
         remember(ptr, std::move(block));
     }
@@ -155,23 +74,25 @@ void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream,
     return ptr;
 }
 
-// With PyTorch's allocator a thread's first cudaMalloc does this, and libraries that call the
-// driver count on it. Asking a stream about captures does it too, and is allowed during one.
-static void give_thread_a_context(CUDAStream stream)
+// With PyTorch's allocator a thread's first cudaMalloc gives it a context, and libraries that call
+// the driver count on that. Asking a stream about captures does it too, and is allowed during one.
+C10_NOINLINE static void start_thread(CUDAStream stream)
 {
-    static thread_local bool given;
+    static thread_local ThreadEnd end;
     cudaStreamCaptureStatus status{};
-    if (C10_UNLIKELY(!std::exchange(given, true)))
-        succeeded(cudaStreamIsCapturing(stream, &status));
+    succeeded(cudaStreamIsCapturing(stream, &status));
 }
 
 c10::DataPtr Allocator::allocate(size_t size)
 {
     CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-    static thread_local ThreadEnd end;
-    if (size)
-        give_thread_a_context(stream);
-    void *ptr = new_block(size, stream.device_index(), stream, size && bind_if_own(stream));
+    DeviceIndex device = stream.device_index();
+    static thread_local bool started;
+    if (C10_UNLIKELY(size && !std::exchange(started, true)))
+        start_thread(stream);
+    const Card::OwnStream *known = size ? card(device).bound_stream(stream) : nullptr;
+    void *ptr = new_block(size, device, known ? known->handle.load() : stream.stream(),
+                          known || (size && bind_if_own(stream)));
     return {ptr, ptr, delete_block, stream.device()};
 }
 
@@ -198,13 +119,30 @@ void Allocator::raw_delete(void *ptr)
         return;
     Context context = gather(RecordContext::ALL);
     Lock lock(mutex_);
-    Freed freed = forget(ptr, context);
+    Block block = forget(ptr, context);
+    std::vector<CUDAStream> further_streams = take_further_streams(ptr);
     lock.unlock();
     // Once it is released, another thread may report the same address as allocated.
-    report(ptr, -static_cast<int64_t>(freed.block.size()), freed.block.device);
-    if (!freed.block.pool)
-        use_on_current_stream(ptr, freed.block);
-    release(std::move(freed));
+    report(ptr, -static_cast<int64_t>(block.size()), block.device);
+    if (C10_LIKELY(further_streams.empty()))
+        give_back(ptr, block);
+    else
+        release({ptr, std::move(block), std::move(further_streams)});
+}
+
+void Allocator::give_back(void *ptr, const Block &block)
+{
+    if (C10_UNLIKELY(block.pool)) {
+        Lock lock(mutex_);
+        block.pool->arena.give(reinterpret_cast<uintptr_t>(ptr));
+        return;
+    }
+    if (C10_UNLIKELY(open_captures_))
+        keep_for_graph(ptr, block);
+    // An external stream may have been destroyed, even while it is the current one.
+    devpool_stream stream = block.external ? DEVPOOL_STREAM_OWNER : block.stream;
+    if (devpool_status status = devpool_pool_free(cards_[block.device]->pool, ptr, stream))
+        check_cleanup(status);
 }
 
 // A block is its own allocation: the pages under it are no single one of the driver's.

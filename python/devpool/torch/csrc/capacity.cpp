@@ -46,6 +46,7 @@ DeviceStats Allocator::getDeviceStats(DeviceIndex device)
     stats.active = stats.allocation;
     stats.active_bytes = stats.allocated_bytes;
     stats.num_device_alloc = static_cast<int64_t>(pool.driver_calls - on.earlier_driver_calls);
+    stats.num_alloc_retries = static_cast<int64_t>(pool.shortages - on.earlier_shortages);
     stats.max_split_size = -1;
     return stats;
 }
@@ -66,6 +67,7 @@ void Allocator::resetAccumulatedStats(DeviceIndex device)
     reset(on.stats, &Stat::reset_accumulated);
     on.stats.num_ooms = 0;
     on.earlier_driver_calls += now.num_device_alloc;
+    on.earlier_shortages += now.num_alloc_retries;
 }
 
 void Allocator::resetPeakStats(DeviceIndex device)
@@ -85,6 +87,16 @@ double Allocator::getMemoryFraction(DeviceIndex device)
     return on.fraction;
 }
 
+// Under `devpool run`, CUDA gives the limit as the card's size.
+static size_t size_of_card(const std::string &name)
+{
+    devpool_device_info info{};
+    info.struct_size = sizeof info;
+    for (size_t index = 0; name != info.name; index++)
+        check(devpool_device_at(index, &info));
+    return info.total_bytes;
+}
+
 // A program may tighten the limit that its operator gave it, but not lift it.
 void Allocator::setMemoryFraction(double fraction, DeviceIndex device)
 {
@@ -92,15 +104,13 @@ void Allocator::setMemoryFraction(double fraction, DeviceIndex device)
                 ". Please set within [0, 1].");
     open(device);
     Card &on = card(device);
-    size_t free = 0, total = 0;
-    c10::cuda::CUDAGuard guard(device);
-    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    size_t total = size_of_card(on.name);
     devpool_limit_info info{};
     info.struct_size = sizeof info;
     check(devpool_limit_get(on.name.c_str(), &info));
 
     Lock lock(mutex_);
-    size_t outer = info.limit_bytes == on.fraction_limit ? on.outer_limit : info.limit_bytes;
+    size_t outer = on.without_fraction(info.limit_bytes);
     lock.unlock();
     size_t limit = outer;
     if (fraction < 1)
@@ -112,6 +122,41 @@ void Allocator::setMemoryFraction(double fraction, DeviceIndex device)
     on.outer_limit = outer;
 }
 
+// What the limits from outside leave. As in PyTorch, the program's own fraction is not among them,
+// and the cache is not free: programs add `reserved - allocated` themselves. Makes no context.
+devpool_status Allocator::allowance(DeviceIndex device, Allowance &left)
+{
+    if (shimmed_ || device < 0 || device >= card_count_)
+        return DEVPOOL_OK;
+    Card &on = *cards_[device];
+    for (const std::string &scope : {on.name, std::string("gpu:all"), "group/" + on.name}) {
+        devpool_limit_info info{};
+        info.struct_size = sizeof info;
+        devpool_status status = devpool_limit_get(scope.c_str(), &info);
+        if (status == DEVPOOL_ERROR_INVALID) // the process is in no group
+            continue;
+        if (status != DEVPOOL_OK)
+            return status;
+        Lock lock(mutex_);
+        size_t limit = scope == on.name ? on.without_fraction(info.limit_bytes) : info.limit_bytes;
+        if (limit) {
+            left.total = std::min(left.total, limit);
+            left.free = std::min(left.free, limit - std::min(limit, info.held_bytes));
+        }
+    }
+    return DEVPOOL_OK;
+}
+
+#if PYTORCH_RELEASE >= 210
+std::pair<size_t, size_t> Allocator::getMemoryInfo(DeviceIndex device)
+{
+    auto [free, total] = CUDAAllocator::getMemoryInfo(device);
+    Allowance left{free, total};
+    check(allowance(device, left));
+    return {left.free, left.total};
+}
+#endif
+
 // cuDNN's benchmark mode asks how large a workspace it may try.
 void Allocator::cacheInfo(DeviceIndex device, size_t *largest)
 {
@@ -122,21 +167,15 @@ void Allocator::cacheInfo(DeviceIndex device, size_t *largest)
 
 void Allocator::emptyCache(MempoolId_t id)
 {
+    bool all = id == MempoolId_t{0, 0};
     release_postponed();
+    collect(all);
     for (DeviceIndex device = 0; device < card_count_; device++) {
-        release_unused_pools(device);
+        release_segments(device, [](const PrivatePool &pool, auto &) { return pool.is_unused(); });
         devpool_pool_stats stats = pool_stats(device);
-        if (id != MempoolId_t{0, 0} ||
-            stats.free_bytes + stats.pending_bytes <= stats.stranded_bytes)
-            continue;
-        // As cudaFree would. Code that is right with PyTorch's allocator may still be reading a
-        // freed block on a stream that it never recorded.
-        Lock gate(capture_gate_);
-        if (open_routes_)
-            continue;
-        c10::cuda::CUDAGuard guard(device);
-        C10_CUDA_CHECK(cudaDeviceSynchronize());
-        check(devpool_pool_trim(open(device), 0));
+        // A trim waits for the card, which PyTorch too does only if it has something to give back.
+        if (all && !open_captures_ && stats.free_bytes + stats.pending_bytes > stats.stranded_bytes)
+            check(devpool_pool_trim(open(device), 0));
     }
 }
 
@@ -150,8 +189,11 @@ try {
     size_t freed = 0;
     for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys())
         freed += c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+    freed += self->collect(true);
     for (DeviceIndex device = 0; device < self->card_count_; device++)
-        freed += self->release_unused_pools(device);
+        freed += self->release_segments(device, [](const PrivatePool &pool, auto &segment) {
+            return pool.is_unused() || segment.origin == Origin::PAGES;
+        });
     return freed;
 } catch (const std::exception &) { // C frames lie between here and any handler
     return 0;
@@ -163,9 +205,8 @@ void Allocator::attachOutOfMemoryObserver(OutOfMemoryObserver observer)
     observers_.push_back(std::move(observer));
 }
 
-void Allocator::fail(devpool_status status, const Block &block)
+void Allocator::fail(devpool_status status, const Block &block, const std::string &why)
 {
-    std::string why = devpool_last_error();
     TORCH_CHECK(status == DEVPOOL_ERROR_OUT_OF_MEMORY, "devpool: ", why);
     size_t free = 0, total = 0;
     {

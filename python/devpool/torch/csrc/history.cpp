@@ -4,9 +4,15 @@
 namespace devpool_torch
 {
 
+// What a thread has asked to have written into its trace entries.
+static thread_local struct Labels {
+    std::vector<std::string> compile_contexts;
+    std::string user_metadata;
+    ThreadEnd end;
+} labels;
+
 bool Allocator::isHistoryEnabled()
 {
-    Lock lock(mutex_);
     return recording_;
 }
 
@@ -24,11 +30,15 @@ void Allocator::recordHistory(bool enabled, CreateContextFn gather, size_t most_
 #endif
     Lock lock(mutex_);
     recording_ = enabled;
+    tracing_ = enabled || !trackers_.empty();
     gather_ = enabled ? gather : nullptr;
     gather_when_ = enabled ? when : RecordContext::NEVER;
     most_entries_ = std::max<size_t>(most_entries, 1);
     skipped_ = std::move(actions);
-    for (int device = 0; device < card_count_ && (clear || !enabled); device++)
+    if (enabled && !clear)
+        return;
+    annotations_.clear();
+    for (int device = 0; device < card_count_; device++)
         cards_[device]->trace.clear();
 }
 
@@ -42,6 +52,77 @@ void Allocator::attachAllocatorTraceTracker(AllocatorTraceTracker tracker)
 {
     Lock lock(mutex_);
     trackers_.push_back(std::move(tracker));
+    tracing_ = true;
+}
+
+template <typename Entry> static void append(std::deque<Entry> &ring, Entry entry, size_t most)
+{
+    while (ring.size() >= most)
+        ring.pop_front();
+    ring.push_back(std::move(entry));
+}
+
+void Allocator::recordAnnotation(const std::vector<std::pair<std::string, std::string>> &fields)
+{
+    if (!recording_)
+        return;
+    AnnotationEntry entry(c10::cuda::current_device(), c10::getApproximateTime());
+    for (const auto &[name, value] : fields)
+        entry.recordUserMetadata(name, value);
+    Lock lock(mutex_);
+    append(annotations_, std::move(entry), most_entries_);
+}
+
+void Allocator::pushCompileContext(std::string &context)
+{
+    if (recording_)
+        labels.compile_contexts.push_back(context);
+}
+
+void Allocator::popCompileContext()
+{
+    if (!labels.compile_contexts.empty())
+        labels.compile_contexts.pop_back();
+}
+
+bool Allocator::supportsUserMetadata()
+{
+    return true;
+}
+
+void Allocator::setUserMetadata(const std::string &metadata)
+{
+    labels.user_metadata = metadata;
+}
+
+std::string Allocator::getUserMetadata()
+{
+    return labels.user_metadata;
+}
+
+// Only the releases that call this have the action.
+void Allocator::annotateMemory(const void *ptr, const std::string &metadata)
+{
+    Context context = gather(RecordContext::ALLOC);
+    std::string before = std::exchange(labels.user_metadata, metadata);
+    auto restore = c10::make_scope_exit([&] { labels.user_metadata = std::move(before); });
+    Lock lock(mutex_);
+    auto found = blocks_.find(const_cast<void *>(ptr));
+    TORCH_CHECK(found != blocks_.end(), "invalid device pointer: ", ptr);
+    [&]<typename Action>(Action) {
+        if constexpr (requires { Action::ANNOTATE; })
+            note(Action::ANNOTATE, ptr, found->second.requested, found->second, context);
+    }(TraceEntry::ALLOC);
+}
+
+Context Allocator::getContextForPointer(const void *ptr)
+{
+    auto address = reinterpret_cast<uintptr_t>(ptr);
+    Lock lock(mutex_);
+    for (const auto &[start, block] : blocks_)
+        if (address - reinterpret_cast<uintptr_t>(start) < block.size())
+            return block.context;
+    return nullptr;
 }
 
 Context Allocator::gather(RecordContext least)
@@ -52,22 +133,24 @@ Context Allocator::gather(RecordContext least)
     return function ? function() : nullptr;
 }
 
-void Allocator::note(TraceEntry::Action action, const void *ptr, size_t size, const Block &block,
-                     const Context &context)
+void Allocator::trace(TraceEntry::Action action, const void *ptr, size_t size, const Block &block,
+                      const Context &context)
 {
-    if (C10_LIKELY(!recording_ && trackers_.empty()))
-        return;
     TraceEntry entry(action, block.device, reinterpret_cast<size_t>(ptr), size, block.stream,
                      block.pool ? block.pool->id : MempoolId_t{0, 0}, c10::getApproximateTime(),
                      gather_when_ >= RecordContext::ALLOC ? context : nullptr);
+    entry.compile_context_ = "N/A";
+    if (!ThreadEnd::passed) {
+        if (!labels.compile_contexts.empty())
+            entry.compile_context_ = labels.compile_contexts.back();
+#if PYTORCH_RELEASE >= 210
+        entry.user_metadata_ = labels.user_metadata;
+#endif
+    }
     for (const auto &tracker : trackers_)
         tracker(entry);
-    if (!recording_ || std::count(skipped_.begin(), skipped_.end(), action))
-        return;
-    auto &trace = cards_[block.device]->trace;
-    while (trace.size() >= most_entries_)
-        trace.pop_front();
-    trace.push_back(std::move(entry));
+    if (recording_ && !std::count(skipped_.begin(), skipped_.end(), action))
+        append(cards_[block.device]->trace, std::move(entry), most_entries_);
 }
 
 static SegmentInfo &add_segment(std::vector<SegmentInfo> &segments, DeviceIndex device,
@@ -149,6 +232,10 @@ SnapshotInfo Allocator::snapshot(MempoolId_t id, bool with_traces)
         for (TraceEntry &entry : info.device_traces.emplace_back(on.trace.begin(), on.trace.end()))
             entry.time_.t_ = unix_ns(entry.time_.approx_t_) / 1000;
     }
+    if (with_traces)
+        info.external_annotations.assign(annotations_.begin(), annotations_.end());
+    for (AnnotationEntry &entry : info.external_annotations)
+        entry.time_.t_ = unix_ns(entry.time_.approx_t_) / 1000;
     info.config_metadata.max_split_size = SIZE_MAX;
     info.config_metadata.expandable_segments = true;
     return info;

@@ -1,11 +1,8 @@
-// The pools of CUDA graphs and of torch.cuda.MemPool. Each is an arena of blocks from devpool.
+// The pools of CUDA graphs and of torch.cuda.MemPool. Each is an arena of segments.
 #include "allocator.h"
 
 namespace devpool_torch
 {
-
-constexpr size_t SMALL_SEGMENT = 2 << 20;
-constexpr size_t MEDIUM_SEGMENT = 20 << 20; // for blocks under half of that
 
 PrivatePool &Allocator::private_pool(DeviceIndex device, MempoolId_t id)
 {
@@ -40,17 +37,36 @@ void Allocator::createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAlloc
     createOrIncrefPool(device, id, std::shared_ptr<CUDAAllocator>(source, [](auto *) {}));
 }
 
-// PyTorch calls this just before a capture begins, and also for routes that are no capture. The two
-// look alike, so both are announced.
+// PyTorch calls this just before a capture begins, and also for use_mem_pool. A capture's filter
+// takes only the streams of that capture, so it takes none yet, unless it is nested in another.
 void Allocator::beginAllocateToPool(DeviceIndex device, MempoolId_t id,
                                     std::function<bool(cudaStream_t)> takes)
 {
     Card &on = card(device);
-    Lock gate(capture_gate_);
-    check(devpool_capture_begin());
+    CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
+    bool is_capture = !takes(current) || !is_outside_capture(device, current);
+    if (is_capture && !open_captures_) {
+        collect(false);
+        // The graph will not use pages that a MemPool has had so far, and may need their room.
+        release_segments(device, [&](const PrivatePool &pool, const Arena::Segment &segment) {
+            return pool.id == id && segment.origin == Origin::PAGES;
+        });
+    }
+    Gate gate(capture_gate_);
+    if (is_capture)
+        check(devpool_capture_begin());
     Lock lock(mutex_);
-    on.routes.push_back({&add_user(on, id), std::move(takes)});
+    PrivatePool &pool = add_user(on, id);
+    on.routes.push_back({&pool, std::move(takes), is_capture});
+    pool.routes++;
     open_routes_++;
+    if (!is_capture)
+        return;
+    open_captures_++;
+    pool.for_graphs = true;
+    for (auto &[other_id, other] : on.private_pools)
+        if (!other.for_graphs || &other == &pool)
+            other.arena.mark_captured();
 }
 
 void Allocator::endAllocateToPool(DeviceIndex device, MempoolId_t id)
@@ -60,10 +76,14 @@ void Allocator::endAllocateToPool(DeviceIndex device, MempoolId_t id)
     auto route = std::find_if(routes.rbegin(), routes.rend(),
                               [&](const Card::Route &r) { return r.pool->id == id; });
     TORCH_CHECK(route != routes.rend(), "endAllocatePool: not currently recording to mempool_id");
+    bool was_capture = route->is_capture;
+    route->pool->routes--;
     routes.erase(std::next(route).base());
     open_routes_--;
+    open_captures_ -= was_capture;
     lock.unlock();
-    check(devpool_capture_end());
+    if (was_capture)
+        check(devpool_capture_end());
     release_postponed();
 }
 
@@ -99,117 +119,70 @@ void Allocator::setNoSplit(DeviceIndex device, MempoolId_t id)
     private_pool(device, id).arena.splits = false;
 }
 
-Arena::Segment Allocator::new_segment(const PrivatePool &pool, const Block &block)
+// Null if the block belongs in devpool's own pool.
+PrivatePool *Allocator::routed_pool(const Block &block, bool saver)
 {
-    bool small = block.is_small();
-    size_t least = pool.source ? round_up(block.size(), SMALL_SEGMENT) : block.size();
-    size_t size = least;
-    if (pool.arena.splits && block.size() < MEDIUM_SEGMENT / 2)
-        size = small ? SMALL_SEGMENT : MEDIUM_SEGMENT;
-
-    void *ptr = nullptr;
-    if (pool.source) {
-        const char *scope = card(block.device).name.c_str();
-        if (devpool_status status = devpool_limit_charge(scope, size))
-            fail(status, block);
-        try {
-            c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-            ptr = pool.source->raw_alloc(size);
-            TORCH_CHECK_WITH(OutOfMemoryError, ptr, "CUDA out of memory. The MemPool's allocator ",
-                             "refused ", c10::CachingAllocator::format_size(size), ".");
-        } catch (...) {
-            devpool_limit_release(scope, size);
-            throw;
-        }
-    } else {
-        // With no stream, since a graph may be replayed on any.
-        auto fetch = [&] {
-            return devpool_pool_alloc_aligned(open(block.device), size, ALIGNMENT,
-                                              DEVPOOL_NO_STREAM, &ptr);
-        };
-        devpool_status status = fetch();
-        if (status == DEVPOOL_ERROR_OUT_OF_MEMORY && size > least) {
-            size = least;
-            status = fetch();
-        }
-        if (status != DEVPOOL_OK)
-            fail(status, block);
-    }
-    return {reinterpret_cast<uintptr_t>(ptr), size, block.stream, small};
-}
-
-// Null if no route takes the block's stream.
-void *Allocator::from_private_pool(Block &block)
-{
-    Card &on = card(block.device);
-    Lock lock(mutex_);
+    Card &on = *cards_[block.device];
     auto route = std::find_if(on.routes.rbegin(), on.routes.rend(),
                               [&](const Card::Route &r) { return r.takes(block.stream); });
+    // torch_memory_saver can also be on outside its regions. A pool with no users then works as
+    // PyTorch's own cache would.
     if (route == on.routes.rend())
+        return saver ? &on.private_pools[{0, 0}] : nullptr;
+    PrivatePool &pool = *route->pool;
+    // Another library may be capturing.
+    pool.for_graphs = pool.for_graphs || !is_outside_capture(block.device, block.stream);
+    return &pool;
+}
+
+void *Allocator::from_private_pool(Block &block)
+{
+    bool saver = saver_is_on_ && saver_is_on_();
+    Card &on = card(block.device);
+    Lock lock(mutex_);
+    if (!(block.pool = routed_pool(block, saver)))
         return nullptr;
-    PrivatePool &pool = *(block.pool = route->pool);
-    uintptr_t start = pool.arena.take(block.size(), block.stream, block.is_small());
-    if (!start) {
-        Arena::Segment segment{};
-        pool.growing++;
+    PrivatePool &pool = *block.pool;
+    // Programs take legacy IPC handles of graph memory, which pages do not have.
+    Origin origin = pool.source       ? Origin::SOURCE
+                    : saver           ? Origin::SAVER
+                    : pool.for_graphs ? Origin::WHOLE
+                                      : Origin::PAGES;
+    uintptr_t start = 0;
+    for (bool last = false;
+         !(start = pool.arena.take(block.size(), block.stream, block.is_small(), origin));
+         last = true) {
+        Arena::Segment segment{0, 0, block.stream, block.is_small(), origin};
         {
+            pool.growing++;
             auto relock = c10::make_scope_exit([&] {
                 lock.lock();
                 pool.growing--;
             });
             lock.unlock();
-            segment = new_segment(pool, block);
+            std::string why;
+            if (devpool_status status = fetch_segment(pool, block, segment, why)) {
+                if (last || status != DEVPOOL_ERROR_OUT_OF_MEMORY)
+                    fail(status, block, why);
+                // Another allocator is asked to free only here, where the program is using it.
+                collect(true);
+                release_segments(block.device, [&](const PrivatePool &its, const auto &) {
+                    return its.is_unused() || (&its == &pool && !pool.for_graphs);
+                });
+                continue;
+            }
         }
         pool.arena.add(segment);
-        on.source_bytes += pool.source ? segment.size : 0;
+        on.source_bytes += is_foreign(segment) ? segment.size : 0;
         note(TraceEntry::SEGMENT_ALLOC, reinterpret_cast<void *>(segment.start), segment.size,
              block, block.context);
         pool.arena.take_at(start = segment.start, block.size());
+        break;
     }
+    if (open_captures_ && !pool.for_graphs)
+        pool.arena.mark_captured();
     remember(reinterpret_cast<void *>(start), std::move(block));
     return reinterpret_cast<void *>(start);
-}
-
-// Gives back the empty segments of pools that no graph or MemPool uses any more. Waits for the
-// card.
-size_t Allocator::release_unused_pools(DeviceIndex device)
-{
-    Card &on = card(device);
-    std::vector<std::pair<Arena::Segment, std::shared_ptr<CUDAAllocator>>> empty;
-    Lock lock(mutex_);
-    for (auto at = on.private_pools.begin(); at != on.private_pools.end();) {
-        PrivatePool &pool = at->second;
-        bool routed = std::any_of(on.routes.begin(), on.routes.end(),
-                                  [&](const Card::Route &r) { return r.pool == &pool; });
-        // A MemPool's own allocator may free in a way that ruins a capture.
-        if (pool.users || pool.growing || routed || (pool.source && open_routes_)) {
-            ++at;
-            continue;
-        }
-        for (const Arena::Segment &segment : pool.arena.take_empty_segments()) {
-            Block whole{segment.size, cudaStream_t(segment.stream), &pool, device, false, nullptr};
-            note(TraceEntry::SEGMENT_FREE, reinterpret_cast<void *>(segment.start), segment.size,
-                 whole, nullptr);
-            on.source_bytes -= pool.source ? segment.size : 0;
-            empty.emplace_back(segment, pool.source);
-        }
-        at = pool.arena.segments().empty() ? on.private_pools.erase(at) : std::next(at);
-    }
-    lock.unlock();
-
-    size_t bytes = 0;
-    for (const auto &[segment, source] : empty) {
-        void *ptr = reinterpret_cast<void *>(segment.start);
-        if (source) {
-            c10::cuda::CUDAGuard guard(device);
-            source->raw_delete(ptr);
-            check_cleanup(devpool_limit_release(on.name.c_str(), segment.size));
-        } else {
-            check_cleanup(devpool_pool_free(on.pool, ptr, DEVPOOL_NO_STREAM));
-        }
-        bytes += segment.size;
-    }
-    return bytes;
 }
 
 std::vector<void *> Allocator::live_blocks(const PrivatePool &pool)
@@ -260,13 +233,14 @@ CheckpointDelta Allocator::setCheckpointPoolState(DeviceIndex device,
     std::vector<Freed> freed;
     Lock lock(mutex_);
     for (void *ptr : live_blocks(private_pool(device, checkpoint->id)))
-        freed.push_back(forget(ptr, nullptr));
+        freed.push_back({ptr, forget(ptr, nullptr), take_further_streams(ptr)});
     lock.unlock();
     for (Freed &one : freed) {
         delta.ptrs_freed.push_back(one.ptr);
         release(std::move(one));
     }
     release_postponed();
+    collect(true);
 
     lock.lock();
     PrivatePool &pool = private_pool(device, checkpoint->id);

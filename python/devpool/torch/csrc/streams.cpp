@@ -1,4 +1,5 @@
-// Which streams use a block, and when it may be used again.
+// Which streams use a block, and when it may be used again. No stream is ever made to wait: a block
+// is held until the events that were recorded at its free have completed.
 #include "allocator.h"
 
 namespace devpool_torch
@@ -8,18 +9,25 @@ namespace devpool_torch
 // all that binding promises. An external stream's id is its handle.
 bool Allocator::bind_if_own(CUDAStream stream)
 {
-    auto id = static_cast<uint64_t>(stream.id());
-    auto &bound = card(stream.device_index()).bound;
-    if (C10_LIKELY(id < bound.size() && bound[id].load(std::memory_order_relaxed)))
+    Card &on = card(stream.device_index());
+    if (on.bound_stream(stream))
         return true;
+    auto id = static_cast<uint64_t>(stream.id());
     auto handle = reinterpret_cast<uintptr_t>(stream.stream());
     if (handle && handle == id)
         return false;
     // A capturing stream cannot be bound. It is tried again next time.
-    if (id < bound.size() && !open_routes_ &&
-        devpool_pool_bind_stream(open(stream.device_index()), stream.stream()) == DEVPOOL_OK)
-        bound[id] = true;
+    if (id < on.streams.size() && !open_captures_ &&
+        devpool_pool_bind_stream(open(stream.device_index()), stream.stream()) == DEVPOOL_OK) {
+        on.streams[id].handle = stream.stream();
+        on.streams[id].bound = true;
+    }
     return true;
+}
+
+bool Allocator::isCaptureContext(DeviceIndex device)
+{
+    return open_captures_ && !is_outside_capture(device, c10::cuda::getCurrentCUDAStream(device));
 }
 
 void Allocator::recordStream(const c10::DataPtr &data, CUDAStream stream)
@@ -47,76 +55,99 @@ void Allocator::recordStream(const c10::DataPtr &data, CUDAStream stream)
     check(devpool_pool_use(open(stream.device_index()), ptr, stream.stream()));
 }
 
-// PyTorch's allocator reuses a block only on its own stream, and much code leans on that: it drops
-// a tensor while working on another stream, and orders the two streams only afterwards. devpool may
-// give the block to a third stream, or move its pages, so it must know of the second.
-void Allocator::use_on_current_stream(void *ptr, const Block &block)
+std::vector<CUDAStream> Allocator::take_further_streams(void *ptr)
+{
+    auto found =
+        C10_LIKELY(further_streams_.empty()) ? further_streams_.end() : further_streams_.find(ptr);
+    if (found == further_streams_.end())
+        return {};
+    std::vector<CUDAStream> streams = std::move(found->second);
+    further_streams_.erase(found);
+    return streams;
+}
+
+// A graph may read a tensor at every replay, so it keeps one that is dropped in its capture.
+void Allocator::keep_for_graph(void *ptr, const Block &block)
 {
     if (ThreadEnd::passed)
         return;
     CUDAStream current = c10::cuda::getCurrentCUDAStream(block.device);
     static thread_local ThreadEnd end;
-    if (C10_UNLIKELY(current.stream() != block.stream) && bind_if_own(current))
+    cudaStreamCaptureStatus status{};
+    if (current.stream() && succeeded(cudaStreamIsCapturing(current, &status)) &&
+        status == cudaStreamCaptureStatusActive)
         check_cleanup(devpool_pool_use(cards_[block.device]->pool, ptr, current.stream()));
 }
 
-static bool is_plain(DeviceIndex device, cudaStream_t stream)
-{
-    c10::cuda::CUDAGuard guard(device);
-    cudaStreamCaptureStatus status{};
-    return succeeded(cudaStreamIsCapturing(stream, &status)) &&
-           status == cudaStreamCaptureStatusNone;
-}
-
-static bool follow(const Block &block, CUDAStream leader)
-{
-    c10::cuda::CUDAGuard guard(leader.device_index());
-    // This block is next used on a stream that may not be named any more, so the host waits for it.
-    if (block.pool && block.external)
-        return succeeded(cudaStreamSynchronize(leader));
-    cudaEvent_t event = nullptr;
-    if (!succeeded(cudaEventCreateWithFlags(&event, cudaEventDisableTiming)))
-        return false;
-    bool done = succeeded(cudaEventRecord(event, leader));
-    guard.set_index(block.device);
-    done = done && succeeded(cudaStreamWaitEvent(cudaStream_t(block.freed_on()), event, 0));
-    succeeded(cudaEventDestroy(event));
-    return done;
-}
-
-// Puts the block's own stream after its further ones. That cannot be done inside a capture.
-static bool join(const Freed &freed)
-{
-    const Block &block = freed.block;
-    if (!is_plain(block.device, cudaStream_t(block.freed_on())))
-        return false;
-    for (CUDAStream stream : freed.further_streams)
-        if (!is_plain(stream.device_index(), stream))
-            return false;
-    c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-    return std::all_of(freed.further_streams.begin(), freed.further_streams.end(),
-                       [&](CUDAStream stream) { return follow(block, stream); });
-}
-
-static bool try_join(const Freed &freed) noexcept
+// Records an event on each further stream, or on none. Called with the gate held.
+bool Allocator::record_marks(const std::shared_ptr<Freed> &freed)
 try {
-    return join(freed);
+    std::vector<cudaEvent_t> events;
+    auto undo = c10::make_scope_exit([&] {
+        for (cudaEvent_t event : events)
+            succeeded(cudaEventDestroy(event));
+    });
+    for (CUDAStream stream : freed->further_streams) {
+        c10::cuda::CUDAGuard guard(stream.device_index());
+        cudaEvent_t event = nullptr;
+        if (!is_outside_capture(stream.device_index(), stream) ||
+            !succeeded(cudaEventCreateWithFlags(&event, cudaEventDisableTiming)))
+            return false;
+        events.push_back(event);
+        if (!succeeded(cudaEventRecord(event, stream)))
+            return false;
+    }
+    undo.release();
+    freed->marks_left = events.size();
+    for (size_t i = 0; i < events.size(); i++)
+        marks_[freed->further_streams[i]].push_back({events[i], freed});
+    return has_marks_ = true;
 } catch (const c10::Error &) { // CUDA has failed or shut down, and this runs in destructors
     return false;
 }
 
 void Allocator::release(Freed freed)
 {
-    const Block &block = freed.block;
-    if (C10_UNLIKELY(!freed.further_streams.empty()) && !try_join(freed)) {
-        Lock lock(mutex_);
-        postponed_.push_back(std::move(freed));
-    } else if (block.pool) {
-        Lock lock(mutex_);
-        block.pool->arena.give(reinterpret_cast<uintptr_t>(freed.ptr));
-    } else {
-        check_cleanup(devpool_pool_free(cards_[block.device]->pool, freed.ptr, block.freed_on()));
+    if (freed.further_streams.empty())
+        return give_back(freed.ptr, freed.block);
+    auto shared = std::make_shared<Freed>(std::move(freed));
+    Gate gate(capture_gate_);
+    if (!open_captures_ && record_marks(shared))
+        return;
+    Lock lock(mutex_);
+    postponed_.push_back(std::move(*shared));
+}
+
+// Gives back the blocks whose marks have all completed, and returns their bytes. As in PyTorch,
+// events are left alone during a capture.
+size_t Allocator::collect(bool wait)
+{
+    Gate gate = wait ? Gate(capture_gate_) : Gate(capture_gate_, std::try_to_lock);
+    if (!gate || open_captures_ || marks_.empty())
+        return 0;
+    std::vector<std::shared_ptr<Freed>> done;
+    c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    for (auto at = marks_.begin(); at != marks_.end();) {
+        std::deque<Mark> &queue = at->second;
+        for (; !queue.empty(); queue.pop_front()) {
+            Mark &mark = queue.front();
+            if (!succeeded(wait ? cudaEventSynchronize(mark.event) : cudaEventQuery(mark.event)))
+                break;
+            succeeded(cudaEventDestroy(mark.event));
+            if (--mark.freed->marks_left == 0)
+                done.push_back(std::move(mark.freed));
+        }
+        at = queue.empty() ? marks_.erase(at) : std::next(at);
     }
+    has_marks_ = !marks_.empty();
+    gate.unlock();
+
+    size_t bytes = 0;
+    for (const auto &freed : done) {
+        give_back(freed->ptr, freed->block);
+        bytes += freed->block.size();
+    }
+    return bytes;
 }
 
 void Allocator::release_postponed()
