@@ -4,6 +4,7 @@ Each allocator has a process of its own. For timings they take turns on the card
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -17,7 +18,8 @@ SETTINGS = {"default": "", "expandable": "expandable_segments:True", "devpool": 
 CAPPED = ", capped"
 GIB = 1 << 30
 BATCH, STEPS = 64, 16
-SERVED_BATCHES, SERVING_STREAMS = (16, 128, 512), 4
+# All three allocators keep their caches on the card, so larger batches would crowd it.
+SERVED_BATCHES, SERVING_STREAMS = (16, 64, 128), 4
 COMPARED = ("Step, ms", "Against default", "Same losses", "Peak reserved, GiB")
 
 
@@ -55,6 +57,11 @@ def ask_all(workers: list[Worker], name: str, *arguments: Any) -> dict[str, Any]
     return {worker.name: worker.receive() for worker in workers}
 
 
+def in_turn(workers: list[Worker], turn: int) -> list[Worker]:
+    first = turn % len(workers)
+    return workers[first:] + workers[:first]
+
+
 def time_steps(
     workers: list[Worker], rounds: int, batch: int = BATCH, streams: int = 0
 ) -> dict[str, list[Any]]:
@@ -62,16 +69,18 @@ def time_steps(
     cold = ask_all(workers, "train", batch, STEPS, 0, streams)
     runs = {name: [run] for name, run in cold.items()}
     for seed in range(1, rounds + 1):
-        first = seed % len(workers)
-        for worker in workers[first:] + workers[:first]:
+        for worker in in_turn(workers, seed):
             if all(runs[worker.name]):
                 runs[worker.name].append(worker.ask("train", batch, STEPS, seed, streams))
     return {name: done for name, done in runs.items() if all(done)}
 
 
-def ratio(runs: list[Any], base: list[Any]) -> str:
-    ratios = [a["step_ms"] / b["step_ms"] for a, b in zip(runs[1:], base[1:], strict=True)]
+def spread(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+
+
+def ratio(runs: list[Any], base: list[Any]) -> str:
+    return spread([a["step_ms"] / b["step_ms"] for a, b in zip(runs[1:], base[1:], strict=True)])
 
 
 def mean_ms(runs: list[Any]) -> str:
@@ -145,6 +154,21 @@ def serving(workers: list[Worker], options: argparse.Namespace) -> None:
     ask_all(workers, "reset")
 
 
+def calls(workers: list[Worker], options: argparse.Namespace) -> None:
+    header("Through", "Live tensors", "Allocator", "Allocation and free, ns", "Times as fast")
+    for through, live in itertools.product(("allocate", "new_empty"), (1, 256)):
+        ask_all(workers, "reset")
+        ask_all(workers, "calls", through, live)
+        times: dict[str, list[float]] = {worker.name: [] for worker in workers}
+        for turn in range(options.rounds):
+            for worker in in_turn(workers, turn):
+                times[worker.name].append(worker.ask("calls", through, live))
+        for name, own in times.items():
+            gains = [base / ns for base, ns in zip(times["default"], own, strict=True)]
+            row(through, live, name, f"{statistics.median(own):.0f}", spread(gains))
+    ask_all(workers, "reset")
+
+
 def batch(workers: list[Worker], options: argparse.Namespace) -> None:
     largest = ask_all(workers, "largest_batch", int(options.cap * GIB), 9)
     header("Allocator", f"Largest batch under {options.cap:g} GiB")
@@ -160,7 +184,7 @@ def pipeline(workers: list[Worker], _: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections = {"steps": steps, "serving": serving, "batch": batch, "pipeline": pipeline}
+    sections = {section.__name__: section for section in (steps, serving, calls, batch, pipeline)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rounds", type=int, default=7, help=f"timed rounds of {STEPS} steps")

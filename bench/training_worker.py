@@ -98,7 +98,7 @@ class Worker:
         self.training = None
         gc.collect()
         torch.cuda.empty_cache()
-        total = torch.cuda.mem_get_info()[1]
+        total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(cap / total if cap else 1.0)
         torch.cuda.reset_peak_memory_stats()
 
@@ -125,6 +125,11 @@ class Worker:
             "peak_requested": stats["requested_bytes.all.peak"],
             "peak_reserved": torch.cuda.max_memory_reserved(),
         }
+
+    def calls(self, through: str, live: int) -> float:
+        import tensor_calls
+
+        return tensor_calls.nanoseconds(through, live)
 
     def largest_batch(self, cap: int, steps: int) -> int:
         def finishes(batch: int) -> bool:
