@@ -28,6 +28,8 @@ lib_libinternal_la_SOURCES = \
 	lib/core/meeting.h \
 	lib/core/options.c \
 	lib/core/options.h \
+	lib/core/outer.c \
+	lib/core/outer.h \
 	lib/core/size.c \
 	lib/core/size.h \
 	lib/core/text.c \

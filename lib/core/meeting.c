@@ -378,21 +378,25 @@ devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void
     return DEVPOOL_OK;
 }
 
-static bool ends_in(const char *name, const char *end)
+static bool is_kept(const char *name, const char *const *groups)
 {
-    return end && strlen(name) >= strlen(end) && !strcmp(name + strlen(name) - strlen(end), end);
+    for (size_t length = strlen(name); *groups; groups++)
+        if (length >= strlen(*groups) && !strcmp(name + length - strlen(*groups), *groups) &&
+            name[dp_excess(length, strlen(*groups) + 1)] == '.')
+            return true;
+    return false;
 }
 
 static void sweep(const char *name, void *keep)
 {
     dp_meeting file;
-    if (ends_in(name, keep) || dp_meeting_open(name, &file) != DEVPOOL_OK)
+    if (is_kept(name, keep) || dp_meeting_open(name, &file) != DEVPOOL_OK)
         return;
     dp_meeting_remove_if_unused(&file, name);
     dp_meeting_close(&file);
 }
 
-void dp_meetings_sweep(const char *keep)
+void dp_meetings_sweep(const char *const *keep)
 {
     dp_meetings_list(sweep, (void *)keep);
 }

@@ -95,9 +95,9 @@ bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name);
 /* Calls `visit` with each of devpool's names in the directory. Errors: SYSTEM. */
 devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void *arg);
 
-/* Removes unused files, except those whose names end in `keep`, which may be NULL. Those must
+/* Removes unused files, except those of the groups in `keep`, which ends with NULL. Those must
  * include all that the process has open. */
-void dp_meetings_sweep(const char *keep);
+void dp_meetings_sweep(const char *const *keep);
 
 /* A number that no other process is likely to draw. */
 uint64_t dp_random(void);

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/foreign.h"
+#include "core/outer.h"
 #include "core/text.h"
 #include <grp.h>
 #include <pthread.h>
@@ -106,6 +107,17 @@ static const char *parse_switch(dp_option *option, const char *text)
     return found < 0 ? "it is neither on nor off" : NULL;
 }
 
+/* Also takes the words of other programs' logs. */
+static const char *parse_log(dp_option *option, const char *text)
+{
+    static const char *const others[] = {"none|quiet|0|no|false", "err|critical|fatal", "warn",
+                                         "debug|trace|verbose|all|on|yes|true"};
+    for (option->number = 0; option->number < sizeof others / sizeof *others; option->number++)
+        if (position(others[option->number], text) >= 0)
+            return NULL;
+    return parse_choice(option, text);
+}
+
 static const char *parse_sim_memory(dp_option *option, const char *text)
 {
     for (sim_sizes = 0; *text; sim_sizes++) {
@@ -157,13 +169,18 @@ static const char *keep_word(dp_option *option, const char *text)
     return (option->word = strdup(text)) ? NULL : "there is no memory for it";
 }
 
-const char *dp_group_name_problem(const char *name)
+bool dp_is_group_name(const char *name, size_t longest)
 {
     static const char allowed[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:@+";
-    if (!*name || name[strspn(name, allowed)] || strlen(name) > DP_GROUP_NAME_MAX)
-        return "a group's name is up to 100 letters, digits and _-.:@+";
-    return NULL;
+    return *name && !name[strspn(name, allowed)] && strlen(name) <= longest;
+}
+
+const char *dp_group_name_problem(const char *name)
+{
+    return dp_is_group_name(name, DP_GROUP_NAME_MAX)
+               ? NULL
+               : "a group's name is up to 100 letters, digits and _-.:@+";
 }
 
 static const char *parse_group(dp_option *option, const char *text)
@@ -174,9 +191,15 @@ static const char *parse_group(dp_option *option, const char *text)
 
 static const char *parse_subgroup(dp_option *option, const char *text)
 {
-    if (dp_group_name_problem(text) || strlen(text) > DP_SUBGROUP_NAME_MAX)
+    if (!dp_is_group_name(text, DP_SUBGROUP_NAME_MAX))
         return "a subgroup's name is up to 40 letters, digits and _-.:@+";
     return keep_word(option, text);
+}
+
+static const char *parse_outer_groups(dp_option *option, const char *text)
+{
+    const char *problem = strcmp(text, "none") ? dp_outer_groups_parse(text) : NULL;
+    return problem ? problem : keep_word(option, text);
 }
 
 static const char *parse_unix_group(dp_option *option, const char *text)
@@ -203,6 +226,18 @@ static const char *parse_path(dp_option *option, const char *text)
         return keep_word(option, text);
     snprintf(path, sizeof path, "%s/%s", directory, text);
     return keep_word(option, path);
+}
+
+/* A file to record to. Nobody who writes "off" or "1" means a file of that name. */
+static const char *parse_recording(dp_option *option, const char *text)
+{
+    char word[8] = "";
+    dp_text_clean(text, word, sizeof word);
+    if (!strcmp(word, "none") || !parse_switch(option, word))
+        text = !option->number                 ? "none"
+               : strstr(option->name, "TRACE") ? "devpool.csv"
+                                               : "devpool.json";
+    return parse_path(option, text);
 }
 
 /* clang-format off */
@@ -243,6 +278,8 @@ static entry table[DP_OPTION_COUNT] = {
         "Members of the group that give the same name share a further limit."),
     [DP_OPTION_SUBGROUP_GPU_LIMIT] = LIMIT("SUBGROUP_GPU_LIMIT",
         "The subgroup's limit on each card."),
+    [DP_OPTION_OUTER_GROUPS] = OPTION("OUTER_GROUPS", "none", "NAME/gpu=SIZE/host=SIZE;...",
+        parse_outer_groups, "Further groups and their limits, which hold whatever DEVPOOL_GROUP is."),
     [DP_OPTION_CONTEXT_CHARGE] = OPTION("CONTEXT_CHARGE", "off", "off, measured or size",
         parse_context, "Count the process's CUDA context against the limits of each card it uses."),
     [DP_OPTION_WAIT] = OPTION("WAIT", "0", "time, such as 500ms or 30s", parse_time,
@@ -252,15 +289,16 @@ static entry table[DP_OPTION_COUNT] = {
     [DP_OPTION_UNIX_GROUP] = OPTION("UNIX_GROUP", "none", "name or number", parse_unix_group,
         "Share the group and the statistics with the users of this Unix group."),
     [DP_OPTION_PUBLISH] = OPTION("PUBLISH", "on", "on|off", parse_switch,
-        "Whether the devpool command can see and steer the process."),
-    [DP_OPTION_TRACE] = OPTION("TRACE", "none", "file", parse_path,
-        "Record every call as RMM's CSV. job.csv gives job.PID.DEVICE.csv."),
+        "Whether the devpool command can see and steer the process, and its events are logged."),
+    [DP_OPTION_TRACE] = OPTION("TRACE", "none", "file, on or off", parse_recording,
+        "Record every call as RMM's CSV. job.csv gives job.PID.DEVICE.csv; on means devpool.csv."),
     [DP_OPTION_TRACE_LINK] = OPTION("TRACE_LINK", "off", "on|off", parse_switch,
         "Make job.csv itself, if it does not exist, a link to the first trace of a card."),
     [DP_OPTION_STACKS] = OPTION("STACKS", "off", "on, off or frames from 2 to 128", parse_stacks,
         "Record a call stack for each allocation; on keeps 32 frames."),
-    [DP_OPTION_SNAPSHOT] = OPTION("SNAPSHOT", "none", "file", parse_path,
-        "Write snapshots of the live blocks. job.json gives job.PID.exit.json and job.PID.oom.json."),
+    [DP_OPTION_SNAPSHOT] = OPTION("SNAPSHOT", "none", "file, on or off", parse_recording,
+        "Write snapshots of the live blocks. job.json gives job.PID.exit.json and job.PID.oom.json; "
+        "on means devpool.json."),
     [DP_OPTION_SNAPSHOT_WHEN] = OPTION("SNAPSHOT_WHEN", "both", "both|exit|oom", parse_choice,
         "Whether that happens at exit, when memory runs out, or both."),
     [DP_OPTION_GPU_BACKING] = OPTION("GPU_BACKING", "pages", "pages|segments", parse_choice,
@@ -268,7 +306,8 @@ static entry table[DP_OPTION_COUNT] = {
     [DP_OPTION_GPU_PAGE_SIZE] = OPTION("GPU_PAGE_SIZE", "auto", "auto or power of two",
         parse_page_size, "One size for all GPU pages. Larger ones map faster and fit less tightly."),
     [DP_OPTION_STREAM_WAITS] = OPTION("STREAM_WAITS", "on", "on|off", parse_switch,
-        "Whether a stream may be made to wait for another stream's free blocks."),
+        "Whether a stream may be made to wait for another stream's free blocks. That happens only "
+        "when memory is short."),
     CONTEXT_OPTIONS(DP_OPTION_GPU, "GPU", "GPU"),
     CONTEXT_OPTIONS(DP_OPTION_CPU, "CPU", "CPU"),
     CONTEXT_OPTIONS(DP_OPTION_PINNED, "PINNED", "pinned"),
@@ -286,8 +325,8 @@ static entry table[DP_OPTION_COUNT] = {
         "Set by devpool run --torch: Python processes make devpool PyTorch's allocator."),
     [DP_OPTION_CACHE_DIR] = OPTION("CACHE_DIR", "none", "directory", parse_path,
         "Where the PyTorch adapter is built, in place of ~/.cache/devpool."),
-    [DP_OPTION_LOG] = OPTION("LOG", "warning", "off|error|warning|info", parse_choice,
-        "Which messages reach the log hook."),
+    [DP_OPTION_LOG] = OPTION("LOG", "warning", "off|error|warning|info", parse_log,
+        "Which messages reach the log hook. warn means warning, and debug means info."),
 };
 /* clang-format on */
 
@@ -307,15 +346,16 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 /* The environment may change later, so what is shown of it is copied. */
 static const char *keep(const char *text, const char *otherwise)
 {
-    char *copy = strndup(text, 256);
+    char *copy = strndup(text, DP_OPTION_TEXT_MAX);
     return copy ? copy : otherwise;
 }
 
 static const char *read_value(dp_option *option, parser *parse, const char *text)
 {
-    char clean[1024];
+    char clean[DP_OPTION_TEXT_MAX];
     bool keeps_case = parse == parse_path || parse == parse_group || parse == parse_subgroup ||
-                      parse == parse_unix_group;
+                      parse == parse_unix_group || parse == parse_outer_groups ||
+                      parse == parse_recording;
     if (!(keeps_case ? dp_text_trim : dp_text_clean)(text, clean, sizeof clean))
         return "it is too long";
     return *clean ? parse(option, clean) : NULL;
@@ -369,6 +409,29 @@ static const char *nearest_name(const char *name, unsigned *distance)
     return best;
 }
 
+/* Spelling is a poor guide to which limit was meant: DEVPOOL_CPU_LIMIT is one letter from the
+ * GPU's. */
+static const char *limit_meant(const char *name)
+{
+    char copy[64] = "", *rest = copy;
+    bool is_limit = false, on_host = false, of_group = false;
+    dp_text_clean(name, copy, sizeof copy);
+    while (rest) {
+        const char *word = strsep(&rest, "_");
+        if (position("limit|max|cap", word) >= 0)
+            is_limit = true;
+        else if (position("cpu|host|ram", word) >= 0)
+            on_host = true;
+        else if (!strcmp(word, "group"))
+            of_group = true;
+        else if (position("devpool|gpu|cuda|device|vram|mem|memory|bytes|size", word) < 0)
+            return NULL;
+    }
+    dp_option_id own = on_host ? DP_OPTION_HOST_LIMIT : DP_OPTION_GPU_LIMIT;
+    dp_option_id shared = on_host ? DP_OPTION_GROUP_HOST_LIMIT : DP_OPTION_GROUP_GPU_LIMIT;
+    return is_limit ? table[of_group ? shared : own].option.name : NULL;
+}
+
 static void hint_at_unknown_names(void)
 {
     for (char **variable = environ; variable && *variable; variable++) {
@@ -377,12 +440,12 @@ static void hint_at_unknown_names(void)
         char name[64];
         unsigned distance;
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*variable, "="), *variable);
-        const char *best = nearest_name(name, &distance);
+        const char *best = nearest_name(name, &distance), *limit = limit_meant(name);
         if (!strcmp(name, best))
             continue;
-        if (distance <= 7)
+        if (limit || distance <= 7)
             dp_log(DEVPOOL_LOG_WARNING, "%s is not a devpool variable; did you mean %s?", name,
-                   best);
+                   limit ? limit : best);
         else
             dp_log(DEVPOOL_LOG_WARNING, "%s is not a devpool variable; `devpool config` lists them",
                    name);

@@ -9,6 +9,8 @@
 #define DP_MAX_CARDS 64
 #define DP_GROUP_NAME_MAX 100
 #define DP_SUBGROUP_NAME_MAX 40
+#define DP_WHOLE_GROUP_NAME_MAX (DP_SUBGROUP_NAME_MAX + 1 + DP_GROUP_NAME_MAX)
+#define DP_OPTION_TEXT_MAX 1024
 #define DP_MAX_FRAMES 128
 
 /* Each kind of context has these options; add one to DP_OPTION_GPU, _CPU or _PINNED. */
@@ -34,6 +36,7 @@ typedef enum dp_option_id {
     DP_OPTION_GROUP_PINNED_LIMIT,
     DP_OPTION_SUBGROUP,
     DP_OPTION_SUBGROUP_GPU_LIMIT,
+    DP_OPTION_OUTER_GROUPS,   /* see core/outer.h */
     DP_OPTION_CONTEXT_CHARGE, /* `number` is 1 if the context is to be measured */
     DP_OPTION_WAIT,
     DP_OPTION_DIR,
@@ -87,6 +90,8 @@ static inline const dp_option *dp_option_of_card(int card)
 {
     return dp_option_numbered(DP_OPTION_CARD_LIMIT, card);
 }
+
+bool dp_is_group_name(const char *name, size_t longest);
 
 /* Returns NULL, or why `name` cannot be a group's. */
 const char *dp_group_name_problem(const char *name);

@@ -3,6 +3,8 @@ lib_libinternal_la_SOURCES += \
 	lib/limit/context.h \
 	lib/limit/counter.c \
 	lib/limit/counter.h \
+	lib/limit/groups.c \
+	lib/limit/groups.h \
 	lib/limit/ledger.c \
 	lib/limit/ledger.h \
 	lib/limit/limit.c \

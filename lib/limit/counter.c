@@ -4,6 +4,7 @@
 #include "core/lock.h"
 #include "core/text.h"
 #include "limit/context.h"
+#include "limit/groups.h"
 #include "limit/member.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,9 +17,8 @@ static dp_counter *counters;
 typedef struct blueprint {
     const char *name;
     dp_counter *parent;
-    const dp_option *limit; /* may be NULL */
-    size_t total;           /* what a percentage is of */
-    const char *ledger;     /* for the group's counter: the scope, as all processes know it */
+    dp_named_limit limit;
+    const char *ledger; /* for the group's counter: the scope, as all processes know it */
     const char *group;
     const dp_device *device;
 } blueprint;
@@ -32,8 +32,8 @@ static dp_counter *make(const blueprint *b)
     counter->parent = b->parent;
     counter->device = b->device;
     counter->group = b->group;
-    counter->limit = b->limit ? dp_size_resolve(b->limit->size, b->total) : 0;
-    counter->origin = b->limit ? b->limit->source : NULL;
+    counter->limit = b->limit.bytes;
+    counter->origin = b->limit.origin;
     if (b->ledger &&
         !(counter->member = dp_member_new(counter, b->ledger, counter->limit, counter->origin))) {
         free(counter);
@@ -54,56 +54,40 @@ static devpool_status intern(blueprint b, dp_counter **out)
     return *out ? DEVPOOL_OK : dp_fail_metadata();
 }
 
-static char subgroup[DP_SUBGROUP_NAME_MAX + DP_GROUP_NAME_MAX + 2];
-
-/* It ends in the group's name, by which the process tells its own files from litter. */
-static void name_subgroup(void)
+/* Puts a counter for each of the process's groups between a counter and its parent. */
+static devpool_status intern_in_groups(blueprint b, const char *ledger, int scope, size_t total,
+                                       dp_counter **counter)
 {
-    const char *own = dp_option_get(DP_OPTION_SUBGROUP)->word;
-    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
-    if (own && group)
-        snprintf(subgroup, sizeof subgroup, "%s.%s", own, group);
-}
-
-static bool in_subgroup(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, name_subgroup);
-    return *subgroup;
-}
-
-/* Puts the group's counter, if there is a group, between a counter and its parent. */
-static devpool_status intern_in_group(blueprint b, const char *ledger, const dp_option *group_limit,
-                                      dp_counter **counter)
-{
-    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
-    blueprint shared = {b.name, b.parent, group_limit, b.total, ledger, group, NULL};
-    if (group)
-        DP_TRY(intern(shared, &b.parent));
-    if (b.device && b.device->kind == DP_DEVICE_CARD && in_subgroup()) {
-        shared.parent = b.parent;
-        shared.limit = dp_option_get(DP_OPTION_SUBGROUP_GPU_LIMIT);
-        shared.group = subgroup;
-        DP_TRY(intern(shared, &b.parent));
-    }
+    for (const char *const *group = dp_groups(); *group; group++)
+        if (scope <= DP_EACH_CARD || !dp_is_subgroup(*group))
+            DP_TRY(intern((blueprint){b.name, b.parent, dp_group_limit(*group, scope, total),
+                                      ledger, *group, NULL},
+                          &b.parent));
     return intern(b, counter);
 }
 
-static devpool_status intern_on_host(blueprint b, dp_option_id own_id, dp_option_id group_id,
-                                     dp_counter **counter)
+static dp_named_limit named_by(const dp_option *option, size_t total)
 {
-    b.limit = dp_option_get(own_id);
-    const dp_option *group_limit = dp_option_get(group_id);
-    size_t free_bytes;
-    if (b.limit->size.percent > 0 || group_limit->size.percent > 0)
-        DP_TRY(dp_host_memory(&free_bytes, &b.total));
-    return intern_in_group(b, b.name, group_limit, counter);
+    return (dp_named_limit){dp_size_resolve(option->size, total), option->source};
+}
+
+static devpool_status intern_on_host(blueprint b, dp_option_id id, int scope, dp_counter **counter)
+{
+    const dp_option *option = dp_option_get(id);
+    size_t free_bytes, total = 0;
+    bool has_share = option->size.percent > 0;
+    for (const char *const *group = dp_groups(); *group; group++) /* a share of nothing is 1 byte */
+        has_share |= dp_group_limit(*group, scope, 0).bytes == 1;
+    if (has_share)
+        DP_TRY(dp_host_memory(&free_bytes, &total));
+    b.limit = named_by(option, total);
+    return intern_in_groups(b, b.name, scope, total, counter);
 }
 
 static devpool_status counter_of_host(dp_counter **counter)
 {
-    return intern_on_host((blueprint){.name = "host"}, DP_OPTION_HOST_LIMIT,
-                          DP_OPTION_GROUP_HOST_LIMIT, counter);
+    return intern_on_host((blueprint){.name = "host"}, DP_OPTION_HOST_LIMIT, DP_SHARED_HOST,
+                          counter);
 }
 
 static devpool_status counter_of_cards(const dp_runtime *runtime, dp_counter **counter)
@@ -119,13 +103,18 @@ static devpool_status counter_of_cards(const dp_runtime *runtime, dp_counter **c
         total += device->info.total_bytes;
     }
     snprintf(name, sizeof name, "%s:all", runtime->name);
-    return intern((blueprint){.name = name, .limit = option, .total = total}, counter);
+    return intern((blueprint){.name = name, .limit = named_by(option, total)}, counter);
 }
 
-static const dp_option *limit_of_card(dp_option_id numbered, dp_option_id each, int card)
+static dp_named_limit limit_of_card(int card, size_t total)
 {
-    const dp_option *own = dp_option_numbered(numbered, card);
-    return own ? own : dp_option_get(each);
+    const dp_option *own = dp_option_of_card(card);
+    return named_by(own ? own : dp_option_get(DP_OPTION_GPU_LIMIT), total);
+}
+
+static int scope_of_card(int card)
+{
+    return card >= 0 && card < DP_MAX_CARDS ? card : DP_EACH_CARD;
 }
 
 devpool_status dp_counter_of_device(const dp_device *device, dp_counter **counter)
@@ -133,17 +122,14 @@ devpool_status dp_counter_of_device(const dp_device *device, dp_counter **counte
     blueprint b = {.name = device->name, .device = device};
     if (device->kind == DP_DEVICE_CARD) {
         DP_TRY(counter_of_cards(device->runtime, &b.parent));
-        b.limit = limit_of_card(DP_OPTION_CARD_LIMIT, DP_OPTION_GPU_LIMIT, device->card);
-        b.total = device->info.total_bytes;
-        return intern_in_group(
-            b, dp_uuid_of(device).text,
-            limit_of_card(DP_OPTION_GROUP_CARD_LIMIT, DP_OPTION_GROUP_GPU_LIMIT, device->card),
-            counter);
+        b.limit = limit_of_card(device->card, device->info.total_bytes);
+        return intern_in_groups(b, dp_uuid_of(device).text, scope_of_card(device->card),
+                                device->info.total_bytes, counter);
     }
     if (device->context.flags & DEVPOOL_CONTEXT_HOST)
         DP_TRY(counter_of_host(&b.parent));
     if (device->kind == DP_DEVICE_PINNED)
-        return intern_on_host(b, DP_OPTION_PINNED_LIMIT, DP_OPTION_GROUP_PINNED_LIMIT, counter);
+        return intern_on_host(b, DP_OPTION_PINNED_LIMIT, DP_SHARED_PINNED, counter);
     return intern(b, counter);
 }
 
@@ -173,7 +159,8 @@ devpool_status dp_counter_of_scope(const char *scope, dp_counter **counter)
     DP_TRY(counter_of_own_scope(name + strlen(prefix), counter));
     do
         *counter = (*counter)->parent;
-    while (*counter && (*counter)->group == subgroup);
+    while (*counter && (*counter)->member &&
+           (*counter)->group != dp_option_get(DP_OPTION_GROUP)->word);
     if (*counter && (*counter)->member)
         return DEVPOOL_OK;
     return dp_fail(DEVPOOL_ERROR_INVALID, "there is no scope \"%s\": %s", name,
@@ -191,7 +178,7 @@ dp_counter *dp_counters(void)
 
 const dp_counter *dp_counter_of_group(const dp_counter *counter)
 {
-    while (counter && (!counter->member || counter->group == subgroup))
+    while (counter && (!counter->member || dp_is_subgroup(counter->group)))
         counter = counter->parent;
     return counter;
 }
@@ -350,24 +337,19 @@ dp_room dp_counter_room(dp_counter *counter)
 dp_room dp_card_room_unused(const char *uuid, int card, size_t total_bytes)
 {
     dp_room all = {.room = SIZE_MAX};
-    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
-    dp_size own = limit_of_card(DP_OPTION_CARD_LIMIT, DP_OPTION_GPU_LIMIT, card)->size;
-    dp_size shared =
-        limit_of_card(DP_OPTION_GROUP_CARD_LIMIT, DP_OPTION_GROUP_GPU_LIMIT, card)->size;
-    dp_size inner = dp_option_get(DP_OPTION_SUBGROUP_GPU_LIMIT)->size;
-    narrow(&all, NULL, (dp_standing){.limit = dp_size_resolve(own, total_bytes)});
+    narrow(&all, NULL, (dp_standing){.limit = limit_of_card(card, total_bytes).bytes});
     narrow(&all, NULL,
            (dp_standing){.limit = dp_option_get(DP_OPTION_GPU_TOTAL_LIMIT)->size.bytes});
-    if (group)
-        narrow(&all, NULL, dp_member_peek(group, uuid, dp_size_resolve(shared, total_bytes)));
-    if (in_subgroup())
-        narrow(&all, NULL, dp_member_peek(subgroup, uuid, dp_size_resolve(inner, total_bytes)));
+    for (const char *const *group = dp_groups(); *group; group++) {
+        size_t named = dp_group_limit(*group, scope_of_card(card), total_bytes).bytes;
+        narrow(&all, NULL, dp_member_peek(*group, uuid, named));
+    }
     return all;
 }
 
 void dp_counter_describe(const dp_counter *counter, char *text, size_t capacity)
 {
-    char group[sizeof subgroup + 32] = "", holder[128] = "";
+    char group[DP_WHOLE_GROUP_NAME_MAX + 32] = "", holder[128] = "";
     dp_counter now = dp_counter_read(counter);
     if (now.member) {
         snprintf(group, sizeof group, " that group \"%s\" shares", now.group);

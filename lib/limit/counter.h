@@ -7,7 +7,7 @@
 
 /* One scope. Counters are never destroyed; their figures are read through dp_counter_read. In a
  * group, the counter just around a card, pinned or host has the same name, and is the group's.
- * A subgroup's lies between a card's and the group's. */
+ * A subgroup's lies between a card's and the group's, and the outer groups' lie around that. */
 typedef struct dp_counter {
     struct dp_counter *next;
     struct dp_counter *parent; /* the scope around this one */

@@ -150,12 +150,17 @@ static void look(dp_member *m)
 static void warn_of_difference(const dp_member *m)
 {
     size_t theirs = m->ruling.is_set ? m->ruling.limit : dp_ledger_lowest_limit(&m->file);
+    bool lowers_card = !m->ruling.is_set && m->named < theirs && strchr(m->counter->name, ':');
     if (m->names_own && theirs != m->named && (theirs || m->ruling.is_set))
-        dp_log(DEVPOOL_LOG_WARNING, "%s is %s, but the limit of group \"%s\" on %s is %s; %s",
-               m->origin, dp_size_format(m->named).text, m->counter->group, m->counter->name,
-               theirs ? dp_size_format(theirs).text : "none",
-               m->ruling.is_set ? "that was set while it ran, and stays"
-                                : "the lower one holds while a member that names it runs");
+        dp_log(
+            DEVPOOL_LOG_WARNING, "%s is %s, but the limit of group \"%s\" on %s is %s; %s%s",
+            m->origin, dp_size_format(m->named).text, m->counter->group, m->counter->name,
+            theirs ? dp_size_format(theirs).text : "none",
+            m->ruling.is_set ? "that was set while it ran, and stays"
+                             : "the lower one holds for all members while one that names it runs",
+            lowers_card
+                ? ". To cap only this job, use `devpool run --job-limit SIZE` or DEVPOOL_GPU_LIMIT"
+                : "");
 }
 
 devpool_status dp_member_join(dp_member *m)

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/lock.h"
+#include "limit/groups.h"
 #include "limit/limit.h"
 #include "observe/describe.h"
 #include "observe/orders.h"
@@ -183,15 +184,13 @@ static void *serve(void *arg)
 
 void dp_publish_start(void)
 {
-    char rest[48], own_group[DP_GROUP_NAME_MAX + 2], error[DP_MESSAGE_MAX];
+    char rest[48], error[DP_MESSAGE_MAX];
     if (atomic_load_explicit(&started, memory_order_relaxed) || atomic_exchange(&started, true))
         return;
-    const char *group = dp_option_get(DP_OPTION_GROUP)->word;
     bool publishes = dp_option_get(DP_OPTION_PUBLISH)->number;
     snprintf(error, sizeof error, "%s", devpool_last_error());
-    snprintf(own_group, sizeof own_group, ".%s", group ? group : "/");
-    if (publishes || group)
-        dp_meetings_sweep(own_group);
+    if (publishes || *dp_groups())
+        dp_meetings_sweep(dp_groups());
     snprintf(rest, sizeof rest, "%d.%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
     dp_meeting_name(name, DP_PROCESS_KIND, rest);
     keep_file();

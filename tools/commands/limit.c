@@ -1,10 +1,20 @@
 #include "commands/commands.h"
 #include "service/steer.h"
+#include <string.h>
+
+/* A PID, or the id that `stats --json` gives: PID.RANDOM. */
+static bool is_process(const char *text)
+{
+    const char *rest = text + strspn(text, "0123456789");
+    return rest > text && (!*rest || (*rest == '.' && strlen(rest) == strlen(".1234abcd")));
+}
 
 static int run(const arguments *args)
 {
     const char *text = args->operands[args->operand_count - 1];
     dp_size size;
+    if (args->operand_count == 1 && !args->flags[STEER_GROUP] && is_process(text))
+        return usage_error(args->command, "the size is missing, as in 'devpool limit %s 8G'", text);
     const char *problem = *text ? dp_size_parse(text, &size) : "write none to lift the limit";
     if (problem)
         return usage_error(args->command, "the size '%s': %s", text, problem);

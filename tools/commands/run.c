@@ -7,6 +7,7 @@
 enum {
     LIMIT,
     GROUP,
+    JOB_LIMIT,
     TRACE,
     TORCH,
     FLAG_COUNT
@@ -14,7 +15,9 @@ enum {
 
 static const flag flags[FLAG_COUNT] = {
     [LIMIT] = {"limit", "SIZE", "the limit on each card, such as 8G or 50%", NULL},
-    [GROUP] = {"group", "NAME", "join this group; --limit is then the group's", NULL},
+    [GROUP] = {"group", "NAME", "join this group; --limit is then the whole group's", NULL},
+    [JOB_LIMIT] = {"job-limit", "SIZE", "this job's own limit on each card, inside its group",
+                   NULL},
     [TRACE] = {"trace", "FILE", "record every allocation, for devpool replay", NULL},
     [TORCH] = {"torch", NULL, "make devpool PyTorch's allocator too", NULL},
 };
@@ -22,7 +25,7 @@ static const flag flags[FLAG_COUNT] = {
 /* The program takes the command's place, so its process id, signals and status are its own. */
 static devpool_status start(const arguments *args)
 {
-    DP_TRY(set_group_and_limit(args->flags[GROUP], args->flags[LIMIT]));
+    DP_TRY(set_group_and_limits(args->flags[GROUP], args->flags[LIMIT], args->flags[JOB_LIMIT]));
     if (args->flags[TRACE])
         DP_TRY(set_trace(args->flags[TRACE]));
     if (args->flags[TORCH])
@@ -35,10 +38,13 @@ static devpool_status start(const arguments *args)
 
 static int run(const arguments *args)
 {
-    const char *limit = args->flags[LIMIT], *group = args->flags[GROUP], *problem;
-    dp_size size;
-    if (limit && (problem = *limit ? dp_size_parse(limit, &size) : "write none for no limit"))
-        return usage_error(args->command, "--limit '%s': %s", limit, problem);
+    const char *group = args->flags[GROUP], *problem;
+    for (int i = 0; i < FLAG_COUNT; i++) {
+        const char *limit = i == LIMIT || i == JOB_LIMIT ? args->flags[i] : NULL;
+        dp_size size;
+        if (limit && (problem = *limit ? dp_size_parse(limit, &size) : "write none for no limit"))
+            return usage_error(args->command, "--%s '%s': %s", flags[i].name, limit, problem);
+    }
     if (group && (problem = dp_group_name_problem(group)))
         return usage_error(args->command, "--group '%s': %s", group, problem);
     return command_failed(start(args));
@@ -48,9 +54,10 @@ const command run_command = {
     .name = "run",
     .summary = "Run an unmodified CUDA program on the pool, and under a limit",
     .details = "The program and all its children share the limit, and see it as the card's size.\n"
+               "Limits that the command inherits still hold.\n"
                "The options end at PROGRAM, and the exit status is the program's.\n\n"
                "  devpool run --limit 8G -- ./simulate input.dat\n"
-               "  devpool run --torch --group team -- python train.py",
+               "  devpool run --torch --group team --job-limit 8G -- python train.py",
     .operands = "[--] PROGRAM [ARGUMENT...]",
     .min_operands = 1,
     .max_operands = INT_MAX,

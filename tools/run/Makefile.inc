@@ -1,5 +1,6 @@
 devpool_SOURCES += \
 	tools/commands/run.c \
+	tools/run/caps.c \
 	tools/run/environment.c tools/run/environment.h \
 	tools/run/places.c tools/run/places.h
 

@@ -1,10 +1,7 @@
 #include "run/environment.h"
 #include "cli/message.h"
-#include "core/foreign.h"
-#include "core/meeting.h"
 #include "core/text.h"
 #include "run/places.h"
-#include <inttypes.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static devpool_status set(const char *name, const char *value)
+devpool_status set_variable(const char *name, const char *value)
 {
     return setenv(name, value, 1) ? dp_fail(DEVPOOL_ERROR_SYSTEM, "%s cannot be set: %m", name)
                                   : DEVPOOL_OK;
@@ -27,41 +24,12 @@ static devpool_status extend(const char *name, const char *item, bool first)
         return dp_fail(DEVPOOL_ERROR_INVALID, "%s cannot name %s, which has a colon in it", name,
                        item);
     if (!old || !*old)
-        return set(name, item);
+        return set_variable(name, item);
     if (asprintf(&list, "%s:%s", first ? item : old, first ? old : item) < 0)
         return dp_fail_metadata();
-    devpool_status status = set(name, list);
+    devpool_status status = set_variable(name, list);
     free(list);
     return status;
-}
-
-static bool inherits_group(void)
-{
-    char name[DP_GROUP_NAME_MAX + 1] = "";
-    const char *given = getenv("DEVPOOL_GROUP");
-    if (!given || !*given)
-        return dp_foreign_setting(DP_OPTION_GROUP, -1, &(dp_setting){0});
-    return !dp_text_trim(given, name, sizeof name) || (*name && strcmp(name, "none") != 0);
-}
-
-/* A limit for the program and its children is a group's. Without a name, they get one of their own;
- * inside the group that they would have been in, if any, so that its limit still holds. */
-devpool_status set_group_and_limit(const char *group, const char *limit)
-{
-    char own[DP_SUBGROUP_NAME_MAX + 1], numbered[48];
-    if (!group && !limit)
-        return DEVPOOL_OK;
-    snprintf(own, sizeof own, "run-%d-%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
-    if (!group && inherits_group()) {
-        DP_TRY(set("DEVPOOL_SUBGROUP", own));
-        return set("DEVPOOL_SUBGROUP_GPU_LIMIT", limit);
-    }
-    DP_TRY(set("DEVPOOL_GROUP", group ? group : own));
-    for (int card = 0; limit && card < DP_MAX_CARDS; card++) {
-        snprintf(numbered, sizeof numbered, "DEVPOOL_GROUP_GPU%d_LIMIT", card);
-        unsetenv(numbered);
-    }
-    return limit ? set("DEVPOOL_GROUP_GPU_LIMIT", limit) : DEVPOOL_OK;
 }
 
 /* An earlier run's link leads to a neighbour whose name has a process id after the stem. */
@@ -92,8 +60,8 @@ devpool_status set_trace(const char *path)
                        path);
     snprintf(whole, sizeof whole, "%s/%s", directory, name);
     free_name(path, name);
-    DP_TRY(set("DEVPOOL_TRACE_LINK", "on"));
-    return set("DEVPOOL_TRACE", whole);
+    DP_TRY(set_variable("DEVPOOL_TRACE_LINK", "on"));
+    return set_variable("DEVPOOL_TRACE", whole);
 }
 
 devpool_status set_torch(void)
@@ -103,7 +71,7 @@ devpool_status set_torch(void)
     const char *old = getenv("PYTHONPATH");
     if (!old || strcspn(old, ":") != strlen(boot) || strncmp(old, boot, strlen(boot)) != 0)
         DP_TRY(extend("PYTHONPATH", boot, true));
-    return set("DEVPOOL_TORCH", "on");
+    return set_variable("DEVPOOL_TORCH", "on");
 }
 
 /* It goes last, since sanitizers and allocators need to come first. */

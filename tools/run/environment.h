@@ -5,8 +5,10 @@
 
 #include <devpool/status.h>
 
-/* Either may be NULL. Both have been checked. */
-devpool_status set_group_and_limit(const char *group, const char *limit);
+devpool_status set_variable(const char *name, const char *value);
+
+/* Each may be NULL, and has been checked. Every limit that the command inherited still holds. */
+devpool_status set_group_and_limits(const char *group, const char *limit, const char *job_limit);
 devpool_status set_trace(const char *path);
 devpool_status set_torch(void);
 devpool_status set_preload(void);
