@@ -33,6 +33,7 @@ devpool_SOURCES = \
 	tools/commands/completion.c \
 	tools/commands/config.c \
 	tools/commands/devices.c \
+	tools/commands/events.c \
 	tools/commands/leaks.c \
 	tools/commands/limit.c \
 	tools/commands/manual.c \
@@ -47,6 +48,7 @@ devpool_SOURCES = \
 	tools/report/of_snapshot.c \
 	tools/report/of_trace.c \
 	tools/service/census.c tools/service/census.h \
+	tools/service/events.c tools/service/events.h \
 	tools/service/prometheus.c tools/service/prometheus.h \
 	tools/service/steer.c tools/service/steer.h \
 	tools/service/tables.c tools/service/tables.h \

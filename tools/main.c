@@ -5,10 +5,23 @@
 #include <string.h>
 
 const command *const commands[] = {
-    &run_command,    &stats_command,      &top_command,    &limit_command,
-    &trim_command,   &snapshot_command,   &leaks_command,  &report_command,
-    &replay_command, &convert_command,    &plan_command,   &devices_command,
-    &config_command, &completion_command, &manual_command, NULL,
+    &run_command,
+    &stats_command,
+    &top_command,
+    &events_command,
+    &limit_command,
+    &trim_command,
+    &snapshot_command,
+    &leaks_command,
+    &report_command,
+    &replay_command,
+    &convert_command,
+    &plan_command,
+    &devices_command,
+    &config_command,
+    &completion_command,
+    &manual_command,
+    NULL,
 };
 
 static void help(FILE *to)

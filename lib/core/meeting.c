@@ -15,16 +15,21 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #define PREFIX "devpool."
+#define LOG_PREFIX "devpool-events."
+#define LOG_FORMAT "v1"
 #define JOIN_ATTEMPTS 400
 #define READ_ATTEMPTS 4
 
 static const dp_meeting_header fresh_header = {"devpool", DP_MEETING_VERSION, 0};
+
+static void (*removal_hook)(const dp_meeting *file, const char *name);
 
 typedef struct path {
     char text[PATH_MAX];
@@ -62,14 +67,32 @@ void dp_meeting_name(char name[DP_MEETING_NAME_MAX], const char *kind, const cha
 static const char *parse_owner(const char *name, bool *is_team, unsigned long *id)
 {
     char *end;
-    if (strncmp(name, PREFIX, strlen(PREFIX)) != 0)
+    if (strncmp(name, PREFIX, strlen(PREFIX)) != 0 &&
+        strncmp(name, LOG_PREFIX, strlen(LOG_PREFIX)) != 0)
         return NULL;
-    name += strlen(PREFIX);
+    name = strchr(name, '.') + 1;
     if (*name != 'u' && *name != 'g')
         return NULL;
     *is_team = *name == 'g';
     *id = strtoul(name + 1, &end, 10);
     return end > name + 1 && *end == '.' ? end + 1 : NULL;
+}
+
+void dp_meeting_name_log(char name[DP_MEETING_NAME_MAX], const char *beside)
+{
+    char own[DP_MEETING_NAME_MAX];
+    bool is_team = false;
+    unsigned long id = 0;
+    dp_meeting_name(own, "", "");
+    parse_owner(beside ? beside : own, &is_team, &id);
+    snprintf(name, DP_MEETING_NAME_MAX, LOG_PREFIX "%c%lu." LOG_FORMAT, is_team ? 'g' : 'u', id);
+}
+
+bool dp_meeting_is_log(const char *name)
+{
+    char same[DP_MEETING_NAME_MAX];
+    dp_meeting_name_log(same, name);
+    return !strcmp(name, same);
 }
 
 const char *dp_meeting_rest(const char *name, const char *kind)
@@ -142,17 +165,22 @@ static devpool_status create(const char *name)
     snprintf(unique, sizeof unique, "%016" PRIx64, dp_random());
     dp_meeting_name(draft_name, "draft", unique);
     path draft = path_of(draft_name), where = path_of(name);
-    const dp_option *team = dp_option_get(DP_OPTION_UNIX_GROUP);
+    const char *team = dp_option_get(DP_OPTION_UNIX_GROUP)->word;
+    bool is_team = false;
+    unsigned long id = 0;
+    parse_owner(name, &is_team, &id);
 
     dp_meeting file = {.fd = open(draft.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
     if (file.fd < 0)
         return dp_fail(DEVPOOL_ERROR_SYSTEM, "no file can be made in %.400s (DEVPOOL_DIR): %m",
                        directory());
     devpool_status status = DEVPOOL_OK;
-    if (team->word && fchown(file.fd, (uid_t)-1, (gid_t)team->number))
+    if (is_team && fchown(file.fd, (uid_t)-1, (gid_t)id))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "files cannot be given to the Unix group %s: %m",
-                         team->word);
-    else if (fchmod(file.fd, team->word ? 0660 : 0600) || !dp_meeting_write_header(&file))
+                         team ? team : name);
+    else if (!is_team && id != geteuid() && fchown(file.fd, (uid_t)id, (gid_t)-1))
+        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s cannot be given to its user: %m", name);
+    else if (fchmod(file.fd, is_team ? 0660 : 0600) || !dp_meeting_write_header(&file))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "nothing can be written in %.400s (DEVPOOL_DIR): %m",
                          directory());
     close(file.fd);
@@ -240,6 +268,7 @@ bool dp_meeting_write_header(const dp_meeting *file)
 typedef struct record_head {
     uint64_t size, checksum;
 } record_head;
+_Static_assert(sizeof(record_head) == DP_RECORD_OVERHEAD, "the header says so");
 
 /* FNV-1a. */
 static uint64_t checksum(const unsigned char *bytes, size_t size)
@@ -252,6 +281,11 @@ static uint64_t checksum(const unsigned char *bytes, size_t size)
 
 bool dp_record_write(const dp_meeting *file, off_t at, const void *bytes, size_t size)
 {
+    struct rlimit most;
+    if (!getrlimit(RLIMIT_FSIZE, &most) && (rlim_t)at + DP_RECORD_OVERHEAD + size > most.rlim_cur) {
+        errno = EFBIG; /* the write would raise SIGXFSZ */
+        return false;
+    }
     record_head head = {size, checksum(bytes, size)};
     struct iovec parts[] = {{&head, sizeof head}, {(void *)bytes, size}};
     return pwritev(file->fd, parts, 2, at) == (ssize_t)(sizeof head + size);
@@ -290,7 +324,7 @@ void *dp_record_read(const dp_meeting *file, off_t at, size_t most, size_t *size
 
 bool dp_record_read_exactly(const dp_meeting *file, off_t at, void *bytes, size_t size)
 {
-    char copy[256];
+    char copy[2048];
     if (size > sizeof copy || !read_checked(file, at, copy, size))
         return false;
     memcpy(bytes, copy, size);
@@ -321,6 +355,18 @@ void dp_bell_wait(const dp_meeting *file, uint32_t heard, long milliseconds)
         return;
     /* A truncated file can show the kernel another count than a read gives. */
     dp_sleep_us(errno == EAGAIN ? 200 : (long)dp_min((size_t)milliseconds, 50) * 1000);
+}
+
+void dp_word_wait(_Atomic uint32_t *word, uint32_t value, uint64_t microseconds)
+{
+    struct timespec span = {(time_t)(microseconds / 1000000),
+                            (long)(microseconds % 1000000) * 1000};
+    syscall(SYS_futex, word, FUTEX_WAIT, value, &span);
+}
+
+void dp_word_wake(_Atomic uint32_t *word)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX);
 }
 
 static int control(const dp_meeting *file, int command, struct flock *lock)
@@ -359,8 +405,15 @@ bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name)
 {
     if (!dp_meeting_lock(file, 0, 0))
         return false;
+    if (removal_hook && is_at(file, name))
+        removal_hook(file, name);
     dp_meeting_remove(file, name);
     return true;
+}
+
+void dp_meeting_on_removal(void (*hook)(const dp_meeting *file, const char *name))
+{
+    removal_hook = hook;
 }
 
 devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void *arg)
@@ -390,7 +443,8 @@ static bool is_kept(const char *name, const char *const *groups)
 static void sweep(const char *name, void *keep)
 {
     dp_meeting file;
-    if (is_kept(name, keep) || dp_meeting_open(name, &file) != DEVPOOL_OK)
+    if (strncmp(name, PREFIX, strlen(PREFIX)) != 0 || is_kept(name, keep) ||
+        dp_meeting_open(name, &file) != DEVPOOL_OK)
         return;
     dp_meeting_remove_if_unused(&file, name);
     dp_meeting_close(&file);

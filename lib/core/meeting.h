@@ -38,6 +38,11 @@ typedef struct dp_meeting {
 /* "devpool.u1000.KIND.REST", with "g100" under DEVPOOL_UNIX_GROUP. */
 void dp_meeting_name(char name[DP_MEETING_NAME_MAX], const char *kind, const char *rest);
 
+/* The event log of the owner of the file `beside`, or with NULL this process's:
+ * "devpool-events.u1000.v1". A log needs no locks to stay: no version's sweep takes such a name. */
+void dp_meeting_name_log(char name[DP_MEETING_NAME_MAX], const char *beside);
+bool dp_meeting_is_log(const char *name);
+
 /* The REST of a name of this kind, or NULL. */
 const char *dp_meeting_rest(const char *name, const char *kind);
 
@@ -66,6 +71,7 @@ bool dp_meeting_write_header(const dp_meeting *file);
 
 /* Records carry their length and a checksum, so a torn or damaged one is never taken as read. The
  * caller frees the result, which has a NUL after it; NULL if there is no good record. */
+#define DP_RECORD_OVERHEAD 16
 bool dp_record_write(const dp_meeting *file, off_t at, const void *bytes, size_t size);
 void *dp_record_read(const dp_meeting *file, off_t at, size_t most, size_t *size);
 /* The same for a record whose size is known. Writes `bytes` only on success. */
@@ -76,6 +82,10 @@ uint32_t dp_bell_ring(const dp_meeting *file);
 uint32_t dp_bell_read(const dp_meeting *file);
 /* Sleeps while the count is `heard`, for at most `milliseconds`. */
 void dp_bell_wait(const dp_meeting *file, uint32_t heard, long milliseconds);
+
+/* The same for a word of the process's own memory. */
+void dp_word_wait(_Atomic uint32_t *word, uint32_t value, uint64_t microseconds);
+void dp_word_wake(_Atomic uint32_t *word);
 
 /* None of these waits. A length of 0 reaches to the end of all offsets. */
 bool dp_meeting_lock(const dp_meeting *file, off_t start, off_t length);
@@ -91,6 +101,9 @@ bool dp_meeting_find_lock(const dp_meeting *file, off_t start, off_t length, dp_
 void dp_meeting_remove(const dp_meeting *file, const char *name);
 /* Removes the file if no other process uses it. */
 bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name);
+
+/* Has `hook` called with each file that is removed as unused, just before it goes. */
+void dp_meeting_on_removal(void (*hook)(const dp_meeting *file, const char *name));
 
 /* Calls `visit` with each of devpool's names in the directory. Errors: SYSTEM. */
 devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void *arg);

@@ -5,6 +5,8 @@ lib_libinternal_la_SOURCES += \
 	lib/limit/counter.h \
 	lib/limit/groups.c \
 	lib/limit/groups.h \
+	lib/limit/holders.c \
+	lib/limit/holders.h \
 	lib/limit/ledger.c \
 	lib/limit/ledger.h \
 	lib/limit/limit.c \

@@ -12,6 +12,7 @@
 
 DP_FORK_SAFE_MUTEX(counters_lock, DP_LAYER_LIMIT);
 static dp_counter *counters;
+static void (*refusal_hook)(const dp_counter *, size_t, const dp_counter *);
 
 /* A counter to find or make. */
 typedef struct blueprint {
@@ -345,6 +346,17 @@ dp_room dp_card_room_unused(const char *uuid, int card, size_t total_bytes)
         narrow(&all, NULL, dp_member_peek(*group, uuid, named));
     }
     return all;
+}
+
+void dp_counter_refused(const dp_counter *counter, size_t bytes, const dp_counter *refuser)
+{
+    if (refusal_hook)
+        refusal_hook(counter, bytes, refuser);
+}
+
+void dp_counter_on_refusal(void (*hook)(const dp_counter *, size_t, const dp_counter *))
+{
+    refusal_hook = hook;
 }
 
 void dp_counter_describe(const dp_counter *counter, char *text, size_t capacity)

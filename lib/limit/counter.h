@@ -77,6 +77,10 @@ dp_room dp_counter_room(dp_counter *counter);
  * starts no driver and joins nothing. `card` is -1 if the process has no number for it. */
 dp_room dp_card_room_unused(const char *uuid, int card, size_t total_bytes);
 
+/* Has a charge that failed outside any pool logged, with the last error. No lock may be held. */
+void dp_counter_refused(const dp_counter *counter, size_t bytes, const dp_counter *refuser);
+void dp_counter_on_refusal(void (*hook)(const dp_counter *, size_t, const dp_counter *));
+
 /* "the limit of 8 GiB on gpu:0 (DEVPOOL_GPU_LIMIT), with 7.5 GiB held" */
 #define DP_REASON_MAX 392
 void dp_counter_describe(const dp_counter *counter, char *text, size_t capacity);

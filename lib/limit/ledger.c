@@ -133,6 +133,29 @@ dp_holder dp_ledger_largest(const dp_meeting *file, const uint32_t *ticket, cons
     return call.largest;
 }
 
+void dp_holders_add(dp_holders *holders, dp_holder holder)
+{
+    for (dp_holder *place = holders->largest; place < holders->largest + DP_MOST_HOLDERS; place++) {
+        if (holder.bytes > place->bytes) {
+            dp_holder smaller = *place;
+            *place = holder;
+            holder = smaller;
+        }
+    }
+}
+
+static void add_holder(const entry *e, void *holders)
+{
+    dp_holders_add(holders, (dp_holder){e->value / 2, e->pid});
+}
+
+dp_holders dp_ledger_holders(const dp_meeting *file)
+{
+    dp_holders holders = {0};
+    scan(file, DP_COLUMN_HELD, add_holder, &holders);
+    return holders;
+}
+
 bool dp_ledger_read_ruling(const dp_meeting *file, dp_ruling *ruling)
 {
     return dp_record_read_exactly(file, RULING_AT, ruling, sizeof *ruling);

@@ -44,6 +44,14 @@ typedef struct dp_holder {
  * with `excuse`, only of those that did answer that earlier ring. */
 dp_holder dp_ledger_largest(const dp_meeting *file, const uint32_t *ticket, const uint32_t *excuse);
 
+#define DP_MOST_HOLDERS 8
+/* The largest first. It starts zeroed. */
+typedef struct dp_holders {
+    dp_holder largest[DP_MOST_HOLDERS];
+} dp_holders;
+void dp_holders_add(dp_holders *holders, dp_holder holder);
+dp_holders dp_ledger_holders(const dp_meeting *file);
+
 /* A limit that replaces the named ones, for as long as the group has members. */
 typedef struct dp_ruling {
     uint64_t is_set, limit;

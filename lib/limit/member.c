@@ -309,6 +309,14 @@ void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
     pthread_mutex_unlock(&members_lock);
 }
 
+dp_holders dp_member_holders(dp_member *m)
+{
+    pthread_mutex_lock(&members_lock);
+    dp_holders holders = dp_ledger_holders(&m->file);
+    pthread_mutex_unlock(&members_lock);
+    return holders;
+}
+
 void dp_member_name_holder(dp_member *m, char *text, size_t capacity)
 {
     char who[48] = "a process in another PID namespace";

@@ -55,6 +55,8 @@ devpool_status dp_member_rule(dp_member *member, size_t limit);
  * `enough`, or they have been silent for a second. */
 void dp_member_ask(dp_member *member, size_t bytes, size_t enough);
 
+dp_holders dp_member_holders(dp_member *member);
+
 /* ", 600 MiB of it by process 12, which did not answer", or nothing. */
 void dp_member_name_holder(dp_member *member, char *text, size_t capacity);
 

@@ -1,35 +1,33 @@
 #include "observe/describe.h"
 
 #include "limit/context.h"
+#include "limit/groups.h"
+#include "limit/holders.h"
+#include "limit/member.h"
+#include "limit/reclaim.h"
+#include "observe/identity.h"
 #include "observe/transfers.h"
 #include <errno.h>
-#include <stdlib.h>
-#include <time.h>
-#include <unistd.h>
 
 #define FIELD(json, from, name) dp_json_number(json, #name, (from)->name)
-
-static char slurm_job[32];
-
-/* Read once, since another thread may be changing the environment later. */
-__attribute__((constructor)) static void note_job(void)
-{
-    const char *job = getenv("SLURM_JOB_ID");
-    snprintf(slurm_job, sizeof slurm_job, "%s", job ? job : "");
-}
 
 void dp_describe_process(dp_json *json)
 {
     char name[128];
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
+    dp_identity self = dp_own_identity();
     snprintf(name, sizeof name, "%s", program_invocation_short_name);
     dp_json_text(json, "version", devpool_version());
-    dp_json_number(json, "time_ms", (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000);
-    dp_json_number(json, "pid", (uint64_t)getpid());
+    dp_json_number(json, "time_ms", dp_wall_clock_ms());
+    FIELD(json, &self, pid);
     dp_json_text(json, "name", name);
-    dp_json_text(json, "group", dp_option_get(DP_OPTION_GROUP)->word);
-    dp_json_text(json, "slurm_job", *slurm_job ? slurm_job : NULL);
+    FIELD(json, &self, started_ms);
+    dp_json_text(json, "group", dp_main_group());
+    dp_json_open(json, "outer_groups", '[');
+    for (const char *const *group = dp_groups(); *group != dp_main_group(); group++)
+        dp_json_text(json, NULL, *group);
+    dp_json_close(json, ']');
+    dp_json_text(json, "slurm_job", *self.slurm_job ? self.slurm_job : NULL);
+    dp_json_flag(json, "waiting", dp_requests_waiting());
 }
 
 static void describe_buckets(dp_json *json, const devpool_pool_stats *s)
@@ -125,6 +123,40 @@ void dp_describe_limits(dp_json *json)
         dp_json_number(json, "context_bytes", now.context);
         if (now.device)
             describe_transfers(json, now.device);
+        dp_json_close(json, '}');
+    }
+    dp_json_close(json, ']');
+}
+
+static void describe_members(dp_json *json, dp_holders holders)
+{
+    dp_json_open(json, "members", '[');
+    for (size_t i = 0; i < DP_MOST_HOLDERS && holders.largest[i].bytes; i++) {
+        dp_json_open(json, NULL, '{');
+        dp_json_number(json, "pid", (uint64_t)holders.largest[i].pid);
+        dp_json_text(json, "name", dp_process_name(holders.largest[i].pid).text);
+        dp_json_number(json, "held_bytes", holders.largest[i].bytes);
+        dp_json_close(json, '}');
+    }
+    dp_json_close(json, ']');
+}
+
+void dp_describe_groups(dp_json *json, const dp_counter *refuser)
+{
+    dp_json_open(json, "groups", '[');
+    for (const dp_counter *counter = dp_counters(); counter; counter = counter->next) {
+        if (!counter->member)
+            continue;
+        dp_standing now = (counter == refuser ? dp_member_recall : dp_member_look)(counter->member);
+        dp_json_open(json, NULL, '{');
+        dp_json_text(json, "name", counter->group);
+        dp_json_text(json, "scope", counter->name);
+        dp_json_number(json, "limit_bytes", now.limit);
+        dp_json_number(json, "own_bytes", now.held);
+        dp_json_number(json, "others_bytes", now.others.bytes);
+        dp_json_number(json, "other_members", now.others.members);
+        dp_json_flag(json, "refused", counter == refuser);
+        describe_members(json, dp_member_holders(counter->member));
         dp_json_close(json, '}');
     }
     dp_json_close(json, ']');

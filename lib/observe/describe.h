@@ -10,5 +10,7 @@ void dp_describe_process(dp_json *json);
 void dp_describe_pool(dp_json *json, const dp_subject *subject, const dp_view *view);
 /* "scopes": each scope's figures, and each device's copies. */
 void dp_describe_limits(dp_json *json);
+/* "groups": what the other members hold. `refuser` may be NULL. */
+void dp_describe_groups(dp_json *json, const dp_counter *refuser);
 
 #endif

@@ -162,3 +162,30 @@ void dp_site_describe(const dp_site *site, char *text, size_t capacity)
     }
     fclose(out);
 }
+
+static bool is_plumbing(const void *returns_to)
+{
+    static const char *const libraries[] = {"/libdevpool", "/libcuda", "/libc10", "/libstdc++"};
+    Dl_info about;
+    bool found = false;
+    if (dladdr((const char *)returns_to - 1, &about))
+        for (size_t i = 0; i < sizeof libraries / sizeof *libraries; i++)
+            found |= strstr(about.dli_fname, libraries[i]) != NULL;
+    return found;
+}
+
+void dp_site_name_callers(const dp_site *site, char *text, size_t capacity)
+{
+    memset(text, 0, capacity);
+    FILE *out = fmemopen(text, capacity - 1, "w");
+    if (!out)
+        return;
+    size_t first = 0;
+    while (first + 1 < site->frame_count && is_plumbing(site->frames[first]))
+        first++;
+    for (size_t i = first; i < dp_min(first + 2, site->frame_count); i++) {
+        fputs(i > first ? " < " : "", out);
+        print_frame(out, site->frames[i]);
+    }
+    fclose(out);
+}

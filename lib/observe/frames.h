@@ -11,4 +11,7 @@ bool dp_describe_sites(dp_json *json, const dp_site *const *sites, size_t count)
 /* For the end of a message: its tag and as many frames as fit, or "". `site` may be NULL. */
 void dp_site_describe(const dp_site *site, char *text, size_t capacity);
 
+/* The two innermost frames of a native stack that are not an allocator's or a runtime's. */
+void dp_site_name_callers(const dp_site *site, char *text, size_t capacity);
+
 #endif

@@ -5,7 +5,9 @@
 #include "limit/groups.h"
 #include "limit/limit.h"
 #include "observe/describe.h"
+#include "observe/events.h"
 #include "observe/orders.h"
+#include "observe/peaks.h"
 #include "observe/snapshot.h"
 #include "observe/trace.h"
 #include <inttypes.h>
@@ -20,6 +22,7 @@
 #define REST_FACTOR 50
 #define WALK_FACTOR 500
 #define LONGEST_REST_US 200000
+#define PATIENCE_US 1000000
 
 typedef struct answer {
     uint64_t id;
@@ -33,7 +36,9 @@ DP_FORK_SAFE_MUTEX(file_lock, DP_LAYER_OBSERVE + 1);
 static dp_meeting file;
 static char name[DP_MEETING_NAME_MAX];
 static bool exited;
-static atomic_bool started;
+static atomic_bool started, serving;
+/* Count the calls of dp_publish_now, and those that the thread has served. */
+static _Atomic uint32_t asked, served;
 
 static devpool_status take_seat(const dp_meeting *opened, void *arg)
 {
@@ -92,6 +97,7 @@ static void print_pool(dp_subject *subject, void *arg)
     } else {
         take_free_ranges(&view.stats, &subject->walked);
     }
+    dp_peaks_note(subject, view.stats.peak_reserved_bytes);
     dp_history_add(&subject->history, &view.stats);
     dp_json_open(&p->json, NULL, '{');
     dp_describe_pool(&p->json, subject, &view);
@@ -113,6 +119,22 @@ static devpool_status post(page *p, devpool_status status, const dp_meeting *to,
     return status;
 }
 
+static off_t place_of_peaks(size_t stats_size)
+{
+    return DP_STATS_AT + DP_RECORD_OVERHEAD + (off_t)stats_size;
+}
+
+static void log_if_killed(const dp_meeting *litter, const char *its_name)
+{
+    size_t size;
+    char *stats = dp_meeting_rest(its_name, DP_PROCESS_KIND)
+                      ? dp_record_read(litter, DP_STATS_AT, DP_STATS_MAX, &size)
+                      : NULL;
+    if (stats)
+        dp_events_log_peaks_of_dead(litter, its_name, place_of_peaks(size));
+    free(stats);
+}
+
 static void publish(const dp_meeting *to, uint32_t heard, const answer *last)
 {
     static dp_tag_usage tags[DP_MAX_TAGS];
@@ -128,12 +150,16 @@ static void publish(const dp_meeting *to, uint32_t heard, const answer *last)
     dp_json_text(&p.json, "error", last->error);
     dp_json_close(&p.json, '}');
     dp_describe_process(&p.json);
+    dp_identity self = dp_own_identity(); /* snapshots, which people pass on, leave these out */
+    dp_json_text(&p.json, "command", self.command);
+    dp_json_text(&p.json, "hostname", self.hostname);
     dp_json_open(&p.json, "pools", '[');
     dp_subjects_visit(print_pool, &p);
     dp_json_close(&p.json, ']');
     dp_describe_limits(&p.json);
     dp_json_close(&p.json, '}');
-    post(&p, DEVPOOL_OK, to, DP_STATS_AT, DP_STATS_MAX);
+    if (post(&p, DEVPOOL_OK, to, DP_STATS_AT, DP_STATS_MAX) == DEVPOOL_OK)
+        dp_events_keep_peaks(to, place_of_peaks(p.length));
 }
 
 /* The snapshot goes into the shared file, so the process writes nowhere on another's behalf. */
@@ -142,7 +168,7 @@ static devpool_status hand_over_snapshot(const dp_meeting *to)
     page p = {0};
     if (!(p.json.out = open_memstream(&p.text, &p.length)))
         return dp_fail_metadata();
-    return post(&p, dp_snapshot_print(p.json.out, "request", NULL), to, DP_SNAPSHOT_AT, INT32_MAX);
+    return post(&p, dp_snapshot_print(p.json.out), to, DP_SNAPSHOT_AT, INT32_MAX);
 }
 
 static void obey(const dp_meeting *from, answer *last)
@@ -167,17 +193,19 @@ static void *serve(void *arg)
     long period = is_recording() ? RECORDING_PERIOD_MS : PERIOD_MS;
     for (answer last = {0};;) {
         dp_meeting now = keep_file();
-        uint32_t heard = dp_bell_read(&now);
+        uint32_t heard = dp_bell_read(&now), ticket = asked;
         obey(&now, &last);
         uint64_t began = dp_now_us();
         publish(&now, heard, &last);
         uint64_t worked = dp_now_us() - began;
+        if (atomic_exchange(&served, ticket) != ticket)
+            dp_word_wake(&served);
         dp_traces_flush();
-        dp_sleep_us((long)dp_min(worked * REST_FACTOR, LONGEST_REST_US));
-        if (now.is_open)
+        dp_word_wait(&asked, ticket, dp_min(worked * REST_FACTOR, LONGEST_REST_US));
+        if (now.is_open && asked == ticket)
             dp_bell_wait(&now, heard, period);
         else
-            dp_sleep_us(period * 1000);
+            dp_word_wait(&asked, ticket, (uint64_t)period * 1000);
     }
     return arg;
 }
@@ -194,30 +222,51 @@ void dp_publish_start(void)
     snprintf(rest, sizeof rest, "%d.%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
     dp_meeting_name(name, DP_PROCESS_KIND, rest);
     keep_file();
-    if ((publishes || is_recording()) && !dp_thread_start("devpool-stats", serve, NULL))
+    if ((publishes || is_recording()) && !(serving = dp_thread_start("devpool-stats", serve, NULL)))
         dp_log(DEVPOOL_LOG_INFO, "no thread can publish statistics: %m");
     dp_set_error("%s", error);
+}
+
+/* The thread does the work, since the caller may be a signal handler that has interrupted a pool.
+ */
+void dp_publish_now(void)
+{
+    if (!serving || !dp_option_get(DP_OPTION_PUBLISH)->number)
+        return;
+    uint32_t ticket = ++asked;
+    dp_word_wake(&asked);
+    pthread_mutex_lock(&file_lock);
+    if (dp_meeting_check(&file) != DP_MEETING_LOST)
+        dp_bell_ring(&file);
+    pthread_mutex_unlock(&file_lock);
+    uint64_t deadline = dp_now_us() + PATIENCE_US;
+    for (uint32_t seen; (int32_t)((seen = served) - ticket) < 0 && dp_now_us() < deadline;)
+        dp_word_wait(&served, seen, dp_excess(deadline, dp_now_us()));
 }
 
 /* A child that goes on to use the library publishes under a name of its own. */
 static void leave_file_to_parent(void)
 {
     dp_meeting_close(&file);
-    started = false;
+    started = serving = false;
 }
 
 __attribute__((constructor(DP_LAYER_OBSERVE))) static void hook_in(void)
 {
     file.fd = -1;
     pthread_atfork(NULL, NULL, leave_file_to_parent);
+    dp_meeting_on_removal(log_if_killed);
     dp_counter_on_start(dp_publish_start);
 }
 
 /* This runs after the program's exit handlers and destructors, so what they free is not a leak. */
 __attribute__((destructor(DP_LAYER_OBSERVE))) static void finish(void)
 {
-    if (started)
+    if (started) {
         dp_snapshot_at_exit();
+        dp_publish_now();
+        dp_events_log_peaks();
+    }
     dp_traces_finish();
     pthread_mutex_lock(&file_lock);
     exited = true;

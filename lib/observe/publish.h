@@ -8,11 +8,12 @@
 
 #define DP_PROCESS_KIND "process" /* the rest of the name is PID.RANDOM */
 
-/* Records. The last is there only between an order for a snapshot and its collection. */
+/* Records. The process's peaks follow its statistics. The last is there only between an order for a
+ * snapshot and its collection. */
 #define DP_ORDER_AT 64
 #define DP_STATS_AT 512
 #define DP_SNAPSHOT_AT ((off_t)(64 * DP_MIB))
-#define DP_STATS_MAX ((size_t)DP_SNAPSHOT_AT - 2 * DP_STATS_AT)
+#define DP_STATS_MAX ((size_t)DP_SNAPSHOT_AT - 64 * DP_KIB)
 
 /* A command locks this byte while its order is out. */
 #define DP_ORDER_LOCK 2
@@ -35,5 +36,8 @@ typedef struct dp_order {
 /* Starts the thread, unless it runs or has nothing to do. Cheap once it runs. No lock may be held.
  */
 void dp_publish_start(void);
+
+/* Has the thread publish, and waits for that, for at most a second. */
+void dp_publish_now(void);
 
 #endif

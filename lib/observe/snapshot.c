@@ -15,6 +15,13 @@ enum {
     WHEN_OOM
 };
 
+typedef struct cause {
+    const char *reason, *error;
+    const dp_counter *refuser;
+} cause;
+
+static const cause request = {.reason = "request"};
+
 typedef struct snapshot {
     dp_json json;
     dp_tag_usage *tags;
@@ -94,18 +101,21 @@ static void print_pool(dp_subject *subject, void *arg)
     free(view.stretches);
 }
 
-devpool_status dp_snapshot_print(FILE *out, const char *reason, const char *error)
+static devpool_status print(FILE *out, const void *arg)
 {
+    const cause *why = arg;
     snapshot s = {.json.out = out, .tags = malloc(DP_MAX_TAGS * sizeof *s.tags)};
     if (!s.tags)
         return dp_fail_metadata();
     fputc('{', out);
     dp_json_text(&s.json, "format", DP_SNAPSHOT_FORMAT);
     dp_json_number(&s.json, "format_version", DP_SNAPSHOT_VERSION);
-    dp_json_text(&s.json, "reason", reason);
-    dp_json_text(&s.json, "error", error);
+    dp_json_text(&s.json, "reason", why->reason);
+    dp_json_text(&s.json, "error", why->error);
     dp_describe_process(&s.json);
     dp_describe_limits(&s.json);
+    if (why->error)
+        dp_describe_groups(&s.json, why->refuser);
     dp_json_open(&s.json, "pools", '[');
     dp_subjects_visit(print_pool, &s);
     dp_json_close(&s.json, ']');
@@ -117,24 +127,18 @@ devpool_status dp_snapshot_print(FILE *out, const char *reason, const char *erro
     return whole ? DEVPOOL_OK : dp_fail_metadata();
 }
 
-static devpool_status print_file(FILE *out, const void *arg)
+devpool_status dp_snapshot_print(FILE *out)
 {
-    const char *const *why = arg;
-    return dp_snapshot_print(out, why[0], why[1]);
-}
-
-static devpool_status write_file(const char *path, const char *reason, const char *error)
-{
-    return dp_output_write(path, print_file, (const char *[]){reason, error});
+    return print(out, &request);
 }
 
 devpool_status devpool_snapshot_write(const char *path)
 {
-    return path ? write_file(path, "request", NULL) : dp_fail_null("path");
+    return path ? dp_output_write(path, print, &request) : dp_fail_null("path");
 }
 
 /* The first that this process writes takes a free name; later ones replace it. */
-static void write_unasked(int when, const char *reason, const char *error)
+static void write_unasked(int when, cause why)
 {
     static _Atomic uint64_t chosen[3]; /* the process id, and the attempt in the low half */
     const char *pattern = dp_option_get(DP_OPTION_SNAPSHOT)->word;
@@ -146,24 +150,24 @@ static void write_unasked(int when, const char *reason, const char *error)
     bool again = chosen[when] >> 32 == pid;
     unsigned attempt = again ? (unsigned)chosen[when] - 1 : 0;
     do
-        dp_output_name(name, sizeof name, pattern, reason, ++attempt);
+        dp_output_name(name, sizeof name, pattern, why.reason, ++attempt);
     while (!again && !lstat(name, &about));
     chosen[when] = pid << 32 | attempt;
-    if (write_file(name, reason, error) != DEVPOOL_OK)
+    if (dp_output_write(name, print, &why) != DEVPOOL_OK)
         dp_log(DEVPOOL_LOG_WARNING, "%s (DEVPOOL_SNAPSHOT)", devpool_last_error());
     else
         dp_log(DEVPOOL_LOG_INFO, "wrote the snapshot %s", name);
 }
 
-void dp_snapshot_out_of_memory(void)
+void dp_snapshot_out_of_memory(const dp_counter *refuser)
 {
     char error[DP_MESSAGE_MAX];
     snprintf(error, sizeof error, "%s", devpool_last_error());
-    write_unasked(WHEN_OOM, "oom", error);
+    write_unasked(WHEN_OOM, (cause){"oom", error, refuser});
     dp_set_error("%s", error);
 }
 
 void dp_snapshot_at_exit(void)
 {
-    write_unasked(WHEN_EXIT, "exit", NULL);
+    write_unasked(WHEN_EXIT, (cause){.reason = "exit"});
 }

@@ -2,6 +2,10 @@
 
 #include "core/error.h"
 #include "core/lock.h"
+#include "observe/events.h"
+#include "observe/owners.h"
+#include "observe/peaks.h"
+#include "observe/publish.h"
 #include "observe/snapshot.h"
 #include "observe/trace.h"
 
@@ -23,12 +27,18 @@ void dp_subject_add(dp_subject *subject)
     while (*link)
         link = &(*link)->next;
     *link = subject;
+    bool is_new_device = dp_peaks_note(subject, 0);
     pthread_mutex_unlock(&subjects_lock);
+    if (is_new_device) /* the process is listed even if it is stopped the next moment */
+        dp_publish_now();
 }
 
 void dp_subject_remove(dp_subject *subject)
 {
+    dp_view view = {0};
+    subject->measure(subject, DP_DETAIL_COUNTS, &view);
     pthread_mutex_lock(&subjects_lock);
+    dp_peaks_note(subject, view.stats.peak_reserved_bytes);
     dp_subject **link = &subjects;
     while (*link != subject)
         link = &(*link)->next;
@@ -59,6 +69,9 @@ void dp_subjects_visit(void (*visit)(dp_subject *subject, void *arg), void *arg)
 static void note_fork(void)
 {
     inherited = subjects_made;
+    dp_peaks_forget();
+    for (dp_subject *subject = subjects; subject; subject = subject->next)
+        subject->noted_peak = 0;
 }
 
 __attribute__((constructor(DP_LAYER_AROUND_POOL))) static void watch_forks(void)
@@ -97,7 +110,8 @@ void dp_history_add(dp_history *h, const devpool_pool_stats *stats)
 
 void dp_subject_refused(dp_subject *subject, size_t asked, const dp_counter *refuser)
 {
-    (void)subject, (void)asked, (void)refuser;
+    dp_owners_append_to_error(refuser ? refuser : subject->counter);
+    dp_events_log_refusal(subject->counter, asked, refuser);
     dp_log(DEVPOOL_LOG_INFO, "%s", devpool_last_error());
-    dp_snapshot_out_of_memory();
+    dp_snapshot_out_of_memory(refuser);
 }

@@ -79,14 +79,15 @@ typedef struct dp_subject {
     dp_history history;
     devpool_pool_stats walked; /* at the last walk of the free ranges */
     uint64_t next_walk_us;
+    size_t noted_peak;
 } dp_subject;
 
 /* No pool's lock may be held in any of these. */
 void dp_subject_add(dp_subject *subject);
 void dp_subject_remove(dp_subject *subject);
 
-/* A request of the pool has failed for lack of memory, and the last error says why. `refuser` is
- * NULL if the device refused. */
+/* A request of the pool has failed for lack of memory, and the last error says why. Adds the
+ * largest owners to that, and logs it. `refuser` is NULL if the device refused. */
 void dp_subject_refused(dp_subject *subject, size_t asked, const dp_counter *refuser);
 
 /* Turns observing on in every pool, present and future. Cheap once it is on. */

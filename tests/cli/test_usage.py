@@ -8,7 +8,7 @@ import pytest
 from command import BUILD, ROOT, devpool
 
 WITH_JSON = ("stats", "limit", "trim", "leaks", "report", "replay", "devices", "config")
-WITH_JSON += ("plan", "convert")
+WITH_JSON += ("plan", "convert", "events")
 COMMANDS = (*WITH_JSON, "top", "snapshot", "completion", "manual", "run")
 
 

@@ -8,6 +8,7 @@ extern const command completion_command;
 extern const command config_command;
 extern const command convert_command;
 extern const command devices_command;
+extern const command events_command;
 extern const command leaks_command;
 extern const command limit_command;
 extern const command manual_command;

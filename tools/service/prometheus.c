@@ -1,7 +1,10 @@
 #include "service/prometheus.h"
 #include "core/error.h"
+#include "observe/identity.h"
+#include "service/events.h"
 #include <inttypes.h>
 #include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef enum level {
@@ -10,7 +13,9 @@ typedef enum level {
     BUCKET,
     TAG,
     SCOPE,
-    GROUP
+    GROUP,
+    LOG,
+    REFUSAL
 } level;
 
 /* A name that ends in "_total" is a counter's. */
@@ -21,6 +26,7 @@ typedef struct metric {
 
 static const metric metrics[] = {
     {PROCESS, "responsive", "responsive", "1 if the process answered; else its figures are old."},
+    {PROCESS, "waiting", "waiting", "1 while a request waits for memory, under DEVPOOL_WAIT."},
     {POOL, "live_bytes", "live_bytes", "The requested sizes of the live blocks."},
     {POOL, "peak_live_bytes", "peak_live_bytes", "The most that was live."},
     {POOL, "reserved_bytes", "reserved_bytes", "Physical memory that the pool holds."},
@@ -58,12 +64,14 @@ static const metric metrics[] = {
     {GROUP, "group_held_bytes", "held_bytes", "What the group's members hold together."},
     {GROUP, "group_limit_bytes", "limit_bytes", "The group's limit; 0 for none."},
     {GROUP, "group_members", "members", "The group's members."},
+    {LOG, "out_of_memory_total", "refusals", "Refusals for lack of memory, ended processes' too."},
+    {REFUSAL, "last_out_of_memory_timestamp_seconds", "time_ms", "When the latest of those was."},
 };
 
 typedef struct writer {
-    FILE *to;
+    FILE *to;       /* for one sample's labels */
+    json_t *series; /* the metric's values, by their labels */
     const metric *metric;
-    bool introduced;
     const json_t *process, *pool;
     char separator;
 } writer;
@@ -77,7 +85,7 @@ static void label(writer *w, const char *name, const json_t *object, const char 
     for (const unsigned char *c = (const unsigned char *)text_at(object, key); *c; c++) {
         bool is_c1 = c[0] == 0xc2 && c[1] < 0xa0;
         c += is_c1;
-        /* The format has no escape for control characters, and two tags must stay two. */
+        /* The format has no escape for control characters. */
         if (*c == '\\' || *c == '"' || *c == '\n')
             fprintf(w->to, "\\%c", *c == '\n' ? 'n' : *c);
         else if (*c < 0x20 || *c == 0x7f || is_c1)
@@ -92,6 +100,13 @@ static void print_labels(writer *w, const json_t *item)
 {
     level of = w->metric->of;
     w->separator = '{';
+    if (of == LOG || of == REFUSAL) {
+        label(w, "owner", item, "owner");
+        label(w, "user", item, "user");
+        if (of == REFUSAL)
+            label(w, "device", item, "device");
+        return;
+    }
     if (of == GROUP) {
         label(w, "group", item, "name");
         label(w, "owner", item, "owner");
@@ -116,51 +131,88 @@ static void print_labels(writer *w, const json_t *item)
         label(w, "tag", item, "tag");
 }
 
-static void print_sample(writer *w, level of, const json_t *item)
+/* Prometheus refuses a file that has a series twice, and tags that differ only in bytes that are
+ * not UTF-8 have one label. So they are added up. Of other values, the last is kept. */
+static void add_sample(writer *w, level of, const json_t *item)
 {
     const metric *m = w->metric;
-    const json_t *value = json_object_get(item, m->key);
-    if (m->of != of || !value)
+    json_t *value = json_object_get(item, m->key);
+    char *labels;
+    size_t length;
+    if (m->of != of || !value || !(w->to = open_memstream(&labels, &length)))
         return;
-    if (!w->introduced)
-        fprintf(w->to, "# HELP devpool_%s %s\n# TYPE devpool_%s %s\n", m->name, m->help, m->name,
-                strstr(m->name, "_total") ? "counter" : "gauge");
-    w->introduced = true;
-    fprintf(w->to, "devpool_%s", m->name);
     print_labels(w, item);
-    if (json_is_real(value))
-        fprintf(w->to, "} %.6g\n", json_real_value(value));
+    if (fclose(w->to) != 0)
+        return;
+    if (of == TAG)
+        value = json_count(count_at(w->series, labels) + count_at(item, m->key));
+    else if (of == REFUSAL)
+        value = json_count(count_at(item, m->key) / 1000);
     else
-        fprintf(w->to, "} %" PRIu64 "\n", json_is_true(value) ? 1 : count_at(item, m->key));
+        json_incref(value);
+    json_put(w->series, labels, value);
+    free(labels);
 }
 
-static void print_process(writer *w, const json_t *process)
+static void print_series(const metric *m, json_t *series, FILE *to)
+{
+    const char *labels;
+    json_t *value;
+    if (json_object_size(series))
+        fprintf(to, "# HELP devpool_%s %s\n# TYPE devpool_%s %s\n", m->name, m->help, m->name,
+                strstr(m->name, "_total") ? "counter" : "gauge");
+    json_object_foreach (series, labels, value) {
+        fprintf(to, "devpool_%s%s", m->name, labels);
+        if (json_is_real(value))
+            fprintf(to, "} %.6g\n", json_real_value(value));
+        else
+            fprintf(to, "} %" PRIu64 "\n", json_is_true(value) ? 1 : count_at(series, labels));
+    }
+}
+
+static void add_process(writer *w, const json_t *process)
 {
     w->process = process;
-    print_sample(w, PROCESS, process);
+    add_sample(w, PROCESS, process);
     EACH_AT (scope, process, "scopes")
-        print_sample(w, SCOPE, scope);
+        add_sample(w, SCOPE, scope);
     EACH_AT (pool, process, "pools") {
         w->pool = pool;
-        print_sample(w, POOL, pool);
+        add_sample(w, POOL, pool);
         EACH_AT (bucket, pool, "buckets")
-            print_sample(w, BUCKET, bucket);
+            add_sample(w, BUCKET, bucket);
         EACH_AT (tag, pool, "tags")
-            print_sample(w, TAG, tag);
+            add_sample(w, TAG, tag);
     }
+}
+
+static void print_gauge(const char *name, uint64_t value, const char *help, FILE *to)
+{
+    fprintf(to, "# HELP devpool_%s %s\n# TYPE devpool_%s gauge\ndevpool_%s %" PRIu64 "\n", name,
+            help, name, name, value);
 }
 
 void prometheus_print(const json_t *report, FILE *to)
 {
-    fprintf(to,
-            "# HELP devpool_processes Processes that publish statistics.\n"
-            "# TYPE devpool_processes gauge\ndevpool_processes %zu\n",
-            json_array_size(json_object_get(report, "processes")));
+    json_t *logs = json_object();
+    events_read(logs); /* the census has reported what could fail */
+    print_gauge("processes", json_array_size(json_object_get(report, "processes")),
+                "Processes that publish statistics.", to);
+    print_gauge("export_timestamp_seconds", dp_wall_clock_ms() / 1000,
+                "When these metrics were written.", to);
     for (size_t i = 0; i < sizeof metrics / sizeof *metrics; i++) {
-        writer w = {.to = to, .metric = &metrics[i]};
+        writer w = {.series = json_object(), .metric = &metrics[i]};
         EACH_AT (process, report, "processes")
-            print_process(&w, process);
+            add_process(&w, process);
         EACH_AT (group, report, "groups")
-            print_sample(&w, GROUP, group);
+            add_sample(&w, GROUP, group);
+        EACH_AT (total, logs, "totals")
+            add_sample(&w, LOG, total);
+        EACH_AT (event, logs, "events")
+            if (w.metric->of == REFUSAL && json_object_get(event, "refusals"))
+                add_sample(&w, REFUSAL, event);
+        print_series(w.metric, w.series, to);
+        json_decref(w.series);
     }
+    json_decref(logs);
 }

@@ -1,4 +1,4 @@
-/* A census in Prometheus's text format. */
+/* A census, and the totals of the event logs, in Prometheus's text format. */
 #ifndef TOOLS_SERVICE_PROMETHEUS_H
 #define TOOLS_SERVICE_PROMETHEUS_H
 

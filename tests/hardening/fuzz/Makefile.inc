@@ -21,6 +21,7 @@ tests_hardening_fuzz_libfuzz_la_SOURCES = \
 	tools/report/model.c \
 	tools/report/of_snapshot.c \
 	tools/service/census.c \
+	tools/service/events.c \
 	tools/service/prometheus.c \
 	tools/service/tables.c \
 	tools/snapshot/owners.c \
