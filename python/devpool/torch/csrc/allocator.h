@@ -29,6 +29,8 @@ namespace devpool_torch
 using namespace c10::cuda::CUDACachingAllocator;
 using c10::DeviceIndex;
 using c10::MempoolId_t;
+using c10::CachingAllocator::StatArray;
+using c10::CachingAllocator::StatType;
 using c10::cuda::CUDAStream;
 using Context = std::shared_ptr<c10::GatheredContext>;
 using AnnotationEntry = decltype(SnapshotInfo::external_annotations)::value_type; // it has moved
@@ -38,6 +40,11 @@ using Gate = std::unique_lock<std::mutex>;
 // PyTorch's own figures: kernels may count on the first, and the statistics split at the second.
 constexpr size_t ALIGNMENT = 512;
 constexpr size_t LARGEST_SMALL = 1 << 20;
+
+// Places in a StatArray.
+constexpr auto ALL = static_cast<size_t>(StatType::AGGREGATE);
+constexpr auto SMALL = static_cast<size_t>(StatType::SMALL_POOL);
+constexpr auto LARGE = static_cast<size_t>(StatType::LARGE_POOL);
 
 constexpr size_t round_up(size_t size, size_t unit)
 {
@@ -80,6 +87,11 @@ struct Block {
     bool is_small() const
     {
         return size() <= LARGEST_SMALL;
+    }
+
+    size_t kind() const
+    {
+        return is_small() ? SMALL : LARGE;
     }
 };
 
@@ -234,21 +246,28 @@ class Allocator final : public CUDAAllocator
     using Choice = std::function<bool(const PrivatePool &, const Arena::Segment &)>;
 
     Card &card(DeviceIndex device);
-    devpool_pool *open(DeviceIndex device);
-    bool bind_if_own(CUDAStream stream);
+    C10_NOINLINE devpool_pool *open(DeviceIndex device);
+    devpool_pool *pool_of(DeviceIndex device)
+    {
+        devpool_pool *pool = card(device).pool;
+        return C10_LIKELY(pool) ? pool : open(device);
+    }
+    C10_NOINLINE bool bind_if_own(CUDAStream stream);
     void *new_block(size_t size, DeviceIndex device, cudaStream_t stream, bool own);
-    void keep_for_graph(void *ptr, const Block &block);
+    C10_NOINLINE void keep_for_graph(void *ptr, const Block &block);
     void give_back(void *ptr, const Block &block);
-    void release(Freed freed);
+    C10_NOINLINE void release(void *ptr, const Block &block);
+    void hold(Freed freed);
     bool record_marks(const std::shared_ptr<Freed> &freed);
-    size_t collect(bool wait);
+    C10_NOINLINE size_t collect(bool wait);
     void release_postponed();
-    void report(void *ptr, int64_t change, DeviceIndex device);
+    C10_NOINLINE void report(void *ptr, int64_t change, DeviceIndex device);
     devpool_pool_stats pool_stats(DeviceIndex device, size_t size = sizeof(devpool_pool_stats));
-    [[noreturn]] void fail(devpool_status status, const Block &block,
-                           const std::string &why = devpool_last_error());
+    [[noreturn]] C10_NOINLINE void fail(devpool_status status, const Block &block,
+                                        const char *reason = devpool_last_error());
     static size_t reclaim(void *arg, const char *scope, size_t bytes);
-    void *from_private_pool(Block &block);
+    C10_NOINLINE void *from_private_pool(Block &block);
+    C10_NOINLINE void to_private_pool(void *ptr, const Block &block);
     devpool_status fetch_segment(const PrivatePool &pool, const Block &block,
                                  Arena::Segment &segment, std::string &why);
     devpool_status fetch_foreign(const PrivatePool &pool, const Block &block,
@@ -258,9 +277,8 @@ class Allocator final : public CUDAAllocator
     Context gather(RecordContext least);
 
     // These are called with the lock held.
-    void remember(void *ptr, Block block);
+    void remember(void *ptr, Block &&block);
     Block forget(void *ptr, const Context &context);
-    std::vector<CUDAStream> take_further_streams(void *ptr);
     PrivatePool *routed_pool(const Block &block, bool saver);
     PrivatePool &private_pool(DeviceIndex device, MempoolId_t id);
     std::vector<void *> live_blocks(const PrivatePool &pool);
@@ -270,8 +288,8 @@ class Allocator final : public CUDAAllocator
         if (C10_UNLIKELY(tracing_))
             trace(action, ptr, size, block, context);
     }
-    void trace(TraceEntry::Action action, const void *ptr, size_t size, const Block &block,
-               const Context &context);
+    C10_NOINLINE void trace(TraceEntry::Action action, const void *ptr, size_t size,
+                            const Block &block, const Context &context);
     void describe(const PrivatePool &pool, DeviceIndex device, std::vector<SegmentInfo> &segments);
     void describe_shared_blocks(std::vector<SegmentInfo> &segments);
 
@@ -288,7 +306,7 @@ class Allocator final : public CUDAAllocator
     std::atomic<int> open_routes_{0}, open_captures_{0};
     ska::flat_hash_map<void *, Block> blocks_;
     // Of blocks in private pools, and streams of other cards. devpool keeps track of the rest.
-    ska::flat_hash_map<void *, std::vector<CUDAStream>> further_streams_;
+    std::unordered_map<void *, std::vector<CUDAStream>> further_streams_;
     std::vector<Freed> postponed_;                           // until a capture has ended
     std::unordered_map<CUDAStream, std::deque<Mark>> marks_; // guarded by `capture_gate_`
     std::atomic<bool> has_marks_{false};
@@ -320,10 +338,7 @@ struct ThreadEnd {
     }
 };
 
-inline void delete_block(void *ptr)
-{
-    instance->raw_delete(ptr);
-}
+void delete_block(void *ptr);
 
 inline void check(devpool_status status)
 {
@@ -348,7 +363,7 @@ inline bool is_outside_capture(DeviceIndex device, cudaStream_t stream)
 }
 
 // For calls that destructors make. In a forked child, or at exit, there is nothing to give back to.
-inline void check_cleanup(devpool_status status)
+C10_NOINLINE inline void check_cleanup(devpool_status status)
 {
     if (status == DEVPOOL_OK || status == DEVPOOL_ERROR_FORKED || status == DEVPOOL_ERROR_NO_DEVICE)
         return;

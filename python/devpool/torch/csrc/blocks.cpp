@@ -1,26 +1,25 @@
-// Allocating and freeing.
+// Allocating and freeing. `allocate` and `delete_block` are each compiled as one function, without
+// the rare steps that the header marks C10_NOINLINE.
 #include "allocator.h"
 
 namespace devpool_torch
 {
 
-template <typename Change> static void count(DeviceStats &stats, const Block &block, Change change)
+// Of the aggregates only the peak is kept up. getDeviceStats adds up the rest.
+static void count(StatArray &stats, const Block &block, size_t amount)
 {
-    using c10::CachingAllocator::StatType;
-    StatType kind = block.is_small() ? StatType::SMALL_POOL : StatType::LARGE_POOL;
-    for (StatType type : {StatType::AGGREGATE, kind}) {
-        auto i = static_cast<size_t>(type);
-        (stats.allocation[i].*change)(1);
-        (stats.allocated_bytes[i].*change)(block.size());
-        (stats.requested_bytes[i].*change)(block.requested);
-    }
+    stats[block.kind()].increase(amount);
+    stats[ALL].peak = std::max(stats[ALL].peak, stats[SMALL].current + stats[LARGE].current);
 }
 
-void Allocator::remember(void *ptr, Block block)
+void Allocator::remember(void *ptr, Block &&block)
 {
-    count(cards_[block.device]->stats, block, &c10::CachingAllocator::Stat::increase);
+    DeviceStats &stats = cards_[block.device]->stats;
+    count(stats.allocation, block, 1);
+    count(stats.allocated_bytes, block, block.size());
+    count(stats.requested_bytes, block, block.requested);
     note(TraceEntry::ALLOC, ptr, block.requested, block, block.context);
-    blocks_[ptr] = std::move(block);
+    blocks_.emplace(ptr, std::move(block));
 }
 
 Block Allocator::forget(void *ptr, const Context &context)
@@ -29,26 +28,37 @@ Block Allocator::forget(void *ptr, const Context &context)
     TORCH_CHECK(found != blocks_.end(), "invalid device pointer: ", ptr);
     Block block = std::move(found->second);
     blocks_.erase(found);
-    count(cards_[block.device]->stats, block, &c10::CachingAllocator::Stat::decrease);
-    for (auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED})
-        note(action, ptr, block.requested, block, context ? context : block.context);
+    DeviceStats &stats = cards_[block.device]->stats;
+    stats.allocation[block.kind()].decrease(1);
+    stats.allocated_bytes[block.kind()].decrease(block.size());
+    stats.requested_bytes[block.kind()].decrease(block.requested);
+    if (C10_UNLIKELY(tracing_))
+        for (auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED})
+            trace(action, ptr, block.requested, block, context ? context : block.context);
     return block;
+}
+
+static bool is_watched()
+{
+    return C10_UNLIKELY(c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled());
 }
 
 // Tells PyTorch's profiler and its stream sanitizer.
 void Allocator::report(void *ptr, int64_t change, DeviceIndex device)
 {
-    if (const auto *tracer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(tracer)) {
+    if (const auto *tracer = c10::impl::GPUTrace::get_trace()) {
         if (change > 0)
             (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
         else
             (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
     }
-    if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
+    if (c10::memoryProfilingEnabled()) {
         size_t held = pool_stats(device, offsetof(devpool_pool_stats, free_bytes)).reserved_bytes;
         Card &on = card(device);
         Lock lock(mutex_);
-        size_t allocated = on.stats.allocated_bytes[0].current, reserved = held + on.source_bytes;
+        const StatArray &bytes = on.stats.allocated_bytes;
+        size_t allocated = bytes[SMALL].current + bytes[LARGE].current;
+        size_t reserved = held + on.source_bytes;
         lock.unlock();
         c10::reportMemoryUsageToProfiler(ptr, change, allocated, reserved, {c10::kCUDA, device});
     }
@@ -65,12 +75,13 @@ void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream,
         collect(false);
     void *ptr = C10_UNLIKELY(open_routes_ || saver_is_on_) ? from_private_pool(block) : nullptr;
     if (!ptr) {
-        if (devpool_status status = devpool_pool_alloc(open(device), block.size(), stream, &ptr))
+        if (devpool_status status = devpool_pool_alloc(pool_of(device), block.size(), stream, &ptr))
             fail(status, block);
         Lock lock(mutex_);
         remember(ptr, std::move(block));
     }
-    report(ptr, static_cast<int64_t>(round_up(size, ALIGNMENT)), device);
+    if (is_watched())
+        report(ptr, static_cast<int64_t>(round_up(size, ALIGNMENT)), device);
     return ptr;
 }
 
@@ -83,9 +94,10 @@ C10_NOINLINE static void start_thread(CUDAStream stream)
     succeeded(cudaStreamIsCapturing(stream, &status));
 }
 
-c10::DataPtr Allocator::allocate(size_t size)
+[[gnu::flatten]] c10::DataPtr Allocator::allocate(size_t size)
 {
-    CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    // With one card there is no need to ask CUDA which is current.
+    CUDAStream stream = c10::cuda::getCurrentCUDAStream(card_count_ == 1 ? 0 : -1);
     DeviceIndex device = stream.device_index();
     static thread_local bool started;
     if (C10_UNLIKELY(size && !std::exchange(started, true)))
@@ -120,23 +132,26 @@ void Allocator::raw_delete(void *ptr)
     Context context = gather(RecordContext::ALL);
     Lock lock(mutex_);
     Block block = forget(ptr, context);
-    std::vector<CUDAStream> further_streams = take_further_streams(ptr);
+    bool may_be_held = !further_streams_.empty();
     lock.unlock();
     // Once it is released, another thread may report the same address as allocated.
-    report(ptr, -static_cast<int64_t>(block.size()), block.device);
-    if (C10_LIKELY(further_streams.empty()))
-        give_back(ptr, block);
+    if (is_watched())
+        report(ptr, -static_cast<int64_t>(block.size()), block.device);
+    if (C10_UNLIKELY(may_be_held))
+        release(ptr, block);
     else
-        release({ptr, std::move(block), std::move(further_streams)});
+        give_back(ptr, block);
+}
+
+[[gnu::flatten]] void delete_block(void *ptr)
+{
+    instance->raw_delete(ptr);
 }
 
 void Allocator::give_back(void *ptr, const Block &block)
 {
-    if (C10_UNLIKELY(block.pool)) {
-        Lock lock(mutex_);
-        block.pool->arena.give(reinterpret_cast<uintptr_t>(ptr));
-        return;
-    }
+    if (C10_UNLIKELY(block.pool))
+        return to_private_pool(ptr, block);
     if (C10_UNLIKELY(open_captures_))
         keep_for_graph(ptr, block);
     // An external stream may have been destroyed, even while it is the current one.

@@ -7,8 +7,6 @@ namespace devpool_torch
 
 using c10::CachingAllocator::format_size;
 using c10::CachingAllocator::Stat;
-using c10::CachingAllocator::StatArray;
-using c10::CachingAllocator::StatType;
 
 devpool_pool_stats Allocator::pool_stats(DeviceIndex device, size_t size)
 {
@@ -23,14 +21,21 @@ devpool_pool_stats Allocator::pool_stats(DeviceIndex device, size_t size)
 // It has no small pool of reserved memory.
 static void follow_level(StatArray &stats, size_t level, size_t peak)
 {
-    Stat &stat = stats[static_cast<size_t>(StatType::AGGREGATE)];
+    Stat &stat = stats[ALL];
     for (size_t step : {peak > size_t(stat.peak) ? peak : level, level}) {
         if (step > size_t(stat.current))
             stat.increase(step - stat.current);
         else
             stat.decrease(stat.current - step);
     }
-    stats[static_cast<size_t>(StatType::LARGE_POOL)] = stat;
+    stats[LARGE] = stat;
+}
+
+static void add_up(DeviceStats &stats)
+{
+    for (StatArray *array : {&stats.allocation, &stats.allocated_bytes, &stats.requested_bytes})
+        for (int64_t Stat::*field : {&Stat::current, &Stat::allocated, &Stat::freed})
+            (*array)[ALL].*field = (*array)[SMALL].*field + (*array)[LARGE].*field;
 }
 
 DeviceStats Allocator::getDeviceStats(DeviceIndex device)
@@ -39,6 +44,7 @@ DeviceStats Allocator::getDeviceStats(DeviceIndex device)
     Card &on = card(device);
     Lock lock(mutex_);
     DeviceStats &stats = on.stats;
+    add_up(stats);
     size_t reserved = pool.reserved_bytes + on.source_bytes;
     follow_level(stats.reserved_bytes, reserved, pool.peak_reserved_bytes);
     follow_level(stats.segment, reserved > 0, 0);
@@ -53,6 +59,7 @@ DeviceStats Allocator::getDeviceStats(DeviceIndex device)
 
 static void reset(DeviceStats &stats, void (Stat::*what)())
 {
+    add_up(stats);
     for (StatArray *array : {&stats.allocation, &stats.allocated_bytes, &stats.requested_bytes,
                              &stats.reserved_bytes, &stats.segment, &stats.inactive_split_bytes})
         for (Stat &stat : *array)
@@ -205,8 +212,9 @@ void Allocator::attachOutOfMemoryObserver(OutOfMemoryObserver observer)
     observers_.push_back(std::move(observer));
 }
 
-void Allocator::fail(devpool_status status, const Block &block, const std::string &why)
+void Allocator::fail(devpool_status status, const Block &block, const char *reason)
 {
+    std::string why = reason; // before another call overwrites it
     TORCH_CHECK(status == DEVPOOL_ERROR_OUT_OF_MEMORY, "devpool: ", why);
     size_t free = 0, total = 0;
     {

@@ -163,7 +163,7 @@ void *Allocator::from_private_pool(Block &block)
             std::string why;
             if (devpool_status status = fetch_segment(pool, block, segment, why)) {
                 if (last || status != DEVPOOL_ERROR_OUT_OF_MEMORY)
-                    fail(status, block, why);
+                    fail(status, block, why.c_str());
                 // Another allocator is asked to free only here, where the program is using it.
                 collect(true);
                 release_segments(block.device, [&](const PrivatePool &its, const auto &) {
@@ -183,6 +183,12 @@ void *Allocator::from_private_pool(Block &block)
         pool.arena.mark_captured();
     remember(reinterpret_cast<void *>(start), std::move(block));
     return reinterpret_cast<void *>(start);
+}
+
+void Allocator::to_private_pool(void *ptr, const Block &block)
+{
+    Lock lock(mutex_);
+    block.pool->arena.give(reinterpret_cast<uintptr_t>(ptr));
 }
 
 std::vector<void *> Allocator::live_blocks(const PrivatePool &pool)
@@ -230,14 +236,14 @@ CheckpointDelta Allocator::setCheckpointPoolState(DeviceIndex device,
     auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
     TORCH_CHECK(checkpoint, "devpool: this checkpoint is another allocator's");
     CheckpointDelta delta;
-    std::vector<Freed> freed;
+    std::vector<std::pair<void *, Block>> freed;
     Lock lock(mutex_);
     for (void *ptr : live_blocks(private_pool(device, checkpoint->id)))
-        freed.push_back({ptr, forget(ptr, nullptr), take_further_streams(ptr)});
+        freed.emplace_back(ptr, forget(ptr, nullptr));
     lock.unlock();
-    for (Freed &one : freed) {
-        delta.ptrs_freed.push_back(one.ptr);
-        release(std::move(one));
+    for (const auto &[ptr, block] : freed) {
+        delta.ptrs_freed.push_back(ptr);
+        release(ptr, block);
     }
     release_postponed();
     collect(true);

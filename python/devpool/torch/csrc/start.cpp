@@ -1,5 +1,6 @@
 // Starting up: the cards, their pools, and PyTorch's own settings.
 #include "allocator.h"
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <dlfcn.h>
 #include <pthread.h>
 

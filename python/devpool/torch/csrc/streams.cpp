@@ -55,17 +55,6 @@ void Allocator::recordStream(const c10::DataPtr &data, CUDAStream stream)
     check(devpool_pool_use(open(stream.device_index()), ptr, stream.stream()));
 }
 
-std::vector<CUDAStream> Allocator::take_further_streams(void *ptr)
-{
-    auto found =
-        C10_LIKELY(further_streams_.empty()) ? further_streams_.end() : further_streams_.find(ptr);
-    if (found == further_streams_.end())
-        return {};
-    std::vector<CUDAStream> streams = std::move(found->second);
-    further_streams_.erase(found);
-    return streams;
-}
-
 // A graph may read a tensor at every replay, so it keeps one that is dropped in its capture.
 void Allocator::keep_for_graph(void *ptr, const Block &block)
 {
@@ -106,16 +95,25 @@ try {
     return false;
 }
 
-void Allocator::release(Freed freed)
+void Allocator::hold(Freed freed)
 {
-    if (freed.further_streams.empty())
-        return give_back(freed.ptr, freed.block);
     auto shared = std::make_shared<Freed>(std::move(freed));
     Gate gate(capture_gate_);
     if (!open_captures_ && record_marks(shared))
         return;
     Lock lock(mutex_);
     postponed_.push_back(std::move(*shared));
+}
+
+void Allocator::release(void *ptr, const Block &block)
+{
+    Lock lock(mutex_);
+    auto further = further_streams_.extract(ptr);
+    lock.unlock();
+    if (further)
+        hold({ptr, block, std::move(further.mapped())});
+    else
+        give_back(ptr, block);
 }
 
 // Gives back the blocks whose marks have all completed, and returns their bytes. As in PyTorch,
@@ -156,7 +154,7 @@ void Allocator::release_postponed()
     std::vector<Freed> postponed = std::exchange(postponed_, {});
     lock.unlock();
     for (Freed &freed : postponed)
-        release(std::move(freed));
+        hold(std::move(freed));
     close_imports(nullptr);
 }
 
