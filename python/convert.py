@@ -29,6 +29,8 @@ MOST_BYTES = 4096 * MIB
 EXIT_USAGE, EXIT_FAULT = 2, 3
 # No card has this address.
 FAILED_ADDRESS = 0xFFFF_FFFF_FFFF_FE00
+# Frees that only completed are no history: the job asked for them before the recording.
+HISTORY = ("alloc", "oom", "free_requested")
 HOW_TO_SAVE = "save one with torch.cuda.memory._dump_snapshot()"
 
 
@@ -130,9 +132,16 @@ def number(record: dict[str, Any], key: str, what: str, default: int | None = No
     return value % 2**64
 
 
+def mentions(events: list[Any], actions: tuple[str, ...]) -> bool:
+    """What is no event counts too, so that it is reported when the GPU's trace is read."""
+    return any(not isinstance(event, dict) or event.get("action") in actions for event in events)
+
+
 def choose_device(traces: list[Any], segments: list[Any], wanted: int | None) -> int:
     holding = {number(segment, "device", "a segment", 0) for segment in segments}
-    recorded = {device for device, events in enumerate(traces) if events}
+    # PyTorch leaves a marker of the snapshot itself on GPUs that the job never used.
+    recorded = {device for device, events in enumerate(traces) if mentions(events, HISTORY)}
+    holding |= {gpu for gpu, events in enumerate(traces) if mentions(events, ("free_completed",))}
     if not holding | recorded:
         raise BadInputError("it holds no allocation: was it saved before any tensor was made?")
     known = sorted(holding | recorded if wanted is not None else recorded or holding)
@@ -245,14 +254,14 @@ def convert(source: str, wanted: int | None, oom: str) -> tuple[list[Row], dict[
     device = choose_device(traces, segments, wanted)
     events = items(traces[device] if device < len(traces) else [], dict, f"GPU {device}'s trace")
     conversion = Conversion(events, oom)
-    has_history = bool(conversion.rows)
+    has_history = mentions(events, HISTORY)
     rows = conversion.finish(live_blocks(segments, device))
     if not any(row.action == "allocate" for row in rows):
         raise BadInputError(f"it holds no allocation on GPU {device}")
     if not has_history:
         say(
-            "warning: the snapshot has no history, so the trace has only its live blocks; "
-            "call torch.cuda.memory._record_memory_history() at the start of the job"
+            "warning: the snapshot has no history, so the trace has only its last state, not its "
+            "peak; call torch.cuda.memory._record_memory_history() at the start of the job"
         )
     if conversion.retried:
         say(

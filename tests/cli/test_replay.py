@@ -98,13 +98,13 @@ def test_the_limit_found_fits_and_one_page_less_does_not() -> None:
     assert report["peak_live_bytes"] <= report["peak_reserved_bytes"] <= limit
     assert report["limit_bytes"] == limit
     replay(log, "--limit", limit)
-    replay(log, "--limit", limit - 2 * MIB, status=1)
+    replay(log, "--limit", limit - 2 * MIB, "--repeat", 2, status=1)
 
 
 def test_the_search_on_the_host() -> None:
     limit = replay(LOG, "--find-limit", "--device", "cpu").json["tightest_limit_bytes"]
     replay(LOG, "--device", "cpu", "--limit", limit)
-    replay(LOG, "--device", "cpu", "--limit", limit - MIB, status=1)
+    replay(LOG, "--device", "cpu", "--limit", limit - MIB, "--repeat", 2, status=1)
 
 
 def test_the_search_stops_at_its_ceiling() -> None:

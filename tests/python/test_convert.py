@@ -161,3 +161,25 @@ def test_bad_input_names_its_cause(cause):
     out, messages = convert(BAD[cause], status=2)
     assert cause in messages
     assert out == "" and "Traceback" not in messages and "\x1b" not in messages
+
+
+def test_the_limit_for_a_converted_failure_is_a_lower_bound():
+    figures = replay(convert(JOB)[0], "--find-limit")
+    assert (figures["peak_live_bytes"], figures["refused_bytes"]) == (32 * MIB, 20 * MIB)
+    assert figures["is_lower_bound"]
+
+
+def test_a_lone_completed_free_is_no_history():
+    snapshot = JOB | {"device_traces": [[event("free_completed", 40), event("snapshot", 0, 0)]]}
+    assert "no history" in convert(snapshot)[1]
+
+
+@pytest.mark.parametrize(
+    "history", [[], [event("free_completed", 40)], [event("alloc", 0, 4 * MIB)]]
+)
+def test_a_gpu_with_only_a_marker_is_not_offered(history):
+    segments = [segment(("active_allocated", 4), device=1)]
+    trace, _ = convert(
+        {"segments": segments, "device_traces": [[event("snapshot", 0, 0)], history]}
+    )
+    assert f",allocate,{BASE:#x},{4 * MIB}," in trace

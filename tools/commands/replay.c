@@ -1,7 +1,9 @@
 #include "cli/message.h"
 #include "commands/commands.h"
+#include "replay/search.h"
 #include "replay/summary.h"
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 enum {
@@ -20,7 +22,7 @@ static const flag flags[] = {
     [DEVICE] = {"device", "DEVICE", "gpu:N, sim:N, cpu or pinned (default: gpu:0)", NULL},
     [LIMIT] = {"limit", "SIZE", "the device's limit: 8G, 512MiB, 50%, bytes or none", NULL},
     [FIND_LIMIT] = {"find-limit", NULL, "find the tightest limit that works, up to --limit", NULL},
-    [REPEAT] = {"repeat", "N", "make N passes on one pool (default: 1)", NULL},
+    [REPEAT] = {"repeat", "N", "make N passes on one pool (default: 1; 10 to find a limit)", NULL},
     [VERIFY] = {"verify", NULL, "fill each block, and check it before its free", NULL},
     [BUSY] = {"busy", "MICROSECONDS", "run a kernel after each allocation (default: 50)", "50"},
     [STREAMS] = {"streams", "bound|raw", "how the pool gets the streams (default: bound)", NULL},
@@ -75,6 +77,7 @@ static int report(const arguments *args, const replay_options *options, const re
     const char *path = args->operands[0];
     bool finished = result->status == DEVPOOL_OK;
     bool found = finished && args->flags[FIND_LIMIT];
+    const trace_refusal *refusal = &options->trace->refusal;
     progress_clear();
     int status = finished ? EXIT_OK : command_failed(result->status);
 
@@ -82,21 +85,52 @@ static int report(const arguments *args, const replay_options *options, const re
         json_t *json = replay_json(path, options, result);
         json_put(json, "tightest_limit_bytes",
                  found ? json_count(options->limit_bytes) : json_null());
+        json_put(json, "is_lower_bound", json_boolean(found && refusal->ended_job));
         json_print(json, 2);
     } else if (finished) {
         replay_print(path, options, result);
         if (found)
             replay_print_size("tightest limit", options->limit_bytes, options->trace);
+        if (found && refusal->ended_job)
+            printf("This is a lower bound. It has room for the %s that the job was refused, but\n"
+                   "the trace cannot show what the job would have asked for next.\n",
+                   dp_size_format(refusal->size).text);
     } else if (status == EXIT_NO_MEMORY) {
         message("the trace's live blocks alone reach %s",
                 dp_size_format(options->trace->peak_live_bytes).text);
+    }
+    size_t card = options->device->info.total_bytes;
+    if (status == EXIT_NO_MEMORY && options->device->kind == DP_DEVICE_CARD &&
+        options->device->runtime == &dp_sim_runtime &&
+        (!result->stats.limit_bytes || result->stats.limit_bytes >= card))
+        message("the simulated card has %s; DEVPOOL_SIM_MEMORY can give it more",
+                dp_size_format(card).text);
+    return status;
+}
+
+/* The trace is read first if it may decide the simulated card's size. A GPU that is missing is
+ * better reported before a long read. */
+static devpool_status prepare(const arguments *args, const dp_size *limit, trace *loaded,
+                              dp_device **device, size_t *total_bytes)
+{
+    const char *name = args->flags[DEVICE];
+    bool is_simulated = name && strncasecmp(name, "sim", 3) == 0;
+    if (!is_simulated)
+        DP_TRY(open_device(name, device, total_bytes));
+    devpool_status status = replay_load(args->operands[0], loaded);
+    if (status == DEVPOOL_OK && args->flags[FIND_LIMIT])
+        status = trace_replay_refusal(loaded);
+    if (is_simulated) {
+        bool is_open = args->flags[FIND_LIMIT] && !limit->bytes && !(limit->percent > 0);
+        replay_size_simulated_cards(loaded, is_open ? &(dp_size){.bytes = SIZE_MAX} : limit);
+        DP_TRY(open_device(name, device, total_bytes));
     }
     return status;
 }
 
 static int run(const arguments *args)
 {
-    trace loaded;
+    trace loaded = {0};
     replay_options options = {
         .trace = &loaded, .allocator = &linked_allocator, .on_progress = show_replaying};
     dp_size limit = {0};
@@ -107,19 +141,21 @@ static int run(const arguments *args)
         message("reading the trace from the terminal");
 
     size_t total_bytes = 0;
-    devpool_status status = open_device(args->flags[DEVICE], &options.device, &total_bytes);
-    if (status == DEVPOOL_OK)
-        status = replay_load(args->operands[0], &loaded);
-    if (status != DEVPOOL_OK)
+    devpool_status status = prepare(args, &limit, &loaded, &options.device, &total_bytes);
+    if (status != DEVPOOL_OK) {
+        trace_destroy(&loaded);
         return command_failed(status);
+    }
 
     replay_result result;
     options.limit_bytes = dp_size_resolve(limit, total_bytes);
-    if (args->flags[FIND_LIMIT])
-        replay_find_limit(&options, options.limit_bytes ? options.limit_bytes : total_bytes,
-                          &result);
-    else
+    size_t ceiling = options.limit_bytes ? options.limit_bytes : total_bytes;
+    if (!args->flags[FIND_LIMIT])
         replay_run(&options, &result);
+    else if (args->flags[REPEAT])
+        replay_find_limit(&options, ceiling, &result);
+    else
+        replay_find_lasting_limit(&options, ceiling, &result);
     exit_status = report(args, &options, &result);
     trace_destroy(&loaded);
     return exit_status;

@@ -45,8 +45,4 @@ typedef struct replay_result {
  * beside the figures up to that point, and is also the last error. */
 void replay_run(const replay_options *options, replay_result *result);
 
-/* Searches for the tightest limit under which the replay finishes, up to `ceiling`. Sets the limit
- * in `options`, and gives the run under it; if there is none, the run that failed. */
-void replay_find_limit(replay_options *options, size_t ceiling, replay_result *result);
-
 #endif

@@ -1,5 +1,11 @@
-/* The search for the tightest limit. */
-#include "replay/replay.h"
+#include "replay/search.h"
+#include "ctx/sim/control.h"
+#include <stdlib.h>
+
+#define LASTING_PASSES 10
+/* DEVPOOL_SIM_MEMORY's default, and its most. */
+#define USUAL_CARD (80 * DP_GIB)
+#define LARGEST_CARD "16T"
 
 /* Limits between two multiples of the device's page size all give the same run. */
 static size_t step_of(const replay_options *options)
@@ -13,6 +19,8 @@ static devpool_status try_limit(replay_options *options, size_t limit, replay_re
 {
     options->sets_limit = true;
     options->limit_bytes = limit;
+    /* Each attempt must go as a later `devpool replay --limit` will. */
+    dp_sim_reseed();
     replay_run(options, result);
     return result->status;
 }
@@ -47,4 +55,35 @@ void replay_find_limit(replay_options *options, size_t ceiling, replay_result *r
         fits = middle;
     }
     options->limit_bytes = fits;
+}
+
+void replay_find_lasting_limit(replay_options *options, size_t ceiling, replay_result *result)
+{
+    replay_find_limit(options, ceiling, result);
+    if (result->status != DEVPOOL_OK)
+        return;
+    /* With several streams, where a block goes depends on timing, so no two passes are alike. */
+    const trace *t = options->trace;
+    size_t step = step_of(options), limit = options->limit_bytes;
+    size_t spread = dp_min(dp_excess(limit, t->peak_live_bytes) / 2, t->peak_live_bytes / 500);
+    size_t margin = t->stream_count - !t->uses_legacy_stream > 1 ? dp_round_up(spread, step) : 0;
+    options->passes = LASTING_PASSES;
+    for (;; margin = dp_max(2 * margin, step)) {
+        bool is_last = margin >= ceiling - limit;
+        if (try_limit(options, is_last ? ceiling : limit + margin, result) !=
+                DEVPOOL_ERROR_OUT_OF_MEMORY ||
+            is_last)
+            return;
+    }
+}
+
+/* A search and a replay under its answer must get the same card. */
+void replay_size_simulated_cards(const trace *t, const dp_size *limit)
+{
+    const char *chosen = getenv("DEVPOOL_SIM_MEMORY");
+    size_t bytes = limit->bytes;
+    bool is_outgrown = t->peak_live_bytes > (bytes ? USUAL_CARD / 2 : USUAL_CARD) ||
+                       (bytes > USUAL_CARD && bytes != SIZE_MAX);
+    if (is_outgrown && !(chosen && *chosen) && !(limit->percent > 0))
+        setenv("DEVPOOL_SIM_MEMORY", LARGEST_CARD, 1);
 }

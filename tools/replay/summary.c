@@ -21,6 +21,7 @@ static void put_trace(json_t *report, const trace *t)
     json_put(report, "blocks_left_live", json_count(t->leftover_count));
     json_put(report, "stream_count", json_count(streams_used(t)));
     json_put(report, "failed_allocations", json_count(t->failed_allocations));
+    json_put(report, "refused_bytes", json_count(t->refusal.ended_job ? t->refusal.size : 0));
     json_put(report, "unknown_frees", json_count(t->unknown_frees));
     json_put(report, "missing_frees", json_count(t->missing_frees));
     json_put(report, "truncated", json_boolean(t->truncated_at));
@@ -138,7 +139,11 @@ static void warn_about(const trace *t)
     if (t->truncated_at)
         message("warning: the trace is cut short at line %" PRIu64 "; replaying what comes before",
                 t->truncated_at);
-    if (t->failed_allocations)
+    if (t->refusal.ended_job && !t->refusal.is_replayed)
+        message("warning: the job ran out when it asked for %s, which only 'replay "
+                "--find-limit' asks for again (failed allocations in the trace: %zu)",
+                dp_size_format(t->refusal.size).text, t->failed_allocations);
+    else if (t->failed_allocations)
         message("warning: failed allocations in the trace, not replayed: %zu",
                 t->failed_allocations);
     if (t->unknown_frees)

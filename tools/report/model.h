@@ -2,7 +2,10 @@
  *
  * A model has "title", "notes" and "sections". The page draws whichever of these a section has:
  *   "title", "facts"  pairs of a label and a text
- *   "chart"           "points" of [live, reserved, limit], each "step" "unit"s wide, and a "mark"
+ *   "chart"           "points" of [live, reserved, limit], each "step" "unit"s wide, and a "mark";
+ *                     perhaps a "refusal" at a "point", of "requested_bytes" above "live_bytes",
+ *                     and a "group" with its "limit_bytes" and "others_bytes"
+ *   "holders"         "title", and "parts" of a group's limit, each with "name" and "bytes"
  *   "map"             "title", and "pieces" of [address, size, owner, ranges, live, gap before]
  *   "owners"          each with "name", "stack", "live_bytes" and "live_blocks"
  *   "plan"            "boxes" of [id, lifetime, from, to, offset, size], where time goes from 0 at

@@ -6,8 +6,10 @@
 #include "snapshot/symbols.h"
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define MAX_POOLS 64
+#define MAX_MEMBERS 8
 
 static void add_history(json_t *section, const json_t *pool)
 {
@@ -20,6 +22,57 @@ static void add_history(json_t *section, const json_t *pool)
     }
     model_chart(section, points, (double)count_at(pool, "history_period_ms") / 1000, "seconds",
                 dp_excess(json_array_size(points), 1), "snapshot");
+}
+
+/* The group that refused the request, or else the innermost that limits the pool's memory. */
+static const json_t *group_over(const json_t *snapshot, const json_t *pool)
+{
+    const char *device = text_at(pool, "device");
+    const json_t *found = NULL;
+    EACH_AT (group, snapshot, "groups") {
+        const char *scope = text_at(group, "scope");
+        bool covers =
+            strcmp(scope, device) == 0 || (strcmp(scope, "host") == 0 && !*text_at(pool, "uuid"));
+        if (covers && count_at(group, "limit_bytes") &&
+            (!found || json_is_true(json_object_get(group, "refused"))))
+            found = group;
+    }
+    return found;
+}
+
+static void add_part(json_t *parts, json_t *name, uint64_t bytes)
+{
+    json_array_append_new(parts, json_pack("{soso}", "name", name, "bytes", json_count(bytes)));
+}
+
+static void add_group(json_t *section, const json_t *group)
+{
+    uint64_t limit = count_at(group, "limit_bytes"), others = count_at(group, "others_bytes");
+    uint64_t own = count_at(group, "own_bytes"), unnamed = others;
+    json_t *parts = json_array();
+    add_part(parts, json_string("This process"), own);
+    EACH_AT (member, group, "members") {
+        if (member_at >= MAX_MEMBERS)
+            continue;
+        const char *name = *text_at(member, "name") ? text_at(member, "name") : "A member";
+        uint64_t pid = count_at(member, "pid");
+        add_part(parts,
+                 pid ? json_sprintf("%s, process %" PRIu64, name, pid)
+                     : json_sprintf("%s in another container", name),
+                 count_at(member, "held_bytes"));
+        unnamed = dp_excess(unnamed, count_at(member, "held_bytes"));
+    }
+    if (unnamed)
+        add_part(parts, json_string("Other members"), unnamed);
+    add_part(parts, json_string("Left"), dp_excess(limit, own + others));
+    json_t *title = json_sprintf(
+        "Who held the %s of group \"%s\"%s", dp_size_format(limit).text, text_at(group, "name"),
+        json_is_true(json_object_get(group, "refused")) ? ", which refused the request" : "");
+    json_put(section, "holders", json_pack("{soso}", "title", title, "parts", parts));
+    json_put(
+        json_object_get(section, "chart"), "group",
+        json_pack("{soso}", "limit_bytes", json_count(limit), "others_bytes", json_count(others)));
+    model_size_fact(section, "Other members", others);
 }
 
 static void add_map(json_t *section, const json_t *snapshot, const json_t *pool)
@@ -59,6 +112,9 @@ static void add_pool(json_t *model, const json_t *snapshot, const json_t *pool)
     model_fact(section, "Limit", "%s", limit ? dp_size_format(limit).text : "none");
     model_fact(section, "Failures", "%" PRIu64, count_at(pool, "failures"));
     add_history(section, pool);
+    const json_t *group = group_over(snapshot, pool);
+    if (group)
+        add_group(section, group);
     add_map(section, snapshot, pool);
 }
 

@@ -2,6 +2,7 @@
  * allocator that watches the pool. */
 #include "cli/message.h"
 #include "pool/pool.h"
+#include "replay/search.h"
 #include "replay/summary.h"
 #include "report/model.h"
 #include "snapshot/owners.h"
@@ -71,6 +72,11 @@ static void draw_map(devpool_pool *pool, const char *title)
     watch.mark = watch.done / watch.step;
 }
 
+static bool job_ran_out(void)
+{
+    return watch.trace->refusal.ended_job && watch.trace->refusal.at;
+}
+
 static void note_event(devpool_pool *pool, const void *block)
 {
     const trace_event *event = &watch.trace->events[watch.done];
@@ -78,7 +84,9 @@ static void note_event(devpool_pool *pool, const void *block)
     watch.slots[event->slot] = (slot){(uintptr_t)block, event->size, event->stream};
     point->live_bytes = dp_max(point->live_bytes, pool->live);
     point->reserved_bytes = dp_max(point->reserved_bytes, pool->reserved);
-    if (!watch.mapped && pool->live == watch.trace->peak_live_bytes)
+    if (job_ran_out() && watch.done + 1 == watch.trace->refusal.at)
+        draw_map(pool, "Addresses when the job ran out");
+    else if (!job_ran_out() && !watch.mapped && pool->live == watch.trace->peak_live_bytes)
         draw_map(pool, "Addresses at the peak");
     watch.done++;
 }
@@ -112,7 +120,7 @@ static void show_progress(const replay_options *options, size_t pass, size_t eve
 
 /* This replay is nobody's job: no group limits it, and it leaves no files. Its card is large
  * enough. */
-static void choose_options(const trace *t)
+static void choose_options(const trace *t, const dp_size *limit)
 {
     static const char *const unwanted[] = {"DEVPOOL_GROUP_GPU_LIMIT", "DEVPOOL_TRACE",
                                            "DEVPOOL_SNAPSHOT", "DEVPOOL_CONTEXT_CHARGE"};
@@ -120,8 +128,24 @@ static void choose_options(const trace *t)
         setenv(unwanted[i], "", 1);
     setenv("DEVPOOL_PUBLISH", "off", 1);
     setenv("DEVPOOL_WAIT", "0", 1);
-    if (t->peak_live_bytes > 40 * DP_GIB)
-        setenv("DEVPOOL_SIM_MEMORY", "16T", 0);
+    replay_size_simulated_cards(
+        t, limit && (limit->bytes || limit->percent > 0) ? limit : &(dp_size){.bytes = SIZE_MAX});
+}
+
+static void describe_refusal(json_t *model, const trace *t)
+{
+    const trace_refusal *r = &t->refusal;
+    if (!r->size)
+        return;
+    model_note(model, "%s %s after event %zu, with %s live.",
+               r->ended_job ? "The recorded job ran out of memory: it was refused"
+                            : "The recorded job went on after it was last refused:",
+               dp_size_format(r->size).text, r->at, dp_size_format(r->live_bytes).text);
+    if (r->at <= watch.done)
+        json_put(json_object_get(watch.section, "chart"), "refusal",
+                 json_pack("{sososo}", "point", json_count(dp_excess(r->at, 1) / watch.step),
+                           "live_bytes", json_count(r->live_bytes), "requested_bytes",
+                           json_count(r->size)));
 }
 
 static void describe(json_t *model, const trace *t, const replay_result *result)
@@ -133,7 +157,8 @@ static void describe(json_t *model, const trace *t, const replay_result *result)
                                                 json_count(watch.points[i].reserved_bytes),
                                                 json_count(stats->limit_bytes)));
     model_chart(section, points, (double)watch.step, "events", watch.mark,
-                watch.refused ? "out of memory" : "peak");
+                watch.refused || job_ran_out() ? "out of memory" : "peak");
+    describe_refusal(model, t);
     model_size_fact(section, "Peak live", t->peak_live_bytes);
     model_size_fact(section, "Peak reserved", stats->peak_reserved_bytes);
     model_fact(section, "Limit", "%s",
@@ -166,7 +191,7 @@ static devpool_status replay(json_t *model, const trace *t, const dp_size *limit
                               .sets_limit = limit,
                               .on_progress = show_progress};
     replay_result result;
-    choose_options(t);
+    choose_options(t, limit);
     DP_TRY(dp_device_get("sim:0", &options.device));
     options.limit_bytes = limit ? dp_size_resolve(*limit, options.device->info.total_bytes) : 0;
 

@@ -67,10 +67,12 @@ function drawSizeAxis(chart, left, right, most, y) {
   }
 }
 
-function drawChart(parent, { points, step, unit, mark, mark_label: markLabel }) {
+function drawChart(parent, { points, step, unit, mark, mark_label: markLabel, refusal, group }) {
   if (!points.length) return;
   const left = 70, top = 18, bottom = 218, right = WIDTH - 30;
-  const most = Math.max(1024, ...points.flat());
+  const held = Math.max(1024, group?.limit_bytes ?? 0, ...points.flat());
+  // An absurd request would flatten all else, so it leaves the chart at the top.
+  const most = Math.max(held, refusal ? Math.min(refusal.live_bytes + refusal.requested_bytes, 4 * held) : 0);
   const ceiling = most * 1.04;
   const x = (i) => left + (right - left) * i / points.length;
   const y = (bytes) => bottom - (bottom - top) * bytes / ceiling;
@@ -78,10 +80,17 @@ function drawChart(parent, { points, step, unit, mark, mark_label: markLabel }) 
 
   html(parent, "h3", "Memory over time");
   legend(parent, [["live", "var(--live)"], ["reserved", "var(--reserved)"],
-                  ...(limited ? [["limit", "var(--limit)"]] : [])]);
+                  ...(limited ? [["limit", "var(--limit)"]] : []),
+                  ...(group ? [["the group's other members, as at the snapshot", "var(--members)"]] : []),
+                  ...(refusal ? [[`the refused request of ${size(refusal.requested_bytes)}`, "var(--refused)"]] : [])]);
   const chart = svg(parent, "svg", { class: "chart", viewBox: `0 0 ${WIDTH} ${bottom + 22}`,
                                      role: "img", "aria-label": "Live and reserved bytes over time" });
   drawSizeAxis(chart, left, right, most, y);
+  if (group) {
+    const floor = Math.max(0, group.limit_bytes - group.others_bytes);
+    svg(chart, "rect", { class: "members", x: left, y: y(group.limit_bytes), width: right - left,
+                         height: y(floor) - y(group.limit_bytes), fill: "var(--members)" });
+  }
   for (const [column, name] of [[1, "reserved"], [0, "live"]]) {
     const steps = points.map((point, i) => `V${y(point[column])}H${x(i + 1)}`).join("");
     svg(chart, "path", { class: name, d: `M${left} ${bottom}${steps}V${bottom}Z`, fill: `var(--${name})` });
@@ -100,6 +109,11 @@ function drawChart(parent, { points, step, unit, mark, mark_label: markLabel }) 
   const marked = x(Math.min(mark + 0.5, points.length));
   svg(chart, "path", { d: `M${marked} ${top - 4}V${bottom}`, stroke: "var(--ink)", "stroke-dasharray": "3 3" });
   svg(chart, "text", { x: Math.min(marked, WIDTH - 50), y: top - 8, "text-anchor": "middle" }, markLabel);
+  if (refusal) {
+    const to = Math.min(refusal.live_bytes + refusal.requested_bytes, ceiling);
+    svg(chart, "path", { class: "refusal", stroke: "var(--refused)", "stroke-width": 8,
+                         d: `M${x(refusal.point + 0.5)} ${y(refusal.live_bytes)}V${Math.min(y(to), y(refusal.live_bytes) - 2)}` });
+  }
 
   explainOnHover(chart, (event) => {
     const box = chart.getBoundingClientRect();
@@ -107,6 +121,26 @@ function drawChart(parent, { points, step, unit, mark, mark_label: markLabel }) 
     const point = points[i];
     return point && `From ${number(i * step)} ${unit}, at most\nlive ${size(point[0])}\n` +
       `reserved ${size(point[1])}${point[2] ? `\nlimit ${size(point[2])}` : ""}`;
+  });
+}
+
+// One bar for the whole limit: this process first, then the other members, and what was left.
+function drawHolders(parent, { title, parts }) {
+  const total = parts.reduce((sum, part) => sum + part.bytes, 0) || 1;
+  const colour = (rank) => rank === parts.length - 1 ? "var(--free)" : colourOf(rank);
+  html(parent, "h3", title);
+  const bar = svg(parent, "svg", { class: "holders", viewBox: `0 0 ${WIDTH} 26`, role: "img", "aria-label": title });
+  const table = html(parent, "table"), head = html(html(table, "thead"), "tr"), body = html(table, "tbody");
+  for (const heading of ["Holder", "Held", "Share"]) html(head, "th", heading);
+  let start = 0;
+  parts.forEach(({ name, bytes }, rank) => {
+    svg(bar, "rect", { x: WIDTH * start / total, y: 2, width: WIDTH * bytes / total, height: 22, fill: colour(rank) });
+    start += bytes;
+    const row = html(body, "tr"), cell = html(row, "td");
+    swatch(cell, colour(rank));
+    cell.append(name);
+    html(row, "td", size(bytes));
+    html(row, "td", `${(100 * bytes / total).toFixed(1)}%`);
   });
 }
 
@@ -207,7 +241,7 @@ function draw(model, main) {
   document.title = `${model.title} - devpool report`;
   html(main, "h1", model.title);
   for (const note of model.notes) html(main, "p", note);
-  for (const { title, facts, chart, map, plan, owners = [] } of model.sections) {
+  for (const { title, facts, chart, holders, map, plan, owners = [] } of model.sections) {
     const section = html(main, "section");
     html(section, "h2", title);
     const list = html(section, "dl");
@@ -217,6 +251,7 @@ function draw(model, main) {
       html(fact, "dd", text);
     }
     if (chart) drawChart(section, chart);
+    if (holders) drawHolders(section, holders);
     if (map) drawMap(section, map, owners);
     if (plan) drawPlan(section, plan);
     drawOwners(section, owners);

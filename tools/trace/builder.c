@@ -3,6 +3,10 @@
 #include "core/size.h"
 #include <devpool/context.h>
 #include <stdlib.h>
+#include <string.h>
+
+/* Where `devpool convert` puts a refused request that it asks for again. */
+#define RETRIED_POINTER 0xfffffffffffffe00u
 
 typedef struct trace_slot {
     uint64_t size;
@@ -103,12 +107,42 @@ static devpool_status add_block(trace_builder *builder, const trace_call *call, 
     return index_add(&builder->slot_of_pointer, call->pointer, event->slot);
 }
 
+static devpool_status note_refusal(trace_builder *builder, const trace_call *call, bool is_replayed)
+{
+    trace_refusal *refusal = &builder->made.refusal;
+    *refusal = (trace_refusal){.size = dp_min(call->size, INT64_MAX - builder->live_bytes),
+                               .live_bytes = builder->live_bytes,
+                               .at = builder->made.event_count,
+                               .ended_job = call->size,
+                               .is_replayed = is_replayed};
+    builder->bytes_since_refusal = 0;
+    return number_stream(builder, call, &refusal->stream);
+}
+
+devpool_status trace_add_refusal(trace_builder *builder, const trace_call *call)
+{
+    builder->made.failed_allocations++;
+    return note_refusal(builder, call, false);
+}
+
+/* A dying job may still allocate a little. One that probed for its batch size does far more. */
+static void note_survival(trace_builder *builder, uint64_t size)
+{
+    trace_refusal *refusal = &builder->made.refusal;
+    builder->bytes_since_refusal += size;
+    if (size >= refusal->size ||
+        builder->bytes_since_refusal >= refusal->live_bytes + refusal->size)
+        refusal->ended_job = false;
+}
+
 devpool_status trace_add_allocation(trace_builder *builder, const trace_call *call)
 {
-    if (!call->pointer && call->size) {
-        builder->made.failed_allocations++;
-        return DEVPOOL_OK;
-    }
+    if (!call->pointer && call->size)
+        return trace_add_refusal(builder, call);
+    if (call->pointer == RETRIED_POINTER)
+        DP_TRY(note_refusal(builder, call, true));
+    else
+        note_survival(builder, call->size);
     trace_event event = {.size = call->size, .allocated_on = TRACE_ALLOCATION};
     DP_TRY(number_stream(builder, call, &event.stream));
     if (call->pointer)
@@ -144,6 +178,28 @@ devpool_status trace_finish(trace_builder *builder, trace *finished)
     t->event_count = own_events;
     *finished = *t;
     t->events = NULL;
+    return DEVPOOL_OK;
+}
+
+devpool_status trace_replay_refusal(trace *t)
+{
+    trace_refusal *r = &t->refusal;
+    size_t count = t->event_count + t->leftover_count;
+    if (!r->ended_job || r->is_replayed)
+        return DEVPOOL_OK;
+    trace_event *events = reallocarray(t->events, count + 2, sizeof *events);
+    if (!events)
+        return dp_fail_metadata();
+    uint32_t slot = (uint32_t)t->slot_count++;
+    memmove(events + r->at + 2, events + r->at, (count - r->at) * sizeof *events);
+    events[r->at] = (trace_event){r->size, slot, r->stream, TRACE_ALLOCATION};
+    events[r->at + 1] = (trace_event){r->size, slot, r->stream, r->stream};
+    t->events = events;
+    t->event_count += 2;
+    t->allocations++;
+    t->uses_legacy_stream |= r->stream == TRACE_LEGACY_STREAM;
+    t->peak_live_bytes = dp_max(t->peak_live_bytes, r->live_bytes + r->size);
+    r->is_replayed = true;
     return DEVPOOL_OK;
 }
 

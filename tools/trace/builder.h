@@ -10,6 +10,7 @@ typedef struct trace_builder {
     trace made;
     size_t event_capacity;
     uint64_t live_bytes;
+    uint64_t bytes_since_refusal;
 
     struct trace_slot *slots;
     size_t slot_capacity;
@@ -31,6 +32,7 @@ typedef struct trace_call {
 
 /* These fail with INVALID past the limits of a trace. */
 devpool_status trace_add_allocation(trace_builder *builder, const trace_call *call);
+devpool_status trace_add_refusal(trace_builder *builder, const trace_call *call);
 devpool_status trace_add_free(trace_builder *builder, const trace_call *call);
 
 /* Hands the trace over to the caller. */

@@ -61,22 +61,26 @@ static devpool_status read_number(const table *t, const slice *cells, int column
 static devpool_status add_row(const table *t, const slice *cells, trace_builder *builder)
 {
     bool allocates = cell_is(cells[ACTION], "allocate");
-    if (!allocates && !cell_is(cells[ACTION], "free")) {
-        if (!cell_is(cells[ACTION], "allocate failure"))
-            return table_bad_cell(t, ACTION, "is not allocate, free or allocate failure");
-        builder->made.failed_allocations++;
-        return DEVPOOL_OK;
-    }
+    bool is_refusal = !allocates && cell_is(cells[ACTION], "allocate failure");
+    if (!allocates && !is_refusal && !cell_is(cells[ACTION], "free"))
+        return table_bad_cell(t, ACTION, "is not allocate, free or allocate failure");
 
     trace_call call = {0};
-    DP_TRY(read_handle(t, cells, POINTER, &call.pointer));
-    DP_TRY(read_number(t, cells, SIZE, &call.size));
-    DP_TRY(read_handle(t, cells, STREAM, &call.stream));
+    if (is_refusal) {
+        /* A refusal without a readable size is only counted. */
+        read_number(t, cells, SIZE, &call.size);
+        read_handle(t, cells, STREAM, &call.stream);
+    } else {
+        DP_TRY(read_handle(t, cells, POINTER, &call.pointer));
+        DP_TRY(read_number(t, cells, SIZE, &call.size));
+        DP_TRY(read_handle(t, cells, STREAM, &call.stream));
+    }
     if (call.stream == (uintptr_t)DEVPOOL_STREAM_PER_THREAD && cells[THREAD].length)
         DP_TRY(read_number(t, cells, THREAD, &call.thread));
 
-    devpool_status status =
-        allocates ? trace_add_allocation(builder, &call) : trace_add_free(builder, &call);
+    devpool_status status = is_refusal  ? trace_add_refusal(builder, &call)
+                            : allocates ? trace_add_allocation(builder, &call)
+                                        : trace_add_free(builder, &call);
     if (status != DEVPOOL_OK)
         table_set_error(t, "%s", devpool_last_error());
     return status;

@@ -18,6 +18,16 @@ typedef struct trace_event {
     uint16_t allocated_on; /* for a free, the block's stream; else TRACE_ALLOCATION */
 } trace_event;
 
+/* The last request that the recorded job was refused. */
+typedef struct trace_refusal {
+    uint64_t size;       /* 0 if there was none */
+    uint64_t live_bytes; /* at that time */
+    size_t at;           /* how many events came before it */
+    uint16_t stream;
+    bool ended_job;   /* it got no such block later, and did not go on to do as much again */
+    bool is_replayed; /* the events ask for it again, and free it at once */
+} trace_refusal;
+
 typedef struct trace {
     /* The trace's own events, then a free for each block that it leaves live. */
     trace_event *events;
@@ -31,6 +41,7 @@ typedef struct trace {
     uint64_t peak_live_bytes;
 
     /* Rows that are not replayed as they stand. */
+    trace_refusal refusal;
     size_t failed_allocations;
     size_t unknown_frees;
     size_t missing_frees;  /* a live pointer was allocated again, so a free was put in */
@@ -40,6 +51,9 @@ typedef struct trace {
 /* Reads RMM's CSV log from a file, or from standard input if `path` is "-". `on_progress` may be
  * NULL. Errors: INVALID, with the file's name and line; OUT_OF_MEMORY. */
 devpool_status trace_read_rmm(const char *path, void (*on_progress)(uint64_t line), trace *loaded);
+
+/* Makes the refusal that ended the job, if one did, part of the events and the peak. */
+devpool_status trace_replay_refusal(trace *t);
 
 void trace_destroy(trace *t);
 

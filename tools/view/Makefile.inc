@@ -1,4 +1,4 @@
-tools_libtools_la_SOURCES += tools/view/proc.c tools/view/proc.h
+tools_libtools_la_SOURCES += tools/view/proc.c tools/view/proc.h tools/replay/search.h
 
 devpool_SOURCES += \
 	tools/view/gpus.c tools/view/gpus.h \

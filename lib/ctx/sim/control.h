@@ -16,6 +16,10 @@ typedef struct dp_sim_gauges {
 
 dp_sim_gauges dp_sim_read(int card);
 
+/* Starts the random choices again from DEVPOOL_SIM_SEED, so that a run goes as a first one would.
+ */
+void dp_sim_reseed(void);
+
 /* After `skip` more calls, fails one call or, with `persist`, every call. DEVPOOL_OK stops it. */
 void dp_sim_fail_calls(devpool_status status, uint64_t skip, bool persist);
 

@@ -89,6 +89,13 @@ uint64_t dp_sim_take_faults(void)
     return count;
 }
 
+void dp_sim_reseed(void)
+{
+    dp_sim_lock();
+    random_count = 0;
+    dp_sim_end(DEVPOOL_OK);
+}
+
 /* SplitMix64. */
 uint64_t dp_sim_random(void)
 {
