@@ -3,6 +3,7 @@
 The sources are built afresh, unless DEVPOOL_WHEEL_FROM names a configured build directory.
 """
 
+import json
 import os
 import platform
 import re
@@ -66,16 +67,18 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CC") or ("gcc" if shutil.which("gcc") else "cc"))
 
 
-def compiles(source: str, *flags: str) -> bool:
-    command = [*compiler(), *shlex.split(os.environ.get("CPPFLAGS", "")), *flags, "-E", "-xc", "-"]
-    result = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
-    return result.returncode == 0
+def macros_of(header: str) -> str:
+    """The compiler's #define lines for a header, or nothing if it is missing."""
+    flags = [*shlex.split(os.environ.get("CPPFLAGS", "")), "-E", "-dM", "-xc", "-"]
+    source = f"#include <{header}>".encode()
+    result = subprocess.run([*compiler(), *flags], input=source, capture_output=True, check=False)
+    return "" if result.returncode else result.stdout.decode(errors="replace")
 
 
 def require_build_tools() -> None:
     missing = {name: package for name, package in PROGRAMS.items() if not shutil.which(name)}
     if shutil.which(compiler()[0]):
-        missing |= {h: package for h, package in HEADERS.items() if not compiles(f"#include <{h}>")}
+        missing |= {h: package for h, package in HEADERS.items() if not macros_of(h)}
     else:
         missing |= {"a C compiler": "gcc " + " ".join(HEADERS.values())}
     if missing:
@@ -147,13 +150,21 @@ def is_elf(path: Path) -> bool:
         return file.read(4) == b"\x7fELF"
 
 
+def conda_package_of(library: Path) -> dict[str, Any] | None:
+    records = (json.loads(f.read_bytes()) for f in library.parents[1].glob("conda-meta/*.json"))
+    return next((record for record in records if f"lib/{library.name}" in record["files"]), None)
+
+
 def licence_of(library: Path) -> str:
     """The licence of a system library, and the source package that it was built from."""
     pattern = f"*/{library.resolve().name}"
-    if shutil.which("dpkg-query") and library.resolve().is_relative_to("/usr/lib"):
-        package = run("dpkg-query", "--search", pattern).split(": ")[0]
-        source = run("dpkg-query", "-Wf", "${source:Package} ${source:Version}", package)
-        notice = Path("/usr/share/doc", package.split(":")[0], "copyright")
+    if package := conda_package_of(library.resolve()):
+        source = "the conda package {name} {version} {build} ({license})".format_map(package)
+        files = sorted(Path(package["extracted_package_dir"], "info/licenses").rglob("*"))
+    elif shutil.which("dpkg-query") and library.resolve().is_relative_to("/usr/lib"):
+        name = run("dpkg-query", "--search", pattern).split(": ")[0]
+        source = run("dpkg-query", "-Wf", "${source:Package} ${source:Version}", name)
+        notice = Path("/usr/share/doc", name.split(":")[0], "copyright")
         text = notice.read_text(errors="replace") if notice.is_file() else ""
         names = re.findall(r"/usr/share/common-licenses/[\w.-]*\w", text)
         files = [notice, *map(Path, sorted(set(names)))]
@@ -189,9 +200,9 @@ def bundle_libraries(prefix: Path) -> None:
 
 
 def platform_tag() -> str:
-    libc, version = platform.libc_ver()
-    system = "manylinux_" + version.replace(".", "_") if libc == "glibc" else "linux"
-    return f"{system}_{platform.machine()}"
+    """Names the glibc that the compiler builds for, which may be older than this machine's."""
+    minor = re.search(r"#define __GLIBC_MINOR__ (\d+)", macros_of("stdio.h"))
+    return f"{f'manylinux_2_{minor[1]}' if minor else 'linux'}_{platform.machine()}"
 
 
 class PrefixHook(BuildHookInterface):  # type: ignore[misc]

@@ -4,12 +4,13 @@ import json
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from processes import ROOT, run
+from processes import BUILD, ROOT, run
 
 ALONE = {"PYTHONPATH": None, "BUILD_DIR": None, "LD_LIBRARY_PATH": None}
 
@@ -32,7 +33,11 @@ def build_wheel(venv, path, **options):
 
 @pytest.fixture(scope="module")
 def wheel(venv):
-    build_wheel(venv, f"{venv}/bin:{os.environ['PATH']}", CFLAGS="-O0")
+    """The wheel that is handed out, where it can be built; or else this machine's own."""
+    if shutil.which("micromamba"):
+        run(ROOT / "scripts/wheel", venv.parent, CFLAGS="-O0", **ALONE | {"BUILD_DIR": BUILD})
+    else:
+        build_wheel(venv, f"{venv}/bin:{os.environ['PATH']}", CFLAGS="-O0")
     (made,) = venv.parent.glob("*.whl")
     run(venv / "bin/pip", "install", "--no-index", made, **ALONE)
     return made
@@ -46,6 +51,27 @@ def test_it_holds_the_package_the_headers_and_the_licences(wheel):
     wanted |= {f"{name}.license" for name in names if re.search(r"bundled/.*\d$", name)}
     assert wanted - names == set()
     assert "devpool/_prefix/lib/devpool/bundled/libcsv.so.3.license" in names
+    licences = (zipfile.ZipFile(wheel).read(name) for name in names if name.endswith(".license"))
+    assert min(map(len, licences)) > 500
+
+
+def test_it_holds_the_operator_s_files(wheel, venv):
+    (folder,) = venv.glob("lib/*/site-packages/devpool/_prefix/share/devpool/deploy")
+    assert os.access(folder / "slurm-task-prolog.sh", os.X_OK)
+
+
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="micromamba is not installed")
+def test_auditwheel_confirms_manylinux_2_28_and_it_runs_on_that_glibc(wheel, venv):
+    tools = BUILD / "wheel-tools"
+    verdict = " ".join(run(tools / "venv/bin/auditwheel", "show", wheel)[0].split())
+    assert "-manylinux_2_28_" in wheel.name
+    assert int(re.search(r'platform tag: "manylinux_2_(\d+)_', verdict)[1]) <= 28
+
+    (loader,) = tools.glob("*/sysroot/lib64/ld-2.28.so")
+    (program,) = venv.glob("lib/*/site-packages/devpool/_prefix/bin/devpool")
+    trace = ROOT / "examples/traces/llama_generate.csv.xz"
+    old = (loader, "--inhibit-cache", "--library-path", f"{loader.parent}:{tools}/lib")
+    assert json.loads(run(*old, program, "replay", trace, "--device=sim", "--json")[0])["finished"]
 
 
 def test_the_command_needs_no_library_of_the_system_but_the_c_runtime(wheel, venv):
@@ -54,7 +80,13 @@ def test_the_command_needs_no_library_of_the_system_but_the_c_runtime(wheel, ven
         if program.name != "libdevpool.so":
             found = re.findall(r"(\S+) => (.*)", run("ldd", program, **ALONE)[0])
             outside = {name.split(".")[0] for name, path in found if str(prefix) not in path}
-            assert outside <= {"libc", "libm", "libdl", "libpthread", "libgcc_s", "libstdc++"}
+            assert outside - {"libgcc_s", "libstdc++"} <= {
+                "libc",
+                "libm",
+                "libdl",
+                "libpthread",
+                "librt",
+            }
 
 
 def test_the_package_and_the_command_work_together(wheel, venv, tmp_path):
