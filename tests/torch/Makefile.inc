@@ -3,6 +3,7 @@ dist_boot_DATA = python/boot/sitecustomize.py
 
 EXTRA_DIST += \
 	python/devpool/torch/__init__.py \
+	python/devpool/torch/__main__.py \
 	python/devpool/torch/_build.py \
 	python/devpool/torch/_children.py \
 	python/devpool/torch/_nccl.py \

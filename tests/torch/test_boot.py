@@ -47,6 +47,7 @@ def start(tmp_path):
             "CXX": str(tmp_path / "cxx"),
             "DEVPOOL_CACHE_DIR": str(tmp_path / "a cache"),
             "DEVPOOL_TORCH": "on",
+            "DEVPOOL_LOG": "error",
             "BUILD_DIR": str(BUILD),
         }
         return subprocess.Popen(
@@ -90,6 +91,20 @@ def test_what_stands_in_the_way_is_named(start, variables, words):
     script = "try:\n import torch\nexcept ImportError:\n pass"
     assert words in output(start(script, **variables), status=1)
     assert output(start()) == "True"
+
+
+def test_only_the_first_build_says_that_it_is_compiling(start):
+    assert "compiling the adapter for PyTorch 2.11.0" in output(start(DEVPOOL_LOG=""))
+    assert output(start(DEVPOOL_LOG="")) == "True"
+
+
+def test_one_command_builds_it_ahead_of_time(start, tmp_path):
+    script = "import runpy; runpy.run_module('devpool.torch', run_name='__main__')"
+    plain = {"PYTHONPATH": f"{ROOT / 'python'}:{tmp_path / 'site'}", "DEVPOOL_TORCH": "off"}
+    failure = output(start(script, CXX="absent", **plain), status=1)
+    assert "CXX names absent" in failure and "Traceback" not in failure
+    assert output(start(script, **plain)).endswith(str(tmp_path / "a cache"))
+    assert output(start(CXX="absent")) == "True"
 
 
 def test_an_explicit_call_works_under_the_hook(start, tmp_path):

@@ -10,6 +10,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class Target:
         return int(major) * 100 + int(minor)
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     chosen = os.environ.get("DEVPOOL_CACHE_DIR", "").strip()
     if chosen and chosen.lower() != "none":
         return Path(chosen).absolute()
@@ -98,6 +99,17 @@ def _flags(target: Target) -> list[str]:
     ]
 
 
+def _announce(target: Target, output: Path) -> None:
+    """Without this, `import torch` would seem to hang."""
+    if sys.stderr and os.environ.get("DEVPOOL_LOG", "").strip().lower() not in ("off", "error"):
+        print(
+            f"devpool: compiling the adapter for PyTorch {target.version} into {output.parent}. "
+            "This happens once; `python -m devpool.torch` does it ahead of time.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
 def _compile(target: Target, library: Path, include_dir: Path, output: Path) -> None:
     partial = output.with_suffix(".partial")
     command = [*_compiler(), *_flags(target), f"-I{include_dir}"]
@@ -106,6 +118,7 @@ def _compile(target: Target, library: Path, include_dir: Path, output: Path) -> 
     # No run path: all of these are loaded before the adapter, so it can be copied elsewhere.
     command += [str(SOURCES / "adapter.cpp"), "-o", str(partial), f"-L{target.folder / 'lib'}"]
     command += ["-lc10", "-lc10_cuda", str(library), *_loaded_cudart()]
+    _announce(target, output)
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         log = output.with_suffix(".log")
@@ -125,7 +138,7 @@ def adapter(target: Target, library: Path, include_dir: Path) -> Path:
     digest = hashlib.sha256(repr((target.git_version, platform.machine(), _flags(target))).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    output = _cache_folder() / f"torch-{target.version}-{digest.hexdigest()[:16]}.so"
+    output = cache_folder() / f"torch-{target.version}-{digest.hexdigest()[:16]}.so"
     if output.exists():
         return output
     try:
