@@ -28,6 +28,7 @@ const hover = (element) => {
 const all = (selector) => [...document.querySelectorAll(selector)];
 const found = {
   text: document.body.innerText, foreign: all("main img, main script").length,
+  tops: all(".members, .refusal, .live").map((shape) => shape.getBBox().y),
   limits: all(".limit").length, requests: performance.getEntriesByType("resource").length,
 };
 Object.assign(found, all(".plan").length ? {
@@ -106,6 +107,19 @@ def test_a_snapshot_in_a_browser_keeps_text_as_text(host, tmp_path):
     found = in_browser(devpool("report", path, "--output", "-").out, tmp_path)
     assert found["foreign"] == 0 and path.name in found["text"]
     assert NASTY.replace("\udcff", "?") in found["piece"] and "make_tensor" in found["text"]
+
+
+def test_what_explains_a_failure_is_drawn_above_the_live_bytes(host, tmp_path):
+    group = {"DEVPOOL_GROUP": "team", "DEVPOOL_GROUP_GPU_LIMIT": "100M"}
+    files = {"DEVPOOL_SNAPSHOT": f"{tmp_path}/job.json", "DEVPOOL_TRACE": f"{tmp_path}/job.csv"}
+    host.start(**group).do(f"weights {70 * MIB}")
+    puppet = host.start(**group, **files).do(f"weights {20 * MIB}")
+    assert puppet.ask(f"weights {16 * MIB}") == 1
+    puppet.finish()
+    for ending, words in (("oom.json", "Who held the 100 MiB"), ("sim0.csv", "request of 16 MiB")):
+        page = devpool("report", tmp_path / f"job.{puppet.pid}.{ending}", "--output", "-").out
+        found = in_browser(page, tmp_path)
+        assert len(set(found["tops"])) == 2 and words in found["text"]
 
 
 def test_a_plan_in_a_browser(tmp_path):

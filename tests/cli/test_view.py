@@ -110,6 +110,18 @@ def test_the_age_is_the_process_s_and_a_stopped_one_is_marked(machine):
     assert " stopped " in machine.run("stats").out
 
 
+def test_a_process_that_waits_for_memory_is_marked(host):
+    group = {"DEVPOOL_GROUP": "team", "DEVPOOL_GROUP_GPU_LIMIT": "100M"}
+    holder = host.start(**group).do(f"weights {80 * MIB}")
+    waiter = host.start(**group, DEVPOOL_WAIT="1m")
+    waiter.process.stdin.write(f"weights {40 * MIB}\n".encode())
+    waiter.process.stdin.flush()
+    eventually(lambda: re.search(rf"{waiter.pid} .* waiting ", host.run("stats").out))
+    holder.do("free")
+    assert waiter.process.stdout.readline() == b"0\n"
+    assert "waiting" not in host.run("stats").out.partition("\n")[2]
+
+
 def test_filters_and_orders(machine, crowd):
     small, other, large = crowd
     assert machine.pids() == sorted(crowd)

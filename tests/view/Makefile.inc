@@ -1,4 +1,4 @@
-view_tests = tests/cli/test_sizing.py tests/cli/test_view.py
+view_tests = tests/cli/test_sizing.py tests/cli/test_snapshots.py tests/cli/test_view.py
 if HAVE_PYTEST
 TESTS += $(view_tests)
 endif

@@ -6,15 +6,20 @@
 /* Goes up only when a key is removed or changes its meaning. */
 #define FORMAT_VERSION 1
 
-/* A report with keys silently missing would be worse than none. */
+/* A report with keys silently missing would be worse than none, and jansson's parser would blame
+ * its input. */
 static void *allocate_or_exit(size_t size)
 {
     return resize_or_exit(NULL, 1, size);
 }
 
-json_t *json_report(void)
+__attribute__((constructor)) static void choose_allocator(void)
 {
     json_set_alloc_funcs(allocate_or_exit, free);
+}
+
+json_t *json_report(void)
+{
     return json_pack("{si}", "format_version", FORMAT_VERSION);
 }
 

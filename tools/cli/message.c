@@ -48,7 +48,7 @@ void *resize_or_exit(void *items, size_t count, size_t size)
 {
     void *memory = reallocarray(items, count ? count : 1, size);
     if (!memory) {
-        message("no host memory for the output");
+        message("the host refused this command more memory: is it full, or is `ulimit -v` set?");
         exit(EXIT_NO_MEMORY);
     }
     return memory;

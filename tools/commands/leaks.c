@@ -3,7 +3,7 @@
 #include "commands/commands.h"
 #include "core/size.h"
 #include "snapshot/owners.h"
-#include "snapshot/read.h"
+#include "snapshot/source.h"
 #include "snapshot/symbols.h"
 #include <stdlib.h>
 
@@ -20,14 +20,14 @@ static const flag flags[] = {
     [JSON] = {"json", NULL, "print one JSON object", NULL},
 };
 
-static devpool_status add_snapshot(const char *path, json_t *owners, const char *prefix)
+static devpool_status add_snapshot(const char *operand, json_t *owners, const char *prefix)
 {
-    json_t *snapshot;
-    DP_TRY(snapshot_read(path, &snapshot));
-    symbols_name_sites(snapshot);
-    EACH_AT (pool, snapshot, "pools")
-        free(owners_add(owners, snapshot, pool, prefix));
-    json_decref(snapshot);
+    snapshot s;
+    DP_TRY(snapshot_source_read(operand, &s));
+    symbols_name_sites(s.root);
+    for (size_t i = 0; i < json_array_size(json_object_get(s.root, "pools")); i++)
+        free(owners_add(owners, &s, i, prefix));
+    snapshot_destroy(&s);
     return DEVPOOL_OK;
 }
 
@@ -124,12 +124,12 @@ static int run(const arguments *args)
 
 const command leaks_command = {
     .name = "leaks",
-    .summary = "Rank a snapshot's allocation sites, or compare two snapshots",
-    .details =
-        "With two, the sites that grew most come first. To see what a program never frees:\n\n"
-        "  DEVPOOL_STACKS=on DEVPOOL_SNAPSHOT=job.json ./program\n"
-        "  devpool leaks job.*.exit.json",
-    .operands = "[EARLIER] SNAPSHOT",
+    .summary = "Rank the allocation sites of a snapshot or a process, or compare two",
+    .details = "A running process's PID can stand for a snapshot. With two, the sites that grew\n"
+               "most come first. To see what a program never frees:\n\n"
+               "  DEVPOOL_STACKS=on DEVPOOL_SNAPSHOT=job.json ./program\n"
+               "  devpool leaks job.*.exit.json",
+    .operands = "[EARLIER] SNAPSHOT|PID",
     .min_operands = 1,
     .max_operands = 2,
     .flags = flags,

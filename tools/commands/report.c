@@ -2,7 +2,7 @@
 #include "commands/commands.h"
 #include "report/of_plan.h"
 #include "report/write.h"
-#include "snapshot/read.h"
+#include "snapshot/source.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -39,12 +39,21 @@ static void name_after(const char *input, char *name, size_t capacity)
     snprintf(name, capacity, "%.*s.html", (int)length, strcmp(input, "-") == 0 ? "report" : base);
 }
 
+static devpool_status add_snapshot(json_t *model, const char *operand)
+{
+    snapshot s;
+    DP_TRY(snapshot_source_read(operand, &s));
+    model_of_snapshot(model, &s);
+    snapshot_destroy(&s);
+    return DEVPOOL_OK;
+}
+
 static int run(const arguments *args)
 {
     const char *path = args->operands[0], *output = args->flags[OUTPUT];
     char name[512];
     dp_size limit = {0};
-    bool is_snapshot = snapshot_is_likely(path);
+    bool is_snapshot = snapshot_source_is_process(path) || snapshot_is_likely(path);
     bool is_plan = !is_snapshot && plan_file_is_likely(path);
     const char *problem = args->flags[LIMIT] ? dp_size_parse(args->flags[LIMIT], &limit) : NULL;
     if (is_plan && limit.percent > 0)
@@ -59,7 +68,7 @@ static int run(const arguments *args)
         return usage_error(args->command, "--output would replace the input");
 
     json_t *model = model_new(path);
-    devpool_status status = is_snapshot ? model_of_snapshot(model, path)
+    devpool_status status = is_snapshot ? add_snapshot(model, path)
                             : is_plan
                                 ? model_of_plan(model, path, limit.bytes)
                                 : model_of_trace(model, path, args->flags[LIMIT] ? &limit : NULL);
@@ -74,10 +83,10 @@ static int run(const arguments *args)
 
 const command report_command = {
     .name = "report",
-    .summary = "Draw a trace, a snapshot or a plan as one HTML page",
+    .summary = "Draw a trace, a snapshot, a process or a plan as one HTML page",
     .details = "The page shows memory over time, a map of the addresses and the largest owners,\n"
                "and needs no network. A trace is replayed on a simulated card.",
-    .operands = "FILE",
+    .operands = "FILE|PID",
     .min_operands = 1,
     .max_operands = 1,
     .flags = flags,

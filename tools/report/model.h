@@ -47,7 +47,8 @@ void model_chart(json_t *section, json_t *points, double step, const char *unit,
 void model_map(json_t *section, const char *title, model_range *ranges, size_t count,
                json_t *ranked);
 
-devpool_status model_of_snapshot(json_t *model, const char *path);
+struct snapshot;
+void model_of_snapshot(json_t *model, const struct snapshot *s);
 /* `limit` is NULL to keep the one from the environment. */
 devpool_status model_of_trace(json_t *model, const char *path, const dp_size *limit);
 

@@ -2,7 +2,6 @@
 #include "cli/message.h"
 #include "report/model.h"
 #include "snapshot/owners.h"
-#include "snapshot/read.h"
 #include "snapshot/symbols.h"
 #include <inttypes.h>
 #include <stdlib.h>
@@ -25,11 +24,11 @@ static void add_history(json_t *section, const json_t *pool)
 }
 
 /* The group that refused the request, or else the innermost that limits the pool's memory. */
-static const json_t *group_over(const json_t *snapshot, const json_t *pool)
+static const json_t *group_over(const json_t *root, const json_t *pool)
 {
     const char *device = text_at(pool, "device");
     const json_t *found = NULL;
-    EACH_AT (group, snapshot, "groups") {
+    EACH_AT (group, root, "groups") {
         const char *scope = text_at(group, "scope");
         bool covers =
             strcmp(scope, device) == 0 || (strcmp(scope, "host") == 0 && !*text_at(pool, "uuid"));
@@ -75,29 +74,26 @@ static void add_group(json_t *section, const json_t *group)
     model_size_fact(section, "Other members", others);
 }
 
-static void add_map(json_t *section, const json_t *snapshot, const json_t *pool)
+static void add_map(json_t *section, const snapshot *s, size_t pool)
 {
-    static const char *const lists[] = {"blocks", "free", "pending"};
-    json_t *owners = json_object(), **of_site = owners_add(owners, snapshot, pool, "");
+    const struct stretch_list *list = &s->stretches.of_pool[pool];
+    json_t *owners = json_object(), **of_site = owners_add(owners, s, pool, "");
     json_t *ranked = owners_rank(owners);
-    model_range *ranges = NULL;
-    size_t count = 0;
-    for (int i = 0; i < 3; i++) {
-        ranges = resize_or_exit(ranges, count + json_array_size(json_object_get(pool, lists[i])),
-                                sizeof *ranges);
-        EACH_AT (item, pool, lists[i])
-            ranges[count++] = (model_range){address_at(item, "address"), count_at(item, "size"),
-                                            i ? NULL : of_site[owners_site_of(item)],
-                                            i == 1 ? MODEL_FREE : MODEL_PENDING};
+    model_range *ranges = resize_or_exit(NULL, list->count, sizeof *ranges);
+    for (size_t i = 0; i < list->count; i++) {
+        const stretch *item = &list->items[i];
+        ranges[i] = (model_range){item->address, item->size,
+                                  item->kind == STRETCH_LIVE ? of_site[item->site] : NULL,
+                                  item->kind == STRETCH_FREE ? MODEL_FREE : MODEL_PENDING};
     }
-    model_map(section, "Addresses at the snapshot", ranges, count, ranked);
+    model_map(section, "Addresses at the snapshot", ranges, list->count, ranked);
     free(ranges);
     free(of_site);
     json_decref(ranked);
     json_decref(owners);
 }
 
-static void add_pool(json_t *model, const json_t *snapshot, const json_t *pool)
+static void add_pool(json_t *model, const snapshot *s, const json_t *pool)
 {
     char title[96];
     snprintf(title, sizeof title, "%.32s%s, pool %" PRIu64, text_at(pool, "device"),
@@ -112,10 +108,10 @@ static void add_pool(json_t *model, const json_t *snapshot, const json_t *pool)
     model_fact(section, "Limit", "%s", limit ? dp_size_format(limit).text : "none");
     model_fact(section, "Failures", "%" PRIu64, count_at(pool, "failures"));
     add_history(section, pool);
-    const json_t *group = group_over(snapshot, pool);
+    const json_t *group = group_over(s->root, pool);
     if (group)
         add_group(section, group);
-    add_map(section, snapshot, pool);
+    add_map(section, s, count_at(pool, "position"));
 }
 
 static int largest_first(const void *a, const void *b)
@@ -125,24 +121,24 @@ static int largest_first(const void *a, const void *b)
     return (x < y) - (x > y);
 }
 
-devpool_status model_of_snapshot(json_t *model, const char *path)
+void model_of_snapshot(json_t *model, const snapshot *s)
 {
-    json_t *snapshot;
-    DP_TRY(snapshot_read(path, &snapshot));
-    symbols_name_sites(snapshot);
-    json_t *pools = json_object_get(snapshot, "pools");
+    const json_t *root = s->root;
+    json_t *pools = json_copy(json_object_get(root, "pools"));
+    symbols_name_sites(s->root);
     model_note(model,
                "A snapshot of %.128s, process %" PRIu64
                " (reason: %.32s). Its history is sampled, so it may miss short peaks.",
-               text_at(snapshot, "name"), count_at(snapshot, "pid"), text_at(snapshot, "reason"));
-    if (*text_at(snapshot, "error"))
-        model_note(model, "%s", text_at(snapshot, "error"));
+               text_at(root, "name"), count_at(root, "pid"), text_at(root, "reason"));
+    if (*text_at(root, "error"))
+        model_note(model, "%s", text_at(root, "error"));
     if (!json_array_size(pools) || json_array_size(pools) > MAX_POOLS)
         model_note(model, "It had %zu pools; at most %d are shown.", json_array_size(pools),
                    MAX_POOLS);
+    EACH_AT (pool, root, "pools")
+        json_put(pool, "position", json_count(pool_at));
     json_sort(pools, largest_first);
     for (size_t i = 0; i < dp_min(json_array_size(pools), MAX_POOLS); i++)
-        add_pool(model, snapshot, json_array_get(pools, i));
-    json_decref(snapshot);
-    return DEVPOOL_OK;
+        add_pool(model, s, json_array_get(pools, i));
+    json_decref(pools);
 }

@@ -3,11 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-size_t owners_site_of(const json_t *block)
-{
-    return json_is_integer(json_object_get(block, "site")) ? count_at(block, "site") + 1 : 0;
-}
-
 static json_t *find_owner(json_t *owners, const json_t *pool, const json_t *site)
 {
     json_t *owner = json_object(), *stack = json_object_get(site, "stack");
@@ -30,17 +25,22 @@ static void add_to(json_t *owner, const char *prefix, const char *name, uint64_t
     json_put(owner, key, json_count(count_at(owner, key) + amount));
 }
 
-json_t **owners_add(json_t *owners, const json_t *snapshot, const json_t *pool, const char *prefix)
+json_t **owners_add(json_t *owners, const snapshot *s, size_t pool, const char *prefix)
 {
-    const json_t *sites = json_object_get(snapshot, "sites");
+    const json_t *sites = json_object_get(s->root, "sites");
+    const json_t *about = json_array_get(json_object_get(s->root, "pools"), pool);
+    const struct stretch_list *list = &s->stretches.of_pool[pool];
     size_t count = json_array_size(sites) + 1;
     json_t **of_site =
         memset(resize_or_exit(NULL, count, sizeof *of_site), 0, count * sizeof *of_site);
-    EACH_AT (block, pool, "blocks") {
-        size_t site = owners_site_of(block);
+    for (size_t i = 0; i < list->count; i++) {
+        size_t site = list->items[i].site;
+        if (list->items[i].kind != STRETCH_LIVE)
+            continue;
         if (!of_site[site])
-            of_site[site] = find_owner(owners, pool, site ? json_array_get(sites, site - 1) : NULL);
-        add_to(of_site[site], prefix, "live_bytes", count_at(block, "requested"));
+            of_site[site] =
+                find_owner(owners, about, site ? json_array_get(sites, site - 1) : NULL);
+        add_to(of_site[site], prefix, "live_bytes", list->items[i].requested);
         add_to(of_site[site], prefix, "live_blocks", 1);
     }
     return of_site;

@@ -10,7 +10,6 @@
 #include <sys/stat.h>
 
 #define MOST_BYTES (256 * DP_MIB)
-#define MOST_HELD ((uint64_t)1 << 60)
 
 typedef struct text {
     char *bytes;
@@ -71,101 +70,82 @@ static void from_utf16(text *t)
     *t = (text){converted, capacity - room};
 }
 
-static devpool_status parse(const char *name, text *t, json_t **root)
+static devpool_status parse(const char *name, text *t, snapshot *s)
 {
     json_error_t error;
     if ((unsigned char)t->bytes[0] >= 0xfe)
         from_utf16(t);
     size_t mark = t->size >= 3 && memcmp(t->bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    if ((*root = json_loadb(t->bytes + mark, t->size - mark, JSON_REJECT_DUPLICATES, &error)))
+    size_t left = stretches_take_text(&s->stretches, t->bytes + mark, t->size - mark);
+    if ((s->root = json_loadb(t->bytes + mark, left, JSON_REJECT_DUPLICATES, &error)))
         return DEVPOOL_OK;
     return dp_fail(DEVPOOL_ERROR_INVALID, "%s, line %d: %s", name, error.line, error.text);
 }
 
-static bool read_address(const json_t *object, const char *key, uint64_t *address)
-{
-    const char *digits = text_at(object, key);
-    return parse_hex(digits, strlen(digits), address);
-}
-
 uint64_t address_at(const json_t *object, const char *key)
 {
-    uint64_t address = 0;
-    read_address(object, key, &address);
-    return address;
-}
-
-static bool is_below(const json_t *object, const char *key, uint64_t bound)
-{
-    const json_t *value = json_object_get(object, key);
-    return json_is_integer(value) && (uint64_t)json_integer_value(value) < bound;
-}
-
-static const char *check_stretch(const json_t *stretch, bool live, size_t sites, uint64_t *held)
-{
+    const char *digits = text_at(object, key);
     uint64_t address;
-    if (!read_address(stretch, "address", &address))
-        return "its address is not a hexadecimal string";
-    if (!is_below(stretch, "size", MOST_HELD - *held))
-        return "its size is missing, too large or not a whole number";
-    *held += count_at(stretch, "size");
-    if (live && !is_below(stretch, "requested", count_at(stretch, "size") + 1))
-        return "its requested size is missing, above its size or not a whole number";
-    const json_t *site = json_object_get(stretch, "site");
-    return site && !json_is_null(site) && !is_below(stretch, "site", sites)
-               ? "its site is not among the sites"
-               : NULL;
+    return parse_hex(digits, strlen(digits), &address) ? address : 0;
 }
 
-static devpool_status check(const char *name, const json_t *root)
+static devpool_status check(const char *name, snapshot *s)
 {
-    static const char *const lists[] = {"blocks", "free", "pending"};
-    size_t sites = json_array_size(json_object_get(root, "sites"));
-    uint64_t held = 0;
+    const json_t *root = s->root, *version = json_object_get(root, "format_version");
     if (strcmp(text_at(root, "format"), DP_SNAPSHOT_FORMAT) != 0 ||
         !json_is_array(json_object_get(root, "pools")))
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "%s is not a snapshot; 'devpool snapshot' and DEVPOOL_SNAPSHOT write those",
                        name);
-    if (!json_is_integer(json_object_get(root, "format_version")))
+    if (!json_is_integer(version))
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "%s: format_version is not a whole number in plain digits, without quotes",
                        name);
-    if (!is_below(root, "format_version", DP_SNAPSHOT_VERSION + 1))
+    if ((uint64_t)json_integer_value(version) > DP_SNAPSHOT_VERSION)
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "%s: devpool %s reads format_version %d, not this one", name,
                        devpool_version(), DP_SNAPSHOT_VERSION);
-    EACH_AT (pool, root, "pools") {
+    EACH_AT (pool, root, "pools")
         if (!json_is_array(json_object_get(pool, "blocks")))
             return dp_fail(DEVPOOL_ERROR_INVALID, "%s: pools[%zu] has no blocks", name, pool_at);
-        for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {
-            EACH_AT (stretch, pool, lists[i]) {
-                const char *problem = check_stretch(stretch, i == 0, sites, &held);
-                if (problem)
-                    return dp_fail(DEVPOOL_ERROR_INVALID, "%s: pools[%zu].%s[%zu]: %s", name,
-                                   pool_at, lists[i], stretch_at, problem);
-            }
-        }
-    }
+    stretches_finish(&s->stretches, root);
+    if (*s->stretches.problem)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "%s: %s", name, s->stretches.problem);
     return DEVPOOL_OK;
 }
 
-devpool_status snapshot_read(const char *path, json_t **snapshot)
+devpool_status snapshot_parse(const char *name, char *bytes, size_t size, snapshot *read)
+{
+    text t = {.size = size};
+    snapshot s = {0};
+    t.bytes = bytes;
+    devpool_status status = parse(name, &t, &s);
+    free(t.bytes);
+    if (status == DEVPOOL_OK)
+        status = check(name, &s);
+    if (status == DEVPOOL_OK)
+        *read = s;
+    else
+        snapshot_destroy(&s);
+    return status;
+}
+
+devpool_status snapshot_read(const char *path, snapshot *read)
 {
     input *in;
     text t = {0};
-    json_t *root = NULL;
     DP_TRY(input_open(path, &in));
     devpool_status status = read_all(in, &t);
     if (status == DEVPOOL_OK)
-        status = parse(input_name(in), &t, &root);
-    if (status == DEVPOOL_OK)
-        status = check(input_name(in), root);
-    free(t.bytes);
-    input_close(in);
-    if (status == DEVPOOL_OK)
-        *snapshot = root;
+        status = snapshot_parse(input_name(in), t.bytes, t.size, read);
     else
-        json_decref(root);
+        free(t.bytes);
+    input_close(in);
     return status;
+}
+
+void snapshot_destroy(snapshot *s)
+{
+    json_decref(s->root);
+    stretches_destroy(&s->stretches);
 }

@@ -1,6 +1,10 @@
-tools_libtools_la_SOURCES += tools/view/proc.c tools/view/proc.h tools/replay/search.h
+tools_libtools_la_SOURCES += \
+	tools/replay/search.h \
+	tools/snapshot/stretches.c tools/snapshot/stretches.h \
+	tools/view/proc.c tools/view/proc.h
 
 devpool_SOURCES += \
+	tools/snapshot/source.c tools/snapshot/source.h \
 	tools/view/gpus.c tools/view/gpus.h \
 	tools/view/screen.c tools/view/screen.h \
 	tools/view/selection.c tools/view/selection.h \

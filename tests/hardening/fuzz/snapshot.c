@@ -16,8 +16,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     const char *path = fuzz_file(data, size);
     json_t *model = model_new(path);
+    snapshot s;
     snapshot_is_likely(path);
-    if (model_of_snapshot(model, path) == DEVPOOL_OK) {
+    if (snapshot_read(path, &s) == DEVPOOL_OK) {
+        model_of_snapshot(model, &s);
+        snapshot_destroy(&s);
         char *text = json_dumps(model, JSON_ENSURE_ASCII);
         REQUIRE(text);
         free(text);
