@@ -28,6 +28,8 @@ def report_limits(adapter: ctypes.CDLL) -> None:
         return restrict(device, *card_memory(device))
 
     def total_memory(self: Any) -> int:
+        if not torch.cuda.is_initialized():  # in a forked child, which may not call CUDA
+            return int(card_total(self))
         # PyTorch keeps one of these for each card, and they do not know their number.
         cards = range(torch.cuda.device_count())
         device = next((i for i in cards if torch.cuda.get_device_properties(i) is self), -1)

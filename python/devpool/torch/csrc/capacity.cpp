@@ -196,6 +196,7 @@ try {
     size_t freed = 0;
     for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys())
         freed += c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+    self->release_postponed();
     freed += self->collect(true);
     for (DeviceIndex device = 0; device < self->card_count_; device++)
         freed += self->release_segments(device, [](const PrivatePool &pool, auto &segment) {
