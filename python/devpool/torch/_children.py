@@ -37,7 +37,12 @@ class _Heir:
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
         run = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (run(module), _watch(module))
+
+        def run_and_watch(module: Any) -> None:
+            run(module)
+            _watch(module)
+
+        spec.loader.exec_module = run_and_watch
         return spec
 
 
