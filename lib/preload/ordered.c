@@ -66,6 +66,7 @@ static CUresult allocate(request r)
     if (!r.address || !r.size || !dp_hooks_active() || !locate(r.stream, &card, &capturing) ||
         (!pool && !capturing && dp_next.DeviceGetMemPool(&pool, card) != CUDA_SUCCESS))
         return from_driver(&r);
+    *r.address = 0; /* what a refusal leaves */
     model.reservoir = pool ? dp_reservoir_of(pool, card) : NULL;
     if (capturing) {
         graphs_allocate = true;

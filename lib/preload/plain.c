@@ -19,6 +19,16 @@ static uintptr_t address_at(dp_block_kind kind, const void *out)
     return kind == DP_BLOCK_PINNED ? (uintptr_t)(*(void *const *)out) : *(const CUdeviceptr *)out;
 }
 
+static CUresult give(dp_block_kind kind, void *out, uintptr_t address, CUresult result)
+{
+    if (kind == DP_BLOCK_PINNED)
+        *(void **)out = (void *)address;
+    else
+        *(CUdeviceptr *)out = address;
+    return result;
+}
+
+/* A refusal nulls the pointer, as the driver's does: programs test the one or the other. */
 static DP_NOINLINE CUresult grow(dp_held *model, void *out)
 {
     const dp_device *device = model->account->subject.device;
@@ -29,11 +39,12 @@ static DP_NOINLINE CUresult grow(dp_held *model, void *out)
         model->charged = device->context.footprint(device->state, model->size);
     CUresult result = dp_held_prepare(model, &block);
     if (result != CUDA_SUCCESS)
-        return result;
+        return give(model->kind, out, 0, result);
     do
         result = from_driver(model->kind, model->flags, model->size, out);
     while (dp_account_relieve(model->account, result, model->charged, &shortage));
-    return dp_held_commit(block, result, result ? 0 : address_at(model->kind, out), NULL);
+    uintptr_t address = result ? 0 : address_at(model->kind, out);
+    return give(model->kind, out, address, dp_held_commit(block, result, address, NULL));
 }
 
 /* `out` is a CUdeviceptr's place, or for pinned memory a pointer's. */
@@ -46,7 +57,7 @@ static CUresult allocate(dp_block_kind kind, unsigned flags, size_t asked, void 
         return from_driver(kind, flags, asked, out);
     CUresult result = dp_account_open(kind == DP_BLOCK_PINNED ? DP_ON_HOST : card, &model.account);
     if (result != CUDA_SUCCESS)
-        return result;
+        return give(kind, out, 0, result);
     model.site = dp_account_site(model.account, caller);
     model.reusable &=
         kind != DP_BLOCK_MANAGED && model.account->caches && asked <= DP_LARGEST_REQUEST;
@@ -55,13 +66,7 @@ static CUresult allocate(dp_block_kind kind, unsigned flags, size_t asked, void 
 
     model.size = dp_cache_round(asked);
     uintptr_t address = dp_cache_take(&model);
-    if (!address)
-        return grow(&model, out);
-    if (kind == DP_BLOCK_PINNED)
-        *(void **)out = (void *)address;
-    else
-        *(CUdeviceptr *)out = address;
-    return CUDA_SUCCESS;
+    return address ? give(kind, out, address, CUDA_SUCCESS) : grow(&model, out);
 }
 
 CUresult dp_hook_MemAlloc_v2(CUdeviceptr *address, size_t size)

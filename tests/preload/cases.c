@@ -157,15 +157,16 @@ static void obey(void)
     CUmemAllocationProp on_card = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                    .location.type = CU_MEM_LOCATION_TYPE_DEVICE};
     CUmemGenericAllocationHandle handle;
-    CUdeviceptr last = 0;
+    CUdeviceptr block = 0, last = 0;
     for (char line[64]; fgets(line, sizeof line, stdin); fflush(stdout)) {
         size_t size = strtoul(line + strcspn(line, " "), NULL, 10) * MIB, total;
         if (*line == 'i' && cuMemGetInfo(&size, &total) == CUDA_SUCCESS)
             printf("%zu %zu\n", size / MIB, total / MIB);
         else
-            printf("%d\n", *line == 'a'   ? cuMemAlloc(&last, size)
+            printf("%d\n", *line == 'a'   ? cuMemAlloc(&block, size)
                            : *line == 'c' ? cuMemCreate(&handle, size, &on_card, 0)
                                           : cuMemFree(last));
+        last = block ? block : last;
     }
 }
 

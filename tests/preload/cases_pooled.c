@@ -59,7 +59,7 @@ static void limit(void)
     HELD(100 * MIB);
     block = allocated(LIMIT);
     REFUSED(cuMemAlloc(&other, 1));
-    EQUAL(other, 7);
+    EQUAL(other, 0);
     expect_card(0);
     HELD(LIMIT);
     OK(cuMemFree(block));

@@ -1,4 +1,5 @@
-EXTRA_DIST += tests/redirect/redirect.cu tests/redirect/test_compiling.py
+EXTRA_DIST += tests/redirect/redirect.cu tests/redirect/test_compiling.py \
+	tests/redirect/test_shim.py
 
 if HAVE_CHECK
 check_PROGRAMS += tests/redirect/forks tests/redirect/imports
@@ -23,6 +24,9 @@ if !SANITIZED
 if HAVE_PYTEST
 if HAVE_CUDART
 TESTS += tests/redirect/test_compiling.py
+endif
+if HAVE_SHIM
+TESTS += tests/redirect/test_shim.py
 endif
 endif
 
