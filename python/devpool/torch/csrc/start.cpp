@@ -34,8 +34,11 @@ Allocator::Allocator(CUDAAllocator *stock)
     };
     pthread_atfork(lock, unlock, unlock);
 #if PYTORCH_RELEASE >= 210
-    if (auto &hook = c10::CachingAllocator::AcceleratorAllocatorConfig::getConfigParserHook())
-        hook = [parse = hook](const std::string &text) { as_stock([&] { parse(text); }); };
+    c10::CachingAllocator::AcceleratorAllocatorConfig::registerDeviceConfigParserHook(
+        [](const std::string &text) {
+            as_stock([&] { CUDAAllocatorConfig::instance().parseArgs(text); });
+        },
+        {});
 #endif
 }
 
