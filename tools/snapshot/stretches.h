@@ -31,7 +31,7 @@ typedef struct stretches {
 } stretches;
 
 /* Takes what it can from the text, which keeps its line breaks. Gives the size that is left. */
-size_t stretches_take_text(stretches *s, char *text, size_t size);
+size_t stretches_take_text(stretches *s, char *bytes, size_t size);
 
 /* Takes the rest from the parsed snapshot, and checks the sites. Afterwards each pool has a list.
  */
