@@ -94,7 +94,8 @@ class Run:
                 torch.cuda.empty_cache()
             case "capture":
                 self.graphs[name] = torch.cuda.CUDAGraph()
-                self.graphs[name].capture_begin()
+                # In other modes, PyTorch's allocator cannot grow for a stream outside the capture.
+                self.graphs[name].capture_begin(capture_error_mode="relaxed")
             case "end":
                 self.graphs[name].capture_end()
             case "replay":
