@@ -1,9 +1,11 @@
 """What the tests that need PyTorch share. They run on a card, or on the stand-in for CUDA."""
 
+import contextlib
 import ctypes
 import gc
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -43,6 +45,26 @@ def stall():
         cudart.stand_in_stall(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
     else:
         torch.cuda._sleep(300_000_000)
+
+
+@contextlib.contextmanager
+def blocked(stream):
+    """Holds a stream up until the block ends, and fails if the host waited for it meanwhile."""
+    handle, flag = ctypes.c_void_p(stream.cuda_stream), torch.zeros(1, dtype=torch.int32)
+    if STAND_IN:
+        cudart.stand_in_stall(handle)
+    else:
+        flag, wait = flag.pin_memory(), ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
+        assert wait(handle, ctypes.c_void_p(flag.data_ptr()), 1, 0) == 0
+    watchdog = threading.Timer(20, flag.fill_, [1])
+    watchdog.start()
+    try:
+        yield
+        assert not stream.query() and not flag.item()
+    finally:
+        watchdog.cancel()
+        flag.fill_(1)
+        stream.synchronize()
 
 
 def stream_waits():

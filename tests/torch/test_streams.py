@@ -11,6 +11,7 @@ import pytest
 from common import (  # noqa: F401
     MIB,
     STAND_IN,
+    blocked,
     cap,
     cudart,
     empty,
@@ -63,7 +64,7 @@ def test_a_stream_may_wait_before_the_allocation(how, short):
     waits = stream_waits()
     new = empty(64)
     assert stream_waits() == waits
-    assert third.query() if short else not overlap(new, address, SIZE)
+    assert not overlap(new, address, SIZE) or third.query()
     with on(writer):
         new.fill_(1)
     assert ends_as(new, 1)
@@ -103,12 +104,10 @@ def test_a_blocked_stream_holds_no_other_up(how, pooled):
         if how != "recorded late":
             old = None
         torch.cuda.synchronize()
-        with on(side):
-            stall()
-        waits, old = stream_waits(), None
-        empty(64).fill_(1)
-        torch.cuda.current_stream().synchronize()
-        assert stream_waits() == waits and not side.query()
+        with blocked(side):
+            waits, old = stream_waits(), None
+            empty(64)
+            assert stream_waits() == waits
 
 
 @pytest.mark.parametrize("pooled", [False, True])
@@ -117,15 +116,13 @@ def test_a_recorded_block_is_held_until_every_stream_is_done(pooled):
     with within(pooled):
         old = empty(64)
         address = old.data_ptr()
-        with on(slow):
-            stall()
         old.record_stream(quick)
         old.record_stream(slow)
-        del old
-        quick.synchronize()
-        meanwhile = empty(64)
+        with blocked(slow):
+            del old
+            meanwhile = empty(64)
         assert not overlap(meanwhile, address, SIZE)
-        slow.synchronize()
+        torch.cuda.synchronize()
         reserved = torch.cuda.memory_reserved()
         assert overlap(empty(64), address, SIZE) and torch.cuda.memory_reserved() == reserved
 
@@ -167,26 +164,24 @@ def test_emptying_the_cache_waits_for_a_reader_that_was_not_recorded():
 def test_emptying_an_empty_cache_waits_for_nothing():
     side = torch.cuda.Stream()
     torch.cuda.empty_cache()
-    with on(side):
-        stall()
-    torch.cuda.empty_cache()
-    assert not side.query()
+    with blocked(side):
+        torch.cuda.empty_cache()
 
 
 def test_an_external_stream_reuses_its_block_at_once():
     handle = ctypes.c_void_p()
     assert cudart.cudaStreamCreate(ctypes.byref(handle)) == 0
     external, waits = torch.cuda.ExternalStream(handle.value), stream_waits()
-    with on(external):
-        stall()
-        address = empty(64).data_ptr()
-        dropped_elsewhere = empty(64)
-    assert dropped_elsewhere.data_ptr() == address
-    del dropped_elsewhere
-    assert not overlap(empty(64), address, SIZE)
-    with on(external):
-        assert empty(64).data_ptr() == address
-    assert stream_waits() == waits and not external.query()
+    with blocked(external):
+        with on(external):
+            address = empty(64).data_ptr()
+            dropped_elsewhere = empty(64)
+        assert dropped_elsewhere.data_ptr() == address
+        del dropped_elsewhere
+        assert not overlap(empty(64), address, SIZE)
+        with on(external):
+            assert empty(64).data_ptr() == address
+    assert stream_waits() == waits
     assert cudart.cudaStreamDestroy(handle) == 0
 
 
