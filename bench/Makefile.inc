@@ -7,6 +7,9 @@ noinst_PROGRAMS += bench/observing
 bench_observing_CPPFLAGS = $(tool_cppflags)
 bench_observing_LDADD = lib/libinternal.la
 
+noinst_PROGRAMS += bench/members
+bench_members_LDADD = lib/libinternal.la
+
 noinst_PROGRAMS += bench/scaling
 bench_scaling_CPPFLAGS = $(tool_cppflags)
 bench_scaling_LDADD = $(tool_ldadd)

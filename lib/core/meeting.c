@@ -357,6 +357,15 @@ void dp_bell_wait(const dp_meeting *file, uint32_t heard, long milliseconds)
     dp_sleep_us(errno == EAGAIN ? 200 : (long)dp_min((size_t)milliseconds, 50) * 1000);
 }
 
+bool dp_meeting_add(const dp_meeting *file, off_t at, unsigned shift)
+{
+    if (!file->bell)
+        return false;
+    char *word = (char *)file->bell - offsetof(dp_meeting_header, bell) + at;
+    unsigned operation = (unsigned)(FUTEX_OP_ADD | FUTEX_OP_OPARG_SHIFT) << 28 | shift << 12;
+    return syscall(SYS_futex, word, FUTEX_WAKE_OP, 0, NULL, word, operation) >= 0;
+}
+
 void dp_word_wait(_Atomic uint32_t *word, uint32_t value, uint64_t microseconds)
 {
     struct timespec span = {(time_t)(microseconds / 1000000),
@@ -375,21 +384,22 @@ static int control(const dp_meeting *file, int command, struct flock *lock)
     return fcntl(file->fd, command, lock);
 }
 
-bool dp_meeting_lock(const dp_meeting *file, off_t start, off_t length)
+bool dp_meeting_lock_as(const dp_meeting *file, dp_lock_owner owner, off_t start, off_t length)
 {
-    return !control(file, F_SETLK,
+    return !control(file, owner == DP_LOCK_OF_PROCESS ? F_SETLK : F_OFD_SETLK,
                     &(struct flock){.l_type = F_WRLCK, .l_start = start, .l_len = length});
 }
 
-void dp_meeting_unlock(const dp_meeting *file, off_t start, off_t length)
+void dp_meeting_unlock_as(const dp_meeting *file, dp_lock_owner owner, off_t start, off_t length)
 {
-    control(file, F_SETLK, &(struct flock){.l_type = F_UNLCK, .l_start = start, .l_len = length});
+    control(file, owner == DP_LOCK_OF_PROCESS ? F_SETLK : F_OFD_SETLK,
+            &(struct flock){.l_type = F_UNLCK, .l_start = start, .l_len = length});
 }
 
 bool dp_meeting_find_lock(const dp_meeting *file, off_t start, off_t length, dp_held_lock *found)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = length};
-    if (control(file, F_GETLK, &lock) || lock.l_type == F_UNLCK)
+    if (control(file, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK)
         return false;
     *found = (dp_held_lock){lock.l_start, lock.l_len, lock.l_pid > 0 ? lock.l_pid : 0};
     return true;
@@ -403,7 +413,8 @@ void dp_meeting_remove(const dp_meeting *file, const char *name)
 
 bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name)
 {
-    if (!dp_meeting_lock(file, 0, 0))
+    dp_meeting_unlock_as(file, DP_LOCK_OF_PROCESS, 0, 0); /* or they would be in the way */
+    if (!dp_meeting_lock_as(file, DP_LOCK_OF_OPENING, 0, 0))
         return false;
     if (removal_hook && is_at(file, name))
         removal_hook(file, name);

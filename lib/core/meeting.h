@@ -1,8 +1,7 @@
 /* The files in DEVPOOL_DIR through which processes meet.
  *
- * Whoever uses a file holds a POSIX record lock in it. The kernel drops that at any kind of death,
- * no child inherits it, and it needs no process id. So a file without locks is litter. But closing
- * any descriptor of a file drops all the process's locks in it: never open one twice.
+ * Whoever uses a file holds a record lock in it. The kernel drops that at any kind of death, and it
+ * needs no process id. So a file without locks is litter.
  *
  * Files are read and written with system calls, so one that is truncated cannot raise SIGBUS. The
  * one mapping, of the bell, is touched only by the kernel. */
@@ -83,19 +82,35 @@ uint32_t dp_bell_read(const dp_meeting *file);
 /* Sleeps while the count is `heard`, for at most `milliseconds`. */
 void dp_bell_wait(const dp_meeting *file, uint32_t heard, long milliseconds);
 
-/* The same for a word of the process's own memory. */
+/* Adds 2 to the power `shift` to the word at `at`, in the file's first page, in one step. */
+bool dp_meeting_add(const dp_meeting *file, off_t at, unsigned shift);
+
+/* Waiting for a word of the process's own memory. */
 void dp_word_wait(_Atomic uint32_t *word, uint32_t value, uint64_t microseconds);
 void dp_word_wake(_Atomic uint32_t *word);
 
+typedef enum dp_lock_owner {
+    /* Others see its process id. But it goes when the process closes any descriptor of the file. */
+    DP_LOCK_OF_PROCESS,
+    /* It lasts until dp_meeting_close, whatever the program closes. A forked child must call that.
+     */
+    DP_LOCK_OF_OPENING
+} dp_lock_owner;
+
 /* None of these waits. A length of 0 reaches to the end of all offsets. */
-bool dp_meeting_lock(const dp_meeting *file, off_t start, off_t length);
-void dp_meeting_unlock(const dp_meeting *file, off_t start, off_t length);
+bool dp_meeting_lock_as(const dp_meeting *file, dp_lock_owner owner, off_t start, off_t length);
+void dp_meeting_unlock_as(const dp_meeting *file, dp_lock_owner owner, off_t start, off_t length);
+
+static inline bool dp_meeting_lock(const dp_meeting *file, off_t start, off_t length)
+{
+    return dp_meeting_lock_as(file, DP_LOCK_OF_PROCESS, start, length);
+}
 
 typedef struct dp_held_lock {
     off_t start, length;
-    pid_t pid; /* as this process sees it; 0 in another PID namespace */
+    pid_t pid; /* as this process sees it; 0 in another PID namespace, or for an opening's */
 } dp_held_lock;
-/* Finds some lock of another process in the range. */
+/* Finds some lock in the range, other than this opening's. */
 bool dp_meeting_find_lock(const dp_meeting *file, off_t start, off_t length, dp_held_lock *found);
 
 void dp_meeting_remove(const dp_meeting *file, const char *name);

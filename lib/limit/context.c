@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -76,13 +77,39 @@ static const nvml_process *find_self(const census *before, const census *after)
     return self;
 }
 
-static void *open_nvml(void)
+static void *started_nvml;
+
+static void start_nvml(void)
 {
     int (*start)(void) = NULL;
     void *nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
     if (nvml)
         *(void **)&start = dlsym(nvml, "nvmlInit_v2");
-    return start && !start() ? nvml : NULL;
+    started_nvml = start && !start() ? nvml : NULL;
+}
+
+static void *open_nvml(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_nvml);
+    return started_nvml;
+}
+
+bool dp_card_holders(const dp_device *card, dp_holders *others)
+{
+    void *nvml = card->runtime == &dp_gpu_runtime ? open_nvml() : NULL;
+    census *c = nvml ? calloc(1, sizeof *c) : NULL;
+    if (c)
+        take_census(nvml, card, c);
+    /* If it is not listed, the ids are of another PID namespace, and one of them is its own. */
+    bool listed = c && find_process(c, (unsigned)getpid());
+    for (unsigned i = 0; listed && i < c->count; i++) {
+        const nvml_process *p = &c->processes[i];
+        if (p->pid != (unsigned)getpid() && p->used_bytes <= card->info.total_bytes)
+            dp_holders_add(others, (dp_holder){p->used_bytes, (pid_t)p->pid});
+    }
+    free(c);
+    return listed;
 }
 
 static devpool_status measure(const dp_device *card, census *before, census *after, size_t *bytes)

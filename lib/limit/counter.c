@@ -217,8 +217,9 @@ size_t dp_counter_charge(dp_counter *counter, size_t most, size_t unit, dp_count
 {
     size_t bytes = most;
     pthread_mutex_lock(&counters_lock);
-    dp_counter_refresh(counter);
     for (dp_counter *c = counter; c; c = c->parent) {
+        if (c->member)
+            dp_member_look_for_room(c->member, most);
         size_t room = dp_standing_room(standing_of(c));
         if (room < bytes) {
             bytes = room - room % unit;

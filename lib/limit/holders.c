@@ -1,5 +1,6 @@
 #include "limit/holders.h"
 
+#include "limit/context.h"
 #include "limit/member.h"
 #include <fcntl.h>
 #include <stdio.h>
@@ -7,8 +8,11 @@
 
 dp_holders dp_holders_beside(const dp_counter *counter, const dp_counter *refuser)
 {
+    dp_holders others = {0};
+    if (!refuser && dp_counter_is_card(counter) && dp_card_holders(counter->device, &others))
+        return others;
     const dp_counter *shared = refuser ? refuser : dp_counter_of_group(counter);
-    return shared && shared->member ? dp_member_holders(shared->member) : (dp_holders){0};
+    return shared && shared->member ? dp_member_holders(shared->member) : others;
 }
 
 dp_size_text dp_process_name(pid_t pid)

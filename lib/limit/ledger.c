@@ -2,15 +2,16 @@
 
 #include "core/error.h"
 #include "core/size.h"
+#include <unistd.h>
 
 #define SEAT_BITS 48
 #define SEAT_SPAN ((off_t)1 << SEAT_BITS)
 #define RULING_AT ((off_t)sizeof(dp_meeting_header))
+#define TALLY_AT (RULING_AT + DP_RECORD_OVERHEAD + (off_t)sizeof(dp_ruling))
 
 typedef struct entry {
     unsigned seat;
     uint64_t value;
-    pid_t pid;
 } entry;
 
 typedef void visitor(const entry *e, void *arg);
@@ -20,14 +21,52 @@ static off_t place_of(dp_column column, unsigned seat)
     return ((off_t)column * DP_SEATS + seat) << SEAT_BITS;
 }
 
+static dp_lock_owner owner_of(dp_column column)
+{
+    return column == DP_COLUMN_ANSWERED ? DP_LOCK_OF_PROCESS : DP_LOCK_OF_OPENING;
+}
+
+static off_t length_of(dp_column column, uint64_t value)
+{
+    return column == DP_COLUMN_WANTED && !value ? 0 : (off_t)dp_min(value, SEAT_SPAN - 2) + 1;
+}
+
+bool dp_ledger_change(const dp_meeting *file, dp_column column, unsigned seat, uint64_t from,
+                      uint64_t to)
+{
+    off_t start = place_of(column, seat), length = length_of(column, to);
+    if (to >= from)
+        return !length || dp_meeting_lock_as(file, owner_of(column), start, length);
+    dp_meeting_unlock_as(file, owner_of(column), start + length, SEAT_SPAN - length);
+    return true;
+}
+
 /* One of the two calls makes the whole change. */
 bool dp_ledger_post(const dp_meeting *file, dp_column column, unsigned seat, uint64_t value)
 {
-    off_t start = place_of(column, seat), length = (off_t)dp_min(value, SEAT_SPAN - 2) + 1;
-    if (!dp_meeting_lock(file, start, length))
-        return false;
-    dp_meeting_unlock(file, start + length, SEAT_SPAN - length);
-    return true;
+    return dp_ledger_change(file, column, seat, 0, value) &&
+           dp_ledger_change(file, column, seat, UINT64_MAX, value);
+}
+
+bool dp_ledger_read_tally(const dp_meeting *file, dp_tally *tally)
+{
+    return pread(file->fd, tally, sizeof *tally, TALLY_AT) == sizeof *tally;
+}
+
+uint32_t dp_ledger_tally_growth(const dp_meeting *file, size_t bytes)
+{
+    unsigned shift = bytes <= DP_MIB ? 0 : dp_log2((bytes - 1) / DP_MIB) + 1;
+    if (shift < 24 && dp_meeting_add(file, TALLY_AT, shift))
+        return (uint32_t)1 << shift;
+    dp_ledger_new_epoch(file);
+    return 0;
+}
+
+void dp_ledger_new_epoch(const dp_meeting *file)
+{
+    uint32_t epoch = (uint32_t)dp_random();
+    if (pwrite(file->fd, &epoch, sizeof epoch, TALLY_AT + (off_t)offsetof(dp_tally, epoch)) < 0)
+        dp_bell_ring(file);
 }
 
 /* The kernel gives any one lock of a range. Only the smaller side of it is a recursive call. */
@@ -40,7 +79,7 @@ static void scan_seats(const dp_meeting *file, dp_column column, unsigned first,
         if (lock.start < place_of(column, first) || lock.length <= 0)
             return; /* a sweeper's, so there are no members */
         unsigned seat = (unsigned)((lock.start - place_of(column, 0)) >> SEAT_BITS);
-        visit(&(entry){seat, (uint64_t)lock.length - 1, lock.pid}, arg);
+        visit(&(entry){seat, (uint64_t)lock.length - 1}, arg);
         if (seat - first < end - seat) {
             scan_seats(file, column, first, seat, visit, arg);
             first = seat + 1;
@@ -85,19 +124,28 @@ size_t dp_ledger_lowest_limit(const dp_meeting *file)
     return lowest;
 }
 
-static void add_up(const entry *e, void *sum)
+static void add_want(const entry *e, void *arg)
 {
-    *(size_t *)sum += e->value;
+    dp_wants *wants = arg;
+    wants->bytes += e->value;
+    wants->has_untallied |= !e->value;
 }
 
-size_t dp_ledger_wanted(const dp_meeting *file)
+dp_wants dp_ledger_wants(const dp_meeting *file)
 {
-    size_t sum = 0;
-    scan(file, DP_COLUMN_WANTED, add_up, &sum);
-    return sum;
+    dp_wants wants = {0};
+    scan(file, DP_COLUMN_WANTED, add_want, &wants);
+    return wants;
+}
+
+static pid_t pid_at(const dp_meeting *file, unsigned seat)
+{
+    dp_held_lock lock;
+    return dp_meeting_find_lock(file, place_of(DP_COLUMN_ANSWERED, seat), 1, &lock) ? lock.pid : 0;
 }
 
 typedef struct roll_call {
+    const dp_meeting *file;
     const uint32_t *ticket, *excuse;
     uint32_t bell, answers[DP_SEATS];
     dp_holder largest;
@@ -121,12 +169,12 @@ static void keep_largest(const entry *e, void *arg)
         (call->excuse && !has_answered(call, e->seat, *call->excuse)))
         return;
     if (e->value / 2 > call->largest.bytes)
-        call->largest = (dp_holder){e->value / 2, e->pid};
+        call->largest = (dp_holder){e->value / 2, pid_at(call->file, e->seat)};
 }
 
 dp_holder dp_ledger_largest(const dp_meeting *file, const uint32_t *ticket, const uint32_t *excuse)
 {
-    roll_call call = {.ticket = ticket, .excuse = excuse};
+    roll_call call = {.file = file, .ticket = ticket, .excuse = excuse};
     scan(file, DP_COLUMN_ANSWERED, note_answer, &call);
     call.bell = dp_bell_read(file);
     scan(file, DP_COLUMN_HELD, keep_largest, &call);
@@ -144,15 +192,18 @@ void dp_holders_add(dp_holders *holders, dp_holder holder)
     }
 }
 
+/* The seat stands in for the pid until the largest are known. */
 static void add_holder(const entry *e, void *holders)
 {
-    dp_holders_add(holders, (dp_holder){e->value / 2, e->pid});
+    dp_holders_add(holders, (dp_holder){e->value / 2, (pid_t)e->seat});
 }
 
 dp_holders dp_ledger_holders(const dp_meeting *file)
 {
     dp_holders holders = {0};
     scan(file, DP_COLUMN_HELD, add_holder, &holders);
+    for (size_t i = 0; i < DP_MOST_HOLDERS && holders.largest[i].bytes; i++)
+        holders.largest[i].pid = pid_at(file, (unsigned)holders.largest[i].pid);
     return holders;
 }
 

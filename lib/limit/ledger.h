@@ -3,7 +3,7 @@
  * A member's figures are the lengths of record locks that it holds in the file. The kernel changes
  * and reads each in one step, and drops them all when the member dies. Nobody ever waits for a
  * lock, so a stopped member holds nobody up, and damage to the file's bytes cannot change a sum.
- * The bytes hold only the bell and a limit that was set while the group ran. */
+ * The bytes hold only the bell, a limit that was set while the group ran, and the tally. */
 #ifndef DP_LIMIT_LEDGER_H
 #define DP_LIMIT_LEDGER_H
 
@@ -17,12 +17,26 @@
 typedef enum dp_column {
     DP_COLUMN_HELD,    /* twice the bytes, plus 1 while they are only claimed */
     DP_COLUMN_NAMED,   /* the limit that the member names, or 0 */
-    DP_COLUMN_WANTED,  /* what it asks the others to give back */
-    DP_COLUMN_ANSWERED /* the bell's count when it last looked for such requests */
+    DP_COLUMN_WANTED,  /* what it asks the others to give back; no lock if that is nothing */
+    DP_COLUMN_ANSWERED /* the bell's count when it last looked for such requests; has its pid */
 } dp_column;
 
 /* False if another process has the seat. */
 bool dp_ledger_post(const dp_meeting *file, dp_column column, unsigned seat, uint64_t value);
+/* The same in one system call, for a figure that is posted as `from`. */
+bool dp_ledger_change(const dp_meeting *file, dp_column column, unsigned seat, uint64_t from,
+                      uint64_t to);
+
+/* Adding up the locks takes time by the square of the members. The tally tells a member whether its
+ * last sum still bounds what the others hold. Damage to it only makes everyone add up again. */
+typedef struct dp_tally {
+    uint32_t growth; /* at least all that members have ever added, in MiB; it wraps */
+    uint32_t epoch;  /* changes when all must add up again */
+} dp_tally;
+bool dp_ledger_read_tally(const dp_meeting *file, dp_tally *tally);
+/* Comes after the post. Gives what it added. */
+uint32_t dp_ledger_tally_growth(const dp_meeting *file, size_t bytes);
+void dp_ledger_new_epoch(const dp_meeting *file);
 
 /* All that follows leaves the calling process out. */
 typedef struct dp_holdings {
@@ -34,7 +48,13 @@ dp_holdings dp_ledger_holdings(const dp_meeting *file);
 
 /* The lowest limit that is named, or 0. */
 size_t dp_ledger_lowest_limit(const dp_meeting *file);
-size_t dp_ledger_wanted(const dp_meeting *file);
+
+typedef struct dp_wants {
+    size_t bytes;
+    bool has_untallied; /* a member of an earlier release, which posts a want of 0 and keeps no
+                           tally */
+} dp_wants;
+dp_wants dp_ledger_wants(const dp_meeting *file);
 
 typedef struct dp_holder {
     size_t bytes; /* 0 if there is no such holder */

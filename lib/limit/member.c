@@ -10,7 +10,13 @@
 #define PATIENCE_US 1000000
 /* For members that have still not answered the request before. */
 #define SHORT_PATIENCE_US 10000
+/* Members in later seats wake less often, so a large group wakes little more than a small one. */
 #define WATCH_PERIOD_MS 250
+#define PERIOD_PER_SEAT_MS 100
+/* With this many others, a member relies on the tally where it can. */
+#define LARGE_GROUP 8
+/* Well before the tally can wrap. */
+#define LONGEST_TRUST_US 3600000000u
 
 struct dp_member {
     dp_member *next;
@@ -24,6 +30,7 @@ struct dp_member {
     dp_meeting file;
     unsigned seat;
     size_t held, claimed;
+    uint64_t posted;  /* in the column of what is held */
     size_t inherited; /* what a forked child holds of its parent's memory is not charged again */
     size_t wanted;
     uint32_t answered;
@@ -31,6 +38,12 @@ struct dp_member {
     uint32_t ignored_ticket;
     dp_ruling ruling;
     dp_standing seen;
+    struct { /* as they were just before `seen` was read */
+        uint64_t time_us;
+        uint32_t bell;
+        dp_tally tally; /* with this member's growth since then */
+        bool is_kept;   /* by all members */
+    } mark;
 };
 
 DP_FORK_SAFE_MUTEX(members_lock, DP_LAYER_GROUP);
@@ -89,12 +102,18 @@ static devpool_status take_seat(const dp_meeting *file, void *arg)
         return dp_fail(DEVPOOL_ERROR_SYSTEM,
                        "its members use version %u of the group's file, and devpool %s uses %d",
                        version, devpool_version(), DP_MEETING_VERSION);
-    if (!m->named)
-        m->named = dp_ledger_lowest_limit(file);
+    size_t lowest = dp_ledger_lowest_limit(file);
+    m->named = m->named ? m->named : lowest;
     m->answered = dp_bell_read(file);
     for (unsigned seat = 0; seat < DP_MEMBER_SEATS; seat++) {
         if (post_all(m, file, seat)) {
             m->seat = seat;
+            /* A large group is woken only by a newcomer that changes its figures. */
+            if (seat < LARGE_GROUP || held_entry(m) ||
+                (m->named && (!lowest || m->named < lowest))) {
+                dp_ledger_new_epoch(file);
+                dp_bell_ring(file);
+            }
             return DEVPOOL_OK;
         }
     }
@@ -111,13 +130,17 @@ static devpool_status keep_seat(dp_member *m)
     if (state == DP_MEETING_GOOD)
         return DEVPOOL_OK;
     if (state == DP_MEETING_LOST)
-        dp_meeting_close(&m->file);
-    DP_TRY(dp_meeting_join(m->name, take_seat, m, &fresh));
-    if (m->file.is_open)
+        m->file.fd = -1; /* the fresh file may get that number */
+    devpool_status status = dp_meeting_join(m->name, take_seat, m, &fresh);
+    if (status == DEVPOOL_OK && state == DP_MEETING_REMOVED)
         dp_bell_ring(&m->file);
-    dp_meeting_close(&m->file);
+    if (status == DEVPOOL_OK || state == DP_MEETING_LOST)
+        dp_meeting_close(&m->file); /* the old seat has counted until now */
+    DP_TRY(status);
     m->file = fresh;
-    dp_bell_ring(&m->file);
+    m->posted = held_entry(m);
+    m->mark.is_kept = false;
+    m->mark.time_us = 0;
     if (!m->watched && !(m->watched = dp_thread_start("devpool-group", watch, m)))
         dp_log(DEVPOOL_LOG_WARNING, "no thread can answer the group's requests to trim: %m");
     return DEVPOOL_OK;
@@ -130,6 +153,10 @@ static void read_standing(dp_member *m)
         s->others = (dp_holdings){.bytes = m->in_use ? s->limit : 0};
         return;
     }
+    m->mark.time_us = dp_now_us();
+    m->mark.bell = dp_bell_read(&m->file);
+    m->mark.is_kept =
+        dp_ledger_read_tally(&m->file, &m->mark.tally) && !dp_ledger_wants(&m->file).has_untallied;
     dp_ledger_read_ruling(&m->file, &m->ruling);
     size_t lowest = m->ruling.is_set ? m->ruling.limit : dp_ledger_lowest_limit(&m->file);
     bool own_holds = !m->ruling.is_set && m->named && (!lowest || m->named <= lowest);
@@ -145,6 +172,20 @@ static void look(dp_member *m)
     if (m->in_use && (m->file.is_open || m->named || !m->complained))
         keep_seat(m);
     read_standing(m);
+}
+
+/* Whether `bytes` more fit even if all the growth since the last look is still held. */
+static bool surely_fits(const dp_member *m, size_t bytes)
+{
+    dp_tally now;
+    if (m->seen.others.members < LARGE_GROUP || !m->mark.is_kept ||
+        dp_meeting_check(&m->file) != DP_MEETING_GOOD || !dp_ledger_read_tally(&m->file, &now) ||
+        now.epoch != m->mark.tally.epoch || dp_bell_read(&m->file) != m->mark.bell)
+        return false;
+    dp_standing worst = m->seen;
+    worst.held = m->held - m->inherited;
+    worst.others.bytes += (uint32_t)(now.growth - m->mark.tally.growth) * DP_MIB;
+    return bytes <= dp_standing_room(worst);
 }
 
 static void warn_of_difference(const dp_member *m)
@@ -206,6 +247,14 @@ dp_standing dp_member_look(dp_member *m)
     return standing(m, true);
 }
 
+void dp_member_look_for_room(dp_member *m, size_t bytes)
+{
+    pthread_mutex_lock(&members_lock);
+    if (!surely_fits(m, bytes))
+        look(m);
+    pthread_mutex_unlock(&members_lock);
+}
+
 /* A file that the process has a seat in must not be opened and closed beside it. */
 dp_standing dp_member_peek(const char *group, const char *scope, size_t named_limit)
 {
@@ -233,12 +282,25 @@ static bool post(const dp_member *m, dp_column column, uint64_t value)
            dp_ledger_post(&m->file, column, m->seat, value);
 }
 
+static bool post_held(dp_member *m)
+{
+    uint64_t entry = held_entry(m);
+    if (dp_meeting_check(&m->file) == DP_MEETING_LOST ||
+        (entry != m->posted &&
+         !dp_ledger_change(&m->file, DP_COLUMN_HELD, m->seat, m->posted, entry)))
+        return false;
+    if (entry / 2 > m->posted / 2)
+        m->mark.tally.growth += dp_ledger_tally_growth(&m->file, entry / 2 - m->posted / 2);
+    m->posted = entry;
+    return true;
+}
+
 bool dp_member_claim(dp_member *m, size_t bytes)
 {
     pthread_mutex_lock(&members_lock);
     m->claimed = dp_min(bytes, DP_LEDGER_MOST);
-    bool posted = post(m, DP_COLUMN_HELD, held_entry(m));
-    if (posted)
+    bool posted = post_held(m);
+    if (posted && !surely_fits(m, bytes))
         m->seen.others = dp_ledger_holdings(&m->file);
     m->seen.held = m->held - m->inherited;
     bool fits = !m->seen.limit || (posted && bytes <= dp_standing_room(m->seen));
@@ -252,7 +314,7 @@ void dp_member_settle(dp_member *m, size_t held)
     m->held = held;
     m->claimed = 0;
     m->inherited = dp_min(m->inherited, held);
-    post(m, DP_COLUMN_HELD, held_entry(m));
+    post_held(m);
     pthread_mutex_unlock(&members_lock);
 }
 
@@ -341,17 +403,23 @@ static bool is_whole(const dp_meeting *file)
     return dp_meeting_version(file) == DP_MEETING_VERSION && dp_ledger_read_ruling(file, &ruling);
 }
 
-static void mend(dp_member *m)
+/* Nobody rings when a member dies, which matters to one that is over the limit or under another's.
+ * Those look at such intervals that the whole group spends the same time on it at any size. */
+static bool is_look_due(const dp_member *m, bool rung, dp_wants wants)
 {
-    if (dp_meeting_check(&m->file) == DP_MEETING_LOST)
-        return;
-    if (!is_whole(&m->file))
-        dp_ledger_write_ruling(&m->file, m->ruling);
-    /* The locks are gone if the program has opened and closed the file itself. */
-    if (!post_all(m, &m->file, m->seat)) {
-        dp_meeting_close(&m->file);
-        keep_seat(m);
-    }
+    dp_tally tally;
+    dp_ruling ruling;
+    dp_standing now = m->seen;
+    now.held = m->held - m->inherited;
+    uint64_t n = now.others.members, age = dp_now_us() - m->mark.time_us;
+    bool may_be_freed = dp_standing_excess(now) || (!m->ruling.is_set && now.limit != m->named);
+    if (n < LARGE_GROUP || dp_meeting_check(&m->file) != DP_MEETING_GOOD ||
+        age > LONGEST_TRUST_US || (may_be_freed && age > 16 * n * n * n))
+        return true;
+    return rung &&
+           (wants.has_untallied || !dp_ledger_read_tally(&m->file, &tally) ||
+            tally.epoch != m->mark.tally.epoch || !dp_ledger_read_ruling(&m->file, &ruling) ||
+            memcmp(&ruling, &m->ruling, sizeof ruling) != 0);
 }
 
 /* Answers the others, and follows the limit, even while the program makes no calls. */
@@ -362,13 +430,18 @@ static void *watch(void *arg)
     for (bool was_over = false;;) {
         pthread_mutex_lock(&members_lock);
         uint32_t heard = dp_bell_read(&m->file);
-        look(m);
-        mend(m);
-        size_t wanted = dp_ledger_wanted(&m->file);
+        bool rung = heard != m->answered;
+        dp_wants wants = dp_ledger_wants(&m->file);
+        if (is_look_due(m, rung, wants))
+            look(m);
+        if (dp_meeting_check(&m->file) != DP_MEETING_LOST && !is_whole(&m->file)) {
+            dp_ledger_write_ruling(&m->file, m->ruling);
+            dp_ledger_new_epoch(&m->file);
+        }
         pthread_mutex_unlock(&members_lock);
 
         dp_standing now = dp_member_recall(m);
-        size_t excess = dp_standing_excess(now);
+        size_t wanted = wants.bytes, excess = dp_standing_excess(now);
         if (wanted || excess)
             dp_trim_in_background(m->counter, dp_max(wanted, excess));
         if (now.limit != followed || was_over != (excess > 0))
@@ -377,16 +450,21 @@ static void *watch(void *arg)
         was_over = excess > 0;
 
         pthread_mutex_lock(&members_lock);
+        /* Even if it is the same: this lock goes if the program opens and closes the file. */
+        if (dp_meeting_check(&m->file) != DP_MEETING_LOST)
+            dp_ledger_change(&m->file, DP_COLUMN_ANSWERED, m->seat, m->answered, heard);
         m->answered = heard;
-        post(m, DP_COLUMN_ANSWERED, heard);
+        long period =
+            WATCH_PERIOD_MS + PERIOD_PER_SEAT_MS * (long)dp_min(m->seat, m->seen.others.members);
         dp_meeting file = m->file;
         pthread_mutex_unlock(&members_lock);
-        dp_bell_wait(&file, heard, WATCH_PERIOD_MS);
+        dp_bell_wait(&file, heard, period);
     }
     return NULL;
 }
 
-/* The child has none of the locks. It takes a seat of its own when it first grows. */
+/* Closing the files leaves their locks to the parent. The child takes a seat of its own when it
+ * first grows. */
 static void leave_seats_to_parent(void)
 {
     for (dp_member *m = members; m; m = m->next) {
@@ -410,8 +488,11 @@ __attribute__((destructor(DP_LAYER_GROUP))) static void tidy_up(void)
         if (++tries == 100)
             return;
     for (dp_member *m = members; m; m = m->next) {
-        if (dp_meeting_check(&m->file) == DP_MEETING_GOOD &&
-            dp_meeting_remove_if_unused(&m->file, m->name)) {
+        if (dp_meeting_check(&m->file) != DP_MEETING_GOOD)
+            continue;
+        if (!dp_meeting_remove_if_unused(&m->file, m->name)) {
+            post(m, DP_COLUMN_ANSWERED, m->answered);
+        } else {
             dp_meeting_close(&m->file);
             m->in_use = false;
             m->seen.limit = 0;

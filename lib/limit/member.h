@@ -27,6 +27,8 @@ typedef struct dp_standing {
 /* As last seen, which takes no system call; and as it is now. */
 dp_standing dp_member_recall(dp_member *member);
 dp_standing dp_member_look(dp_member *member);
+/* Looks again, unless `bytes` more are sure to fit. */
+void dp_member_look_for_room(dp_member *member, size_t bytes);
 
 /* How a process that names `named_limit` would stand in a group, without joining it. */
 dp_standing dp_member_peek(const char *group, const char *scope, size_t named_limit);

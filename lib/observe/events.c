@@ -75,7 +75,7 @@ static void append(const dp_meeting *log, dp_event_kind kind, dp_event *event)
         event->number = number = is_newer ? there.number : number;
         if (!is_newer && dp_record_write(log, at, event, sizeof *event))
             dp_record_write(log, place_of_hint(kind), &number, sizeof number);
-        dp_meeting_unlock(log, at, 1);
+        dp_meeting_unlock_as(log, DP_LOCK_OF_PROCESS, at, 1);
         if (!is_newer)
             return;
     }

@@ -16,6 +16,10 @@
 #include <unistd.h>
 
 #define PERIOD_MS 1000
+/* While the pools are idle, the thread looks at them less often, and publishes only if asked to or
+ * to show that the process is still there. */
+#define IDLE_PERIOD_MS 4000
+#define SIGN_OF_LIFE_US 30000000
 #define RECORDING_PERIOD_MS 100
 /* However often it is read, the thread rests this many times as long as it worked, and a pool's
  * free ranges are left alone for this many times as long as their walk held it up. */
@@ -188,20 +192,47 @@ static bool is_recording(void)
     return dp_option_get(DP_OPTION_TRACE)->word || dp_option_get(DP_OPTION_SNAPSHOT)->word;
 }
 
+static void add_activity(dp_subject *subject, void *arg)
+{
+    dp_view view = {0};
+    uint64_t *sign = arg;
+    subject->measure(subject, DP_DETAIL_COUNTS, &view);
+    const devpool_pool_stats *s = &view.stats;
+    *sign = (*sign + s->allocations + s->failures) * 31 + s->live_bytes;
+    *sign = (*sign * 31 + s->reserved_bytes) * 31 + s->limit_bytes + 1;
+}
+
+/* Whether the file, its readers or the pools have done anything since this last said so.
+ */
+static bool has_news(const dp_meeting *to, uint32_t heard, uint32_t ticket)
+{
+    static uint64_t last_sign, last_us;
+    uint64_t sign = ((uint64_t)heard << 32 | ticket) * 31 + to->inode, now = dp_now_us();
+    dp_subjects_visit(add_activity, &sign);
+    if (sign == last_sign && now - last_us < SIGN_OF_LIFE_US)
+        return false;
+    last_sign = sign;
+    last_us = now;
+    return true;
+}
+
 static void *serve(void *arg)
 {
-    long period = is_recording() ? RECORDING_PERIOD_MS : PERIOD_MS;
     for (answer last = {0};;) {
         dp_meeting now = keep_file();
         uint32_t heard = dp_bell_read(&now), ticket = asked;
         obey(&now, &last);
         uint64_t began = dp_now_us();
-        publish(&now, heard, &last);
+        bool publishes = is_recording() || has_news(&now, heard, ticket);
+        if (publishes)
+            publish(&now, heard, &last);
         uint64_t worked = dp_now_us() - began;
         if (atomic_exchange(&served, ticket) != ticket)
             dp_word_wake(&served);
         dp_traces_flush();
-        dp_word_wait(&asked, ticket, dp_min(worked * REST_FACTOR, LONGEST_REST_US));
+        if (publishes)
+            dp_word_wait(&asked, ticket, dp_min(worked * REST_FACTOR, LONGEST_REST_US));
+        long period = is_recording() ? RECORDING_PERIOD_MS : publishes ? PERIOD_MS : IDLE_PERIOD_MS;
         if (now.is_open && asked == ticket)
             dp_bell_wait(&now, heard, period);
         else
@@ -222,7 +253,9 @@ void dp_publish_start(void)
     snprintf(rest, sizeof rest, "%d.%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
     dp_meeting_name(name, DP_PROCESS_KIND, rest);
     keep_file();
-    if ((publishes || is_recording()) && !(serving = dp_thread_start("devpool-stats", serve, NULL)))
+    bool has_work = publishes || is_recording();
+    serving = has_work && dp_thread_start("devpool-stats", serve, NULL);
+    if (has_work && !serving)
         dp_log(DEVPOOL_LOG_INFO, "no thread can publish statistics: %m");
     dp_set_error("%s", error);
 }

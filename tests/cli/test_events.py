@@ -23,6 +23,11 @@ OUT_OF_MEMORY = 1
 SLOT, RING = 2048, 512
 
 
+@pytest.fixture(autouse=True)
+def quick_exits(monkeypatch):
+    monkeypatch.setenv("TSAN_OPTIONS", os.environ.get("TSAN_OPTIONS", "") + " atexit_sleep_ms=0")
+
+
 def events(host, *flags):
     return host.run("events", "--json", *flags).json["events"]
 

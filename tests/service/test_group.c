@@ -1,5 +1,6 @@
 /* One limit for several processes. */
 #include "core/lock.h"
+#include "limit/ledger.h"
 #include "peer.h"
 #include <fcntl.h>
 #include <glob.h>
@@ -382,6 +383,24 @@ START_TEST(a_missing_directory_stops_only_a_shared_limit)
 }
 END_TEST
 
+/* Its seat outlasts the descriptor, and its new descriptor gets the same number. */
+START_TEST(a_program_that_closes_every_descriptor_is_counted_once)
+{
+#ifndef __SANITIZE_THREAD__ /* it reports this very misuse */
+    share("1G");
+    peer other = start_peer(NULL);
+    devpool_pool *pool = own_pool();
+    alloc(pool, 600 * MIB, NULL);
+    for (int ours = other.answers + 1; ours < other.answers + 8; ours++)
+        close(ours);
+    EXPECT(ask(&other, TAKE, 600 * MIB) == REFUSED);
+    alloc(pool, 100 * MIB, NULL);
+    EXPECT(ask(&other, TAKE, 400 * MIB) == REFUSED);
+    OK(ask(&other, TAKE, 300 * MIB));
+#endif
+}
+END_TEST
+
 START_TEST(a_program_that_closes_our_files_keeps_its_own_intact)
 {
     char own[128];
@@ -392,16 +411,90 @@ START_TEST(a_program_that_closes_our_files_keeps_its_own_intact)
     alloc(pool, 600 * MIB, NULL);
     snprintf(own, sizeof own, "%s/own", directory);
     close(open(ledger_path(), O_RDONLY));
-    EVENTUALLY(ask(&other, TAKE, 600 * MIB) == REFUSED || ask(&other, DROP, 0) != DEVPOOL_OK);
+    EXPECT(ask(&other, TAKE, 600 * MIB) == REFUSED);
 #ifndef __SANITIZE_THREAD__ /* it reports this very misuse */
     int fd = open(own, O_CREAT | O_RDWR, 0600);
     for (int ours = other.answers + 1; ours < fd; ours++)
         EXPECT(dup2(fd, ours) == ours);
+    EXPECT(ask(&other, TAKE, 600 * MIB) == REFUSED);
     alloc(pool, 100 * MIB, NULL);
     EXPECT(ask(&other, TAKE, 400 * MIB) == REFUSED);
     EXPECT(!fstat(fd, &about) && about.st_size == 0);
 #endif
     (void)about;
+}
+END_TEST
+
+/* Enough members for each to rely on the tally. They hold 2 MiB each. */
+#define CROWD 10
+
+static void start_crowd(peer crowd[CROWD])
+{
+    for (int i = 0; i < CROWD; i++)
+        crowd[i] = start_peer("DEVPOOL_GPU_PAGE_SIZE=2M");
+    for (int i = 0; i < CROWD; i++)
+        OK(ask(&crowd[i], TAKE, 2 * MIB));
+}
+
+/* Variants: the file is whole; it is damaged in each way just after a member has grown. */
+START_TEST(a_large_group_keeps_its_limit)
+{
+    peer crowd[CROWD];
+    share("1G");
+    start_crowd(crowd);
+    peer *two = &crowd[CROWD - 2];
+    for (int round = 0; round < (_i ? 0 : 200); round++) {
+        tell(&two[round % 2], TAKE, 600 * MIB);
+        tell(&two[!(round % 2)], TAKE, 600 * MIB);
+        EXPECT(hear(&two[0]) + hear(&two[1]) == DEVPOOL_OK + REFUSED);
+        for (int i = 0; i < 4; i++)
+            OK(ask(&two[i % 2], i < 2 ? DROP : TRIM, 0));
+    }
+    OK(ask(&two[1], TAKE, 2 * MIB));
+    OK(ask(&two[0], TAKE, 600 * MIB));
+    if (_i)
+        damage(ledger_path(), _i < 3 ? _i - 1 : _i);
+    EXPECT(ask(&two[1], TAKE, 600 * MIB) == REFUSED);
+    kill_peer(&two[0]);
+    OK(ask(&two[1], TAKE, 900 * MIB));
+}
+END_TEST
+
+static void post_as_before(const dp_meeting *file, dp_column column, size_t value)
+{
+    EXPECT(dp_meeting_lock(file, ((off_t)column * DP_SEATS + 100) << 48, (off_t)value + 1));
+}
+
+/* The first release's members lock all four columns, ring once, and then grow without a word. */
+START_TEST(a_large_group_counts_a_member_that_keeps_no_tally)
+{
+    peer crowd[CROWD];
+    dp_meeting file;
+    share("1G");
+    start_crowd(crowd);
+    OK(dp_meeting_open(strrchr(ledger_path(), '/') + 1, &file));
+    for (dp_column column = DP_COLUMN_HELD; column <= DP_COLUMN_ANSWERED; column++)
+        post_as_before(&file, column, 0);
+    dp_bell_ring(&file);
+    OK(ask(&crowd[CROWD - 1], TAKE, 2 * MIB));
+    post_as_before(&file, DP_COLUMN_HELD, 2 * (600 * MIB));
+    EXPECT(ask(&crowd[CROWD - 1], TAKE, 600 * MIB) == REFUSED);
+    dp_meeting_close(&file);
+}
+END_TEST
+
+/* Variants: a newcomer names it; it is set. */
+START_TEST(a_large_group_follows_a_lower_limit)
+{
+    peer crowd[CROWD], *last = &crowd[CROWD - 1];
+    share("1G");
+    peer strict = start_peer("DEVPOOL_GROUP_GPU_LIMIT=100M");
+    start_crowd(crowd);
+    OK(ask(last, TAKE, 500 * MIB));
+    OK(ask(last, DROP, 0));
+    OK(_i ? devpool_limit_set(group_scope(), 100 * MIB) : ask(&strict, TRIM, 0));
+    EVENTUALLY(limit_of(group_scope()).held_bytes <= 100 * MIB);
+    EXPECT(ask(last - 1, TAKE, 100 * MIB) == REFUSED);
 }
 END_TEST
 
@@ -425,8 +518,12 @@ int main(void)
         {a_context_is_measured_under_hamis_variables, ANYWHERE, 2},
         {members_outlive_damage_to_their_files, SIM_ONLY, 5},
         {a_file_of_another_version_is_refused_only_while_in_use, SIM_ONLY, 0},
+        {a_large_group_keeps_its_limit, SIM_ONLY, 5},
+        {a_large_group_counts_a_member_that_keeps_no_tally, SIM_ONLY, 0},
+        {a_large_group_follows_a_lower_limit, SIM_ONLY, 2},
         {a_planted_file_is_refused_and_left_alone, SIM_ONLY, 5},
         {a_missing_directory_stops_only_a_shared_limit, SIM_ONLY, 2},
+        {a_program_that_closes_every_descriptor_is_counted_once, SIM_ONLY, 0},
         {a_program_that_closes_our_files_keeps_its_own_intact, SIM_ONLY, 0},
     };
     return run_tests("group", cases, COUNT(cases));

@@ -19,7 +19,7 @@ enum {
 
 static const flag flags[] = {
     [OUT_OF_MEMORY] = {"out-of-memory", NULL, "leave out the exits", NULL},
-    [SINCE] = {"since", "TIME", "only events of the last TIME: 10m, 2h", NULL},
+    [SINCE] = {"since", "TIME", "only events of the last TIME, up to 24h: 10m, 2h", NULL},
     [USER] = {"user", "USER", "only this user's, by name or number", NULL},
     [JOB] = {"job", "ID", "only this Slurm job's", NULL},
     [JSON] = {"json", NULL, "print one JSON object", NULL},
