@@ -1,5 +1,6 @@
-/* What <devpool/cuda_redirect.h> needs from the library. Programs use that header, not this one.
- * Every call is thread-safe. Errors are those of the calls in <devpool/pool.h>. */
+/* What <devpool/cuda_redirect.h> and the Python adapters need to stand in for CUDA's calls.
+ * Programs use those, not this header. Every call is thread-safe. Errors are those of the calls in
+ * <devpool/pool.h>. */
 #ifndef DEVPOOL_REDIRECT_H
 #define DEVPOOL_REDIRECT_H
 

@@ -17,6 +17,8 @@ OWNER = SIZE_MAX - 1
 UNIT = 512
 _FORKED = 9
 
+library.devpool_redirect_free.argtypes = (c_void_p,)
+
 
 class Pool:
     def __init__(self, device: str) -> None:
@@ -26,6 +28,8 @@ class Pool:
         self.resets = 0
         # Blocks are freed at exit too, when this module's names may be gone.
         self._free, self._check, self._forked = library.devpool_pool_free, check, _FORKED
+        self._free_after_peers, self._no_stream = library.devpool_redirect_free, NO_STREAM
+        self._has_peers = False
 
     def allocate(self, size: int, stream: int = NO_STREAM) -> int:
         rounded, address = min(-(-size // UNIT) * UNIT, SIZE_MAX), c_void_p()
@@ -37,7 +41,10 @@ class Pool:
         return address.value or 0
 
     def free(self, address: int, stream: int = NO_STREAM) -> None:
-        status = self._free(self.handle, address, stream)
+        if self._has_peers and stream == self._no_stream:
+            status = self._free_after_peers(address)
+        else:
+            status = self._free(self.handle, address, stream)
         if status and status != self._forked:  # a forked child's copy of an array owns nothing
             self._check(status)
 
@@ -49,9 +56,12 @@ class Pool:
         check(library.devpool_pool_confine(c_void_p(self.handle)))
 
     def grant(self, peer: "Pool") -> None:
-        status = library.devpool_pool_grant_peer(self.handle, peer.device.encode())
+        """Lets another card use the pool. A free with no stream then waits for that one too."""
+        cards = card_names().index(self.device), card_names().index(peer.device)
+        status = library.devpool_redirect_grant(*cards, None)
         if status != UnsupportedError.status:
             check(status)
+            self._has_peers = True
         elif os.environ.get("DEVPOOL_GPU_BACKING", "").strip().lower() != "segments":
             warnings.warn(
                 f"{peer.device} cannot be a peer of {self.device}, so a direct copy between their "

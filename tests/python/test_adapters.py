@@ -319,14 +319,13 @@ def test_what_one_frees_the_others_can_use(cupy, numba_context):
 @pytest.fixture
 def grants(monkeypatch):
     """The (owner, peer) pairs that are granted from now on, as if no card had been used yet."""
-    made, grant = set(), _blocks.library.devpool_pool_grant_peer
-    owners = {_blocks.card_pool(card).handle: card for card in (0, 1)}
+    made, grant = set(), _blocks.library.devpool_redirect_grant
 
-    def note(handle, peer):
-        made.add((owners[handle], int(peer[-1:])))
-        return grant(handle, peer)
+    def note(owner, peer, unasked):
+        made.add((owner, peer))
+        return grant(owner, peer, unasked)
 
-    monkeypatch.setattr(_blocks.library, "devpool_pool_grant_peer", note)
+    monkeypatch.setattr(_blocks.library, "devpool_redirect_grant", note)
     monkeypatch.setattr(_blocks, "_cards_in_use", [])
     _blocks.connected_pool.cache_clear()
     return made
@@ -359,9 +358,23 @@ def test_cards_are_connected_once_the_adapters_use_both(cupy, grants, second):
     assert grants == {(0, 1), (1, 0)}
 
 
-def test_cards_that_cannot_be_peers_get_a_warning():
-    with pytest.warns(RuntimeWarning, match="cannot be a peer of sim:0.*BACKING=segments"):
-        _blocks.card_pool(0).grant(_blocks.pool("cpu"))
+def test_cards_that_cannot_be_peers_get_a_warning(monkeypatch):
+    refusal = devpool.UnsupportedError.status
+    monkeypatch.setattr(_blocks.library, "devpool_redirect_grant", lambda *_: refusal)
+    with pytest.warns(RuntimeWarning, match="sim:1 cannot be a peer of sim:0.*BACKING=segments"):
+        _blocks.card_pool(0).grant(_blocks.card_pool(1))
+
+
+def test_a_free_with_no_stream_waits_for_the_peer(new_stream):
+    """The simulated card reports a use without access, and a race."""
+    _blocks.connected_pool(0)
+    pool, on_peer = _blocks.connected_pool(1), new_stream()
+    for _ in range(2):
+        address = pool.allocate(MIB)
+        on_peer.fill(address, 1, MIB)
+        pool.free(address)
+        devpool.trim("sim:1")
+    assert devpool.stats("sim:1").reserved_bytes == 0
 
 
 def test_numba_may_still_enable_peer_access(monkeypatch):
