@@ -6,6 +6,7 @@ import gc
 import pickle
 import sys
 import threading
+from ctypes import c_size_t, c_void_p
 from types import SimpleNamespace
 from unittest import mock
 
@@ -366,15 +367,15 @@ def test_cards_that_cannot_be_peers_get_a_warning(monkeypatch):
 
 
 def test_a_free_with_no_stream_waits_for_the_peer(new_stream):
-    """The simulated card reports a use without access, and a race."""
-    _blocks.connected_pool(0)
-    pool, on_peer = _blocks.connected_pool(1), new_stream()
-    for _ in range(2):
-        address = pool.allocate(MIB)
-        on_peer.fill(address, 1, MIB)
-        pool.free(address)
-        devpool.trim("sim:1")
+    """The simulated card reports memory that is unmapped under a queued copy."""
+    peer, owner, on_peer = _blocks.connected_pool(0), _blocks.connected_pool(1), new_stream()
+    to, source = peer.allocate(MIB), owner.allocate(MIB)
+    copy = (c_void_p(to), b"sim:0", c_void_p(source), b"sim:1", c_size_t(MIB), on_peer.queue)
+    on_peer.check(on_peer.library.devpool_copy_peer(*copy))
+    owner.free(source)
+    devpool.trim("sim:1")
     assert devpool.stats("sim:1").reserved_bytes == 0
+    peer.free(to)
 
 
 def test_numba_may_still_enable_peer_access(monkeypatch):
