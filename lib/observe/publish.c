@@ -20,6 +20,8 @@
  * to show that the process is still there. */
 #define IDLE_PERIOD_MS 4000
 #define SIGN_OF_LIFE_US 30000000
+/* A young process is looked at sooner, in case it is soon stopped or killed. */
+#define FIRST_PERIOD_MS 50
 #define RECORDING_PERIOD_MS 100
 /* However often it is read, the thread rests this many times as long as it worked, and a pool's
  * free ranges are left alone for this many times as long as their walk held it up. */
@@ -218,6 +220,7 @@ static bool has_news(const dp_meeting *to, uint32_t heard, uint32_t ticket)
 
 static void *serve(void *arg)
 {
+    uint64_t born_us = dp_now_us();
     for (answer last = {0};;) {
         dp_meeting now = keep_file();
         uint32_t heard = dp_bell_read(&now), ticket = asked;
@@ -233,6 +236,7 @@ static void *serve(void *arg)
         if (publishes)
             dp_word_wait(&asked, ticket, dp_min(worked * REST_FACTOR, LONGEST_REST_US));
         long period = is_recording() ? RECORDING_PERIOD_MS : publishes ? PERIOD_MS : IDLE_PERIOD_MS;
+        period = (long)dp_min((size_t)period, FIRST_PERIOD_MS + (began - born_us) / 1000);
         if (now.is_open && asked == ticket)
             dp_bell_wait(&now, heard, period);
         else

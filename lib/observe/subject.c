@@ -10,6 +10,7 @@
 #include "observe/trace.h"
 
 #define FIRST_PERIOD_US 100000
+#define REFUSALS_PERIOD_US 250000
 
 DP_FORK_SAFE_MUTEX(subjects_lock, DP_LAYER_AROUND_POOL);
 static dp_subject *subjects;
@@ -114,4 +115,11 @@ void dp_subject_refused(dp_subject *subject, size_t asked, const dp_counter *ref
     dp_events_log_refusal(subject->counter, asked, refuser);
     dp_log(DEVPOOL_LOG_INFO, "%s", devpool_last_error());
     dp_snapshot_out_of_memory(refuser);
+
+    /* Many programs now abort, which would leave their peaks unpublished. */
+    static _Atomic uint64_t published_us;
+    if (dp_now_us() - published_us > REFUSALS_PERIOD_US) {
+        published_us = dp_now_us();
+        dp_publish_now();
+    }
 }

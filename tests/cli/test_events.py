@@ -111,6 +111,11 @@ def test_a_killed_process_leaves_its_peak_once(host, finder):
         assert (end["pid"], end["peak_reserved_bytes"]) == (puppet.pid, 64 * MIB) and end["abrupt"]
 
 
+def test_a_process_that_aborts_at_a_refusal_leaves_its_peak(host):
+    refuse(host.start(**SMALL).do(f"weights {64 * MIB}")).kill()
+    assert [event.get("peak_reserved_bytes") for event in events(host)] == [None, 64 * MIB]
+
+
 def test_a_search_for_a_batch_size_floods_nothing_and_is_counted(host):
     victim = refuse(host.start(**SMALL))
     prober = host.start(**SMALL)
