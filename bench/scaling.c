@@ -85,7 +85,7 @@ static void timed_free(samples *s, void *block, devpool_stream stream)
 static void with_live_blocks(size_t count, samples *filling, samples *recent, samples *any)
 {
     void **blocks = must_have(calloc(count, sizeof *blocks));
-    must(dp_pool_create(device, NULL, false, &pool));
+    must(dp_pool_create(device, NULL, DP_POOL_OWNED, NULL, &pool));
     for (size_t i = 0; i < count; i++)
         blocks[i] = timed_alloc(filling, 2 * DP_KIB, NULL);
     note_metadata(filling, count);
@@ -122,7 +122,7 @@ static void *run_thread(void *s)
 /* Each task has a new stream, or a new thread with its per-thread stream. */
 static void with_tasks(size_t count, bool on_threads, samples *s)
 {
-    must(dp_pool_create(device, NULL, false, &pool));
+    must(dp_pool_create(device, NULL, DP_POOL_OWNED, NULL, &pool));
     for (size_t task = 1; task <= count; task++) {
         devpool_stream stream;
         pthread_t thread;

@@ -40,6 +40,7 @@ lib_libinternal_la_SOURCES = \
 	lib/ctx/cpu.c \
 	lib/ctx/device.c \
 	lib/ctx/device.h \
+	lib/ctx/extras.c \
 	lib/ctx/host_memory.c \
 	lib/ctx/pinned.c \
 	lib/ctx/prefault.c \
@@ -54,7 +55,7 @@ lib_libinternal_la_SOURCES = \
 	lib/ctx/sim/stream.c
 
 # What only the command, the tests and the benchmarks need.
-lib_libworkload_la_SOURCES = lib/ctx/workload.h lib/ctx/sim/workload.c lib/pool/check.c
+lib_libworkload_la_SOURCES = lib/ctx/workload.h lib/ctx/sim/workload.c
 
 if HAVE_CUDA
 lib_libinternal_la_SOURCES += lib/ctx/cuda.c lib/ctx/cuda_driver.c lib/ctx/cuda_driver.h
@@ -66,6 +67,7 @@ endif
 
 include lib/limit/Makefile.inc
 include lib/observe/Makefile.inc
+include lib/backing/Makefile.inc
 include lib/pool/Makefile.inc
 include lib/malloc/Makefile.inc
 include lib/share/Makefile.inc

@@ -1,7 +1,7 @@
 /* Sizes, variables, the log hook, the host's memory, and the buckets. */
 #include "core/error.h"
 #include "ctx/device.h"
-#include "pool/buckets.h"
+#include "pool/range/buckets.h"
 #include "support.h"
 #include <ftw.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* Stream order. */
-#include "pool/pool.h"
+#include "pool/parts.h"
 #include "support.h"
 
 START_TEST(a_bound_stream_reuses_its_blocks_with_no_driver_call)
@@ -195,7 +195,7 @@ START_TEST(streams_that_never_come_back_cost_bounded_memory)
         OK(devpool_pool_use(pool, ptr, stream));
         OK(runtime->stream_destroy(stream));
         OK(devpool_pool_free(pool, ptr, NULL));
-        EXPECT(pool->lane_count < 300);
+        EXPECT(pool->order.lane_count < 300);
     }
     ck_assert_uint_le(stats_of(pool).peak_reserved_bytes, 512 * MIB);
     expect_no_faults();

@@ -1,5 +1,5 @@
-/* Threads on one pool: the lock that favours one of them, and the streams' stashes. */
-#include "pool/stash.h"
+/* Threads on one pool: the biased lock, and the streams' caches. */
+#include "pool/block.h"
 #include "support.h"
 #include <devpool/observe.h>
 #include <sys/wait.h>
@@ -13,11 +13,11 @@ static devpool_pool *pool;
 /* As if threads had been waiting for each other. */
 static void contend(void)
 {
-    dp_latch_take(&pool->lock);
+    dp_pool_lock(pool);
     for (int i = 0; i < 1000; i++)
-        dp_stashes_note_wait(pool);
-    pool->stashes.since = dp_now_us();
-    dp_latch_drop(&pool->lock);
+        dp_stream_caches_note_wait(pool);
+    pool->caches.since = dp_now_us();
+    dp_pool_unlock(pool);
 }
 
 typedef struct census {
@@ -28,18 +28,18 @@ typedef struct census {
 static census take_census(void)
 {
     census sum = {0};
-    dp_latch_take(&pool->lock);
-    dp_stashes_lock(pool);
-    DP_EACH_STASH (stash, pool) {
-        sum.parked += stash->parked;
-        sum.open += stash->lane != NULL;
+    dp_pool_lock(pool);
+    dp_stream_caches_lock(pool);
+    DP_EACH_STREAM_CACHE (cache, pool) {
+        sum.parked += cache->parked;
+        sum.open += cache->lane != NULL;
     }
-    dp_stashes_unlock(pool);
-    dp_latch_drop(&pool->lock);
+    dp_stream_caches_unlock(pool);
+    dp_pool_unlock(pool);
     return sum;
 }
 
-/* A stream that is old enough for a stash, and has memory at hand. */
+/* A stream that is old enough for a cache, and has memory at hand. */
 static devpool_stream seasoned_stream(bool bound)
 {
     devpool_stream stream = new_stream();
@@ -50,23 +50,23 @@ static devpool_stream seasoned_stream(bool bound)
     return stream;
 }
 
-static void *stashed_block(devpool_stream stream)
+static void *cached_block(devpool_stream stream)
 {
     /* The stream may first have to go to the slow path, for a fence or for memory. */
     for (int tries = 0; tries < 4; tries++) {
         contend();
         void *block = alloc(pool, SIZE, stream);
-        const dp_range *range = *dp_index_find(pool, (uintptr_t)block);
-        if (range && range->flags & DP_STASHED)
+        const dp_range *range = *dp_block_at(pool, block);
+        if (range && range->flags & DP_IN_STREAM_CACHE)
             return block;
         OK(devpool_pool_free(pool, block, stream));
     }
-    fail_at(__FILE__, __LINE__, "no block was stashed");
+    fail_at(__FILE__, __LINE__, "no block was cached");
 }
 
 static void *parked_block(devpool_stream stream)
 {
-    void *block = stashed_block(stream);
+    void *block = cached_block(stream);
     OK(devpool_pool_free(pool, block, stream));
     EXPECT(take_census().parked >= SIZE);
     check_pool(pool);
@@ -88,46 +88,46 @@ static void run_threads(int count, void *(*run)(void *), void *args, size_t size
 #define BURST 5000
 
 static struct {
-    dp_latch lock;
-    volatile uint64_t count, favoured;
+    dp_biased_lock lock;
+    volatile uint64_t count, biased;
 } shared;
 
 static void *count_in_bursts(void *arg)
 {
     for (int burst = 0; burst < BURSTS; burst++) {
         for (int i = 0; i < BURST; i++) {
-            dp_latch_take(&shared.lock);
+            dp_biased_take(&shared.lock);
             uint64_t count = shared.count;
-            shared.favoured += shared.lock.held_by != &shared.lock.spin.taken;
+            shared.biased += shared.lock.held_by != &shared.lock.spin.taken;
             if (i == BURST - 1) /* so that others come while it is inside */
                 dp_sleep_us(20);
             shared.count = count + 1;
-            dp_latch_drop(&shared.lock);
+            dp_biased_drop(&shared.lock);
         }
         dp_sleep_us(100);
     }
     return arg;
 }
 
-START_TEST(a_favoured_thread_still_excludes_the_others)
+START_TEST(a_biased_lock_still_excludes_other_threads)
 {
-    int threads = _i ? DP_LATCH_SEATS + 4 : 3;
-    bool favours = dp_latch_allow_favours();
+    int threads = _i ? DP_BIAS_SEATS + 4 : 3;
+    bool biases = dp_bias_allow();
     count_in_bursts(NULL);
-    EXPECT((shared.favoured > 0) == favours);
+    EXPECT((shared.biased > 0) == biases);
     run_threads(threads, count_in_bursts, &shared, 0);
     ck_assert_uint_eq(shared.count, (uint64_t)(threads + 1) * BURSTS * BURST);
 }
 
-/* One thread, with stashes turned on by hand. Variant 0 is on bound streams, 1 on raw ones. */
+/* One thread, with caches turned on by hand. Variant 0 is on bound streams, 1 on raw ones. */
 
-START_TEST(one_thread_gets_no_stash)
+START_TEST(one_thread_gets_no_cache)
 {
     pool = card_pool(LIMIT);
     devpool_stream streams[] = {seasoned_stream(true), seasoned_stream(false)};
     for (int i = 0; i < 20000; i++)
         OK(devpool_pool_free(pool, alloc(pool, SIZE, streams[i % 2]), streams[i % 2]));
-    EXPECT(!pool->stashes.first);
+    EXPECT(!pool->caches.first);
     finish(pool, card);
 }
 
@@ -168,11 +168,11 @@ START_TEST(a_parked_block_is_not_live)
     FAILS(devpool_pool_tag(pool, parked_block(stream), "tag"), BAD_POINTER, "not live");
     FAILS(devpool_share_export(pool, parked_block(stream), &handle), BAD_POINTER, "not live");
 
-    char *live = stashed_block(stream);
+    char *live = cached_block(stream);
     FAILS(devpool_pool_free(pool, &handle, stream), BAD_POINTER, "not from this");
     FAILS(devpool_pool_free(pool, live + 256, stream), BAD_POINTER, "interior");
     OK(devpool_pool_free(pool, live, stream));
-    live = stashed_block(stream);
+    live = cached_block(stream);
     FAILS(devpool_pool_destroy(pool), BUSY, "1 live blocks, of 100 KiB");
     OK(devpool_pool_free(pool, live, stream));
     parked_block(stream);
@@ -184,7 +184,7 @@ START_TEST(a_block_that_another_stream_had_is_not_parked)
     pool = card_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i), other = seasoned_stream(!_i);
     for (int marks = 0; marks < 2; marks++) {
-        void *block = stashed_block(stream);
+        void *block = cached_block(stream);
         OK(work->fill(stream, block, SIZE, 1));
         wait_for(other, stream);
         stall(other);
@@ -201,11 +201,11 @@ START_TEST(a_block_that_another_stream_had_is_not_parked)
     finish(pool, card);
 }
 
-START_TEST(a_new_stream_does_not_inherit_the_stash_of_its_handle)
+START_TEST(a_new_stream_does_not_inherit_the_cache_of_its_handle)
 {
     pool = card_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i);
-    void *block = stashed_block(stream);
+    void *block = cached_block(stream);
     OK(work->fill(stream, block, SIZE, 1));
     stall(stream);
     OK(work->check(stream, block, SIZE, 1));
@@ -225,11 +225,11 @@ START_TEST(a_new_stream_does_not_inherit_the_stash_of_its_handle)
     finish(pool, card);
 }
 
-START_TEST(a_capture_neither_takes_from_a_stash_nor_parks)
+START_TEST(a_capture_neither_takes_from_a_cache_nor_parks)
 {
     pool = card_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i);
-    void *input = stashed_block(stream), *graph;
+    void *input = cached_block(stream), *graph;
     parked_block(stream);
     if (!_i)
         OK(devpool_capture_begin());
@@ -272,9 +272,9 @@ START_TEST(what_is_parked_comes_back_when_it_is_needed)
     finish(pool, card);
 }
 
-START_TEST(a_stash_keeps_to_its_budget_and_its_entries)
+START_TEST(a_cache_keeps_to_its_budget_and_its_entries)
 {
-    static void *blocks[3 * DP_STASH_ENTRIES];
+    static void *blocks[3 * DP_STREAM_CACHE_ENTRIES];
     pool = card_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i);
     for (size_t size = 256; size <= 16 * KIB; size *= 8) {
@@ -290,14 +290,14 @@ START_TEST(a_stash_keeps_to_its_budget_and_its_entries)
             }
         }
     }
-    EXPECT(pool->stashes.first && pool->stashes.first->budget <= LIMIT / 128);
+    EXPECT(pool->caches.first && pool->caches.first->budget <= LIMIT / 128);
     finish(pool, card);
 }
 
-START_TEST(stashes_end_when_the_threads_have_gone)
+START_TEST(caches_end_when_the_threads_have_gone)
 {
     pool = card_pool(LIMIT);
-    devpool_stream streams[DP_MOST_STASHES + 8];
+    devpool_stream streams[DP_MOST_STREAM_CACHES + 8];
     for (size_t s = 0; s < COUNT(streams); s++)
         streams[s] = seasoned_stream(true);
     for (int round = 0; round < 2; round++) {
@@ -306,19 +306,19 @@ START_TEST(stashes_end_when_the_threads_have_gone)
             OK(devpool_pool_free(pool, alloc(pool, SIZE, streams[s]), streams[s]));
         }
     }
-    EXPECT(take_census().open == DP_MOST_STASHES);
+    EXPECT(take_census().open == DP_MOST_STREAM_CACHES);
     check_pool(pool);
     for (int review = 0; review < 2; review++) {
-        pool->stashes.since = 0;
+        pool->caches.since = 0;
         void *block;
         OK(devpool_pool_alloc_aligned(pool, SIZE, MIB, streams[0], &block));
         OK(devpool_pool_free(pool, block, streams[0]));
     }
-    EXPECT(!dp_stashes_are_on(pool));
+    EXPECT(!dp_stream_caches_are_on(pool));
     finish(pool, card);
 }
 
-START_TEST(tags_and_snapshots_see_through_stashes)
+START_TEST(tags_and_snapshots_see_through_caches)
 {
     char path[] = "/tmp/devpool-threads-XXXXXX";
     close(mkstemp(path));
@@ -329,7 +329,7 @@ START_TEST(tags_and_snapshots_see_through_stashes)
     unlink(path);
     EXPECT(take_census().open == 0);
 
-    void *tagged = stashed_block(stream), *plain = stashed_block(stream);
+    void *tagged = cached_block(stream), *plain = cached_block(stream);
     devpool_tag_stats tag = {.struct_size = sizeof tag};
     OK(devpool_pool_tag(pool, tagged, "kept"));
     OK(devpool_pool_free(pool, plain, stream));
@@ -352,7 +352,7 @@ static void *churn(void *arg)
     return NULL;
 }
 
-START_TEST(contention_turns_stashes_on_and_a_fork_finds_their_locks_free)
+START_TEST(contention_turns_caches_on_and_a_fork_finds_their_locks_free)
 {
     pool = card_pool(LIMIT);
     pthread_t threads[3];
@@ -363,10 +363,10 @@ START_TEST(contention_turns_stashes_on_and_a_fork_finds_their_locks_free)
         EXPECT(!pthread_create(&threads[t], NULL, churn, &streams[t]));
     /* Threads that share one core hardly meet by themselves, so this one gets in their way. */
     while (take_census().open < COUNT(threads)) {
-        dp_latch_take(&pool->lock);
+        dp_pool_lock(pool);
         dp_sleep_us(50);
-        pool->stashes.since = dp_now_us(); /* waits add up, however slow the machine */
-        dp_latch_drop(&pool->lock);
+        pool->caches.since = dp_now_us(); /* waits add up, however slow the machine */
+        dp_pool_unlock(pool);
         dp_sleep_us(50);
     }
     for (int forks = 0; forks < 8; forks++) {
@@ -399,7 +399,7 @@ typedef struct block {
 
 typedef struct worker {
     uint64_t seed, allocations;
-    uint64_t stashed; /* how often it found blocks parked */
+    uint64_t cached; /* how often it found blocks parked */
     devpool_stream stream;
     block blocks[SLOTS];
 } worker;
@@ -457,7 +457,7 @@ static void step(worker *w, block *b)
 static void disturb(worker *w)
 {
     uint64_t way = random_below(&w->seed, 64);
-    w->stashed += take_census().parked > 0;
+    w->cached += take_census().parked > 0;
     if (way == 0) {
         OK(devpool_pool_trim(pool, 0));
     } else if (way == 1) {
@@ -502,7 +502,7 @@ START_TEST(threads_never_share_a_block)
         workers[t] =
             (worker){.seed = (seed ? strtoull(seed, NULL, 10) * 100 : 0) + (uint64_t)(10 * _i + t),
                      .stream = seasoned_stream(_i < 2 ? !_i : t % 2)};
-    uint64_t allocations = stats_of(pool).allocations, stashed = 0;
+    uint64_t allocations = stats_of(pool).allocations, cached = 0;
     for (int round = 0; round < 2; round++) {
         run_threads(WORKERS, work_through, workers, sizeof *workers);
         size_t live = post.ptr ? post.size : 0;
@@ -513,32 +513,32 @@ START_TEST(threads_never_share_a_block)
     }
     for (worker *w = workers; w < workers + WORKERS; w++) {
         allocations += w->allocations;
-        stashed += w->stashed;
+        cached += w->cached;
         for (block *b = w->blocks; b < w->blocks + SLOTS; b++)
             drop(b, w->stream);
     }
     drop(&post, workers[0].stream);
     expect_no_faults();
     ck_assert_uint_eq(stats_of(pool).allocations, allocations);
-    ck_assert_uint_gt(stashed, 2 * WORKERS * (STEPS / DISTURB_EVERY) / 10);
+    ck_assert_uint_gt(cached, 2 * WORKERS * (STEPS / DISTURB_EVERY) / 10);
     finish(pool, card);
 }
 
 int main(void)
 {
     const test_case cases[] = {
-        {a_favoured_thread_still_excludes_the_others, ANYWHERE, 2},
-        {one_thread_gets_no_stash, SIM_ONLY, 0},
+        {a_biased_lock_still_excludes_other_threads, ANYWHERE, 2},
+        {one_thread_gets_no_cache, SIM_ONLY, 0},
         {statistics_stay_exact, SIM_ONLY, 2},
         {a_parked_block_is_not_live, SIM_ONLY, 2},
         {a_block_that_another_stream_had_is_not_parked, ANYWHERE, 2},
-        {a_new_stream_does_not_inherit_the_stash_of_its_handle, ANYWHERE, 2},
-        {a_capture_neither_takes_from_a_stash_nor_parks, SIM_ONLY, 2},
+        {a_new_stream_does_not_inherit_the_cache_of_its_handle, ANYWHERE, 2},
+        {a_capture_neither_takes_from_a_cache_nor_parks, SIM_ONLY, 2},
         {what_is_parked_comes_back_when_it_is_needed, SIM_ONLY, 2},
-        {a_stash_keeps_to_its_budget_and_its_entries, SIM_ONLY, 2},
-        {stashes_end_when_the_threads_have_gone, SIM_ONLY, 0},
-        {tags_and_snapshots_see_through_stashes, SIM_ONLY, 0},
-        {contention_turns_stashes_on_and_a_fork_finds_their_locks_free, SIM_ONLY, 0},
+        {a_cache_keeps_to_its_budget_and_its_entries, SIM_ONLY, 2},
+        {caches_end_when_the_threads_have_gone, SIM_ONLY, 0},
+        {tags_and_snapshots_see_through_caches, SIM_ONLY, 0},
+        {contention_turns_caches_on_and_a_fork_finds_their_locks_free, SIM_ONLY, 0},
         {threads_never_share_a_block, ANYWHERE, 4},
     };
     return run_tests("threads", cases, COUNT(cases));

@@ -30,9 +30,9 @@ devpool_status dp_lock_contended(pthread_mutex_t *lock)
     return DEVPOOL_OK;
 }
 
-dp_device *dp_device_of_pool(const devpool_pool *pool)
+dp_device *dp_device_of_pool(devpool_pool *pool)
 {
-    return pool->device;
+    return dp_pool_backing(pool)->device;
 }
 
 void dp_block_forget(dp_block *block)
@@ -68,7 +68,7 @@ devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
     dp_block model = {.size = size,
                       .side = queue ? DEVPOOL_DEVICE : DEVPOOL_HOST,
                       .origin = DP_FROM_POOL,
-                      .device = pool->device,
+                      .device = dp_device_of_pool(pool),
                       .card = card,
                       .pool = pool};
     DP_TRY(dp_block_new(model, NULL, &block));

@@ -101,7 +101,7 @@ static inline devpool_status dp_lock(pthread_mutex_t *lock)
     return dp_likely(pthread_mutex_trylock(lock) == 0) ? DEVPOOL_OK : dp_lock_contended(lock);
 }
 
-dp_device *dp_device_of_pool(const devpool_pool *pool);
+dp_device *dp_device_of_pool(devpool_pool *pool);
 
 /* Makes a block like `model`. With a queue, all of it is first written by the work there so far. */
 devpool_status dp_block_new(dp_block model, devpool_queue *queue, dp_block **out);

@@ -89,9 +89,11 @@ void dp_spin_contend(dp_spin *spin)
     }
 }
 
-/* Favouring a thread. */
+/* The biased lock. */
 
-/* Ending a favour takes microseconds, so it is first earned by this many turns in a row. */
+_Thread_local unsigned dp_locks_held;
+
+/* Revoking a bias takes microseconds, so it is first earned by this many turns in a row. */
 #define STREAK 2048
 
 /* gVisor serves the barrier with one over its whole host, which takes milliseconds. */
@@ -118,7 +120,7 @@ static void find_barrier(void)
     }
 }
 
-bool dp_latch_allow_favours(void)
+bool dp_bias_allow(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_barrier);
@@ -130,49 +132,50 @@ static void barrier_on_all_threads(void)
 {
     if (barrier_call(MEMBARRIER_CMD_PRIVATE_EXPEDITED))
         return;
-    /* A sandbox has forbidden the call since. No more favours are given, and those that stand end
+    /* A sandbox has forbidden the call since. No more locks are biased, and the others are revoked
      * with a wait far longer than any core keeps a store to itself. */
     has_barrier = false;
     for (uint64_t until = dp_now_us() + 20000; dp_now_us() < until;)
         dp_sleep_us(1000);
 }
 
-/* The favoured thread marks its seat and then looks at `favoured`; this does the reverse. With the
- * barrier between the steps of both, at least one sees what the other wrote. */
-static void end_favour(dp_latch *lock, const dp_latch_seat *seat)
+/* The thread with the bias marks its seat and then looks at `biased_to`; this does the reverse.
+ * With the barrier between the steps of both, at least one sees what the other wrote. */
+static void revoke_bias(dp_biased_lock *lock, const dp_bias_seat *seat)
 {
-    atomic_store(&lock->favoured, NULL);
+    atomic_store(&lock->biased_to, NULL);
     barrier_on_all_threads();
     for (unsigned round = 0; atomic_load_explicit(&seat->inside, memory_order_acquire); round++)
         back_off(round);
 }
 
-static void begin_favour(dp_latch *lock, void *self)
+static void grant_bias(dp_biased_lock *lock, void *self)
 {
-    for (dp_latch_seat *seat = lock->seats; seat < lock->seats + DP_LATCH_SEATS; seat++) {
+    for (dp_bias_seat *seat = lock->seats; seat < lock->seats + DP_BIAS_SEATS; seat++) {
         if (!seat->thread)
             seat->thread = self;
         if (seat->thread == self) {
             seat->inside = 0; /* a fork may have caught the seat's last thread trying it */
-            lock->favoured = seat;
+            lock->biased_to = seat;
             return;
         }
     }
 }
 
-bool dp_latch_take_plainly(dp_latch *lock)
+bool dp_biased_take_plainly(dp_biased_lock *lock)
 {
     void *self = dp_this_thread();
     bool waited = atomic_exchange_explicit(&lock->spin.taken, 1, memory_order_acquire);
     if (waited)
         dp_spin_contend(&lock->spin);
-    const dp_latch_seat *seat = atomic_load_explicit(&lock->favoured, memory_order_relaxed);
+    const dp_bias_seat *seat = atomic_load_explicit(&lock->biased_to, memory_order_relaxed);
     if (seat)
-        end_favour(lock, seat);
+        revoke_bias(lock, seat);
     lock->held_by = &lock->spin.taken;
+    DP_IF_DEBUG(lock->holder = self; dp_locks_held++);
     lock->streak = lock->latest == self && !seat ? lock->streak + 1 : 0;
     lock->latest = self;
     if (lock->streak == STREAK && has_barrier)
-        begin_favour(lock, self);
+        grant_bias(lock, self);
     return waited || seat;
 }

@@ -15,6 +15,19 @@
 /* Has a variable worked out here, and once, where the compiler would choose a slower form. */
 #define DP_IN_REGISTER(variable) __asm__("" : "+r"(variable))
 
+/* Builds with a sanitizer, or with -DDP_DEBUG, check which locks are held. Only they ever abort. */
+#if defined(DP_DEBUG) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#include <assert.h>
+#define DP_ASSERT(condition) assert(condition)
+#define DP_IF_DEBUG(statement) statement
+#else
+#define DP_ASSERT(condition) ((void)sizeof(condition))
+#define DP_IF_DEBUG(statement)
+#endif
+
+/* How many biased locks this thread holds. Counted only in those builds. */
+extern _Thread_local unsigned dp_locks_held;
+
 /* For short bookkeeping only: never held across a driver call. Zero is unlocked. */
 typedef struct dp_spin {
     atomic_int taken;
@@ -47,59 +60,62 @@ DP_INLINE void *dp_this_thread(void)
 #endif
 }
 
-/* A seat is one thread's for good: a thread that has lost the favour may still write to it. */
-typedef struct dp_latch_seat {
+/* A seat is one thread's for good: a thread that has lost the bias may still write to it. */
+typedef struct dp_bias_seat {
     _Atomic(void *) thread;
     atomic_int inside;
-} dp_latch_seat;
+} dp_bias_seat;
 
-#define DP_LATCH_SEATS 8
+#define DP_BIAS_SEATS 8
 
-/* A spin lock that favours a thread which has had it to itself for a while. That thread takes it
- * with plain loads and stores; any other first ends the favour, with a system call. Zero is
- * unlocked. */
-typedef struct dp_latch {
-    _Atomic(dp_latch_seat *) favoured;
+/* A spin lock that becomes biased to a thread which has had it to itself for a while. That thread
+ * takes it with plain loads and stores; any other first revokes the bias, with a system call. Zero
+ * is unlocked. */
+typedef struct dp_biased_lock {
+    _Atomic(dp_bias_seat *) biased_to;
     atomic_int *held_by; /* the holder's seat, or `spin` */
     dp_spin spin;
     unsigned streak;
     void *latest;
-    dp_latch_seat seats[DP_LATCH_SEATS];
-} dp_latch;
+    void *holder; /* kept only in debug builds */
+    dp_bias_seat seats[DP_BIAS_SEATS];
+} dp_biased_lock;
 
-/* No thread is favoured before this is called, or if it gives false: the kernel cannot end a
- * favour quickly. The first call may take some milliseconds. */
-bool dp_latch_allow_favours(void);
+/* No lock is biased before this is called, or if it gives false: the kernel cannot revoke a bias
+ * quickly. The first call may take some milliseconds. */
+bool dp_bias_allow(void);
 
-/* As dp_latch_take, but ends any favour. This is the way to hold the lock over a fork: otherwise a
- * thread that the child lacks may be half way in. */
-bool dp_latch_take_plainly(dp_latch *lock);
+/* As dp_biased_take, but revokes any bias. This is the way to hold the lock over a fork: otherwise
+ * a thread that the child lacks may be half way in. */
+bool dp_biased_take_plainly(dp_biased_lock *lock);
 
-/* Takes the lock if this thread is favoured. It is then given back by dp_latch_drop. */
-DP_INLINE bool dp_latch_take_favoured(dp_latch *lock)
+/* Takes the lock if it is biased to this thread. It is then given back by dp_biased_drop. */
+DP_INLINE bool dp_biased_take_quickly(dp_biased_lock *lock)
 {
-    dp_latch_seat *seat = atomic_load_explicit(&lock->favoured, memory_order_relaxed);
+    dp_bias_seat *seat = atomic_load_explicit(&lock->biased_to, memory_order_relaxed);
     if (dp_unlikely(!seat ||
                     atomic_load_explicit(&seat->thread, memory_order_relaxed) != dp_this_thread()))
         return false;
     atomic_store_explicit(&seat->inside, 1, memory_order_relaxed);
     atomic_signal_fence(memory_order_seq_cst);
-    if (dp_unlikely(atomic_load_explicit(&lock->favoured, memory_order_acquire) != seat)) {
+    if (dp_unlikely(atomic_load_explicit(&lock->biased_to, memory_order_acquire) != seat)) {
         atomic_store_explicit(&seat->inside, 0, memory_order_release);
         return false;
     }
     lock->held_by = &seat->inside;
+    DP_IF_DEBUG(lock->holder = dp_this_thread(); dp_locks_held++);
     return true;
 }
 
-/* True if it had to wait for another thread, or to end its favour. */
-DP_INLINE bool dp_latch_take(dp_latch *lock)
+/* True if it had to wait for another thread, or to revoke its bias. */
+DP_INLINE bool dp_biased_take(dp_biased_lock *lock)
 {
-    return !dp_latch_take_favoured(lock) && dp_latch_take_plainly(lock);
+    return !dp_biased_take_quickly(lock) && dp_biased_take_plainly(lock);
 }
 
-DP_INLINE void dp_latch_drop(dp_latch *lock)
+DP_INLINE void dp_biased_drop(dp_biased_lock *lock)
 {
+    DP_IF_DEBUG(lock->holder = NULL; dp_locks_held--);
     atomic_store_explicit(lock->held_by, 0, memory_order_release);
 }
 
@@ -126,6 +142,7 @@ bool dp_thread_start(const char *name, void *(*run)(void *), void *arg);
 #define DP_LAYER_CTX 130
 #define DP_LAYER_GROUP 135
 #define DP_LAYER_LIMIT 140
+#define DP_LAYER_BACKING 145
 #define DP_LAYER_OBSERVE 150
 #define DP_LAYER_POOL 160
 #define DP_LAYER_AROUND_POOL 170 /* held by lower layers while they call up into pools */

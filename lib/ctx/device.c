@@ -47,6 +47,12 @@ devpool_status dp_runtime_start(const dp_runtime *runtime, int *cards)
     return DEVPOOL_OK;
 }
 
+devpool_status dp_device_usable(const dp_device *device)
+{
+    int cards;
+    return device->runtime ? dp_runtime_start(device->runtime, &cards) : DEVPOOL_OK;
+}
+
 const dp_runtime *dp_default_runtime(void)
 {
     return runtimes[dp_option_get(DP_OPTION_RUNTIME)->number];
@@ -76,10 +82,12 @@ static devpool_status intern(const dp_device *model, devpool_status (*init)(dp_d
         if (device)
             *device = *model;
         status = !device ? dp_fail_metadata() : init ? init(device) : DEVPOOL_OK;
-        if (status == DEVPOOL_OK)
+        if (status == DEVPOOL_OK) {
+            device->extras = dp_extras_of(device);
             *slot = device;
-        else
+        } else {
             free(device);
+        }
     }
     if (status == DEVPOOL_OK)
         *out = *slot;

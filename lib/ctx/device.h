@@ -12,16 +12,38 @@ typedef enum dp_device_kind {
     DP_DEVICE_CUSTOM
 } dp_device_kind;
 
-typedef struct dp_device {
+typedef struct dp_device dp_device;
+
+/* What the built-in contexts can do beyond devpool_context. Each member may be missing. */
+typedef struct dp_context_extras {
+    size_t alignment; /* that programs expect of the runtime's own allocations */
+    /* Fails with DRIVER if the GPU has failed for good. */
+    devpool_status (*probe)(const dp_device *device);
+    /* In the order of `stream`; with none, at once. */
+    devpool_status (*fill)(const dp_device *device, void *to, unsigned char byte, size_t size,
+                           devpool_stream stream);
+    devpool_status (*read)(const dp_device *device, void *to, const void *from, size_t size);
+    /* Lets a GPU reach the plain allocations. Pages also need `page_access`. */
+    devpool_status (*admit_peer)(const dp_device *device, const dp_device *peer);
+    devpool_status (*page_access)(const dp_device *device, void *address, size_t size, int peer,
+                                  bool allow);
+    devpool_status (*page_export)(const dp_device *device, uint64_t page, int *fd);
+    devpool_status (*ipc_export)(const dp_device *device, void *ptr, dp_ipc_handle *handle);
+} dp_context_extras;
+
+struct dp_device {
     struct dp_device *next;
     char name[32]; /* in its usual spelling */
     dp_device_kind kind;
     devpool_context context;
+    dp_context_extras extras;
     void *state;
     const dp_runtime *runtime; /* of a card, or of pinned memory that is really page-locked */
     int card;
     dp_card_info info;
-} dp_device;
+};
+
+dp_context_extras dp_extras_of(const dp_device *device);
 
 /* Takes names in any letter case, with blanks around them; "gpu" and "sim" mean card 0, and
  * "cuda:N" means "gpu:N". Errors: NO_DEVICE, CONFIG, FORKED. */
@@ -37,6 +59,8 @@ devpool_status dp_device_explain(const dp_device *device, devpool_status status,
 devpool_status dp_device_total(const dp_device *device, size_t *total_bytes);
 
 devpool_status dp_fail_forked(void);
+/* Fails with FORKED if the device did not survive a fork. */
+devpool_status dp_device_usable(const dp_device *device);
 
 /* Starts a runtime and counts its cards. Fails with FORKED in the child of a process that had
  * started it. */

@@ -122,6 +122,12 @@ static inline bool dp_stream_is_default(devpool_stream stream)
     return (uintptr_t)stream <= (uintptr_t)DEVPOOL_STREAM_PER_THREAD;
 }
 
+/* DEVPOOL_NO_STREAM and DEVPOOL_STREAM_OWNER, which the driver must not see. */
+static inline bool dp_stream_is_none(devpool_stream stream)
+{
+    return (uintptr_t)stream >= UINTPTR_MAX - 1;
+}
+
 /* Drivers give the time between events in milliseconds. */
 static inline uint64_t dp_nanoseconds_of(float milliseconds)
 {

@@ -13,5 +13,7 @@ lib_libinternal_la_SOURCES += \
 	lib/limit/limit.h \
 	lib/limit/member.c \
 	lib/limit/member.h \
+	lib/limit/pressure.c \
+	lib/limit/pressure.h \
 	lib/limit/reclaim.c \
 	lib/limit/reclaim.h

@@ -5,28 +5,18 @@
 #include "core/lock.h"
 #include "limit/context.h"
 #include "limit/member.h"
-#include "limit/reclaim.h"
+#include "limit/pressure.h"
 
 static void (*start_hook)(void);
 
 devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *what)
 {
-    dp_counter_refresh(counter);
-    dp_room room = dp_counter_room(counter);
-    dp_counter *refuser = room.tightest;
-    dp_search search = {0};
-    for (dp_effort effort = DP_EFFORT_READY; !room.limit || bytes <= room.limit;) {
+    dp_shortage shortage = {.counter = counter, .bytes = bytes};
+    dp_counter *refuser;
+    dp_can_never_fit(counter, bytes, &refuser);
+    for (bool tries = !refuser; tries; tries = dp_relieve_refusal(&shortage, refuser))
         if (dp_counter_charge(counter, bytes, bytes, &refuser) == bytes)
             return DEVPOOL_OK;
-        dp_room short_of = dp_counter_room(refuser);
-        size_t missing = dp_excess(bytes, short_of.room) + short_of.excess;
-        if (effort <= DP_EFFORT_ALL)
-            dp_trim_caches(refuser, NULL, missing, effort++);
-        else if (dp_search_further(&search, counter, refuser, bytes, missing))
-            effort = DP_EFFORT_READY;
-        else
-            break;
-    }
     char reason[DP_REASON_MAX];
     dp_counter_describe(refuser, reason, sizeof reason);
     return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%s%s cannot be charged to %s: refused by %s",

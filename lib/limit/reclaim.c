@@ -3,19 +3,14 @@
 #include "core/error.h"
 #include "core/lock.h"
 #include "limit/limit.h"
-#include "limit/member.h"
 #include <stdlib.h>
 
-#define MOST_ASKS 64
-/* A pool may need this much more than it was asked for, to fill its pages. */
-#define ROUNDING (4 * DP_MIB)
-#define LONGEST_PAUSE_US 50000
 #define EXIT_PATIENCE_US 2000000
 
 /* A cache or a reclaimer. It stays linked while it is in use, so a walk can go on from it. */
 typedef struct entry {
     struct entry *next;
-    dp_cache *cache;
+    dp_trimmable *cache;
     devpool_reclaimer reclaimer;
     void *arg;
     unsigned users;
@@ -26,14 +21,12 @@ DP_FORK_SAFE_MUTEX(entries_lock, DP_LAYER_LIMIT);
 static entry *entries;
 static _Thread_local bool reclaiming, in_background;
 static atomic_int background_users;
-static atomic_uint waiting;
 static atomic_bool exiting;
 
 /* The threads that were using entries did not come along. */
 static void forget_users(void)
 {
     background_users = 0;
-    waiting = 0;
     for (entry *e = entries; e && !reclaiming; e = e->next)
         e->users = 0;
 }
@@ -98,18 +91,18 @@ static entry *step(entry *e, bool more)
     return next;
 }
 
-devpool_status dp_cache_add(dp_cache *cache)
+devpool_status dp_trimmable_add(dp_trimmable *cache)
 {
     DP_TRY(dp_counter_start(cache->counter));
     return add((entry){.cache = cache});
 }
 
-void dp_cache_remove(dp_cache *cache)
+void dp_trimmable_remove(dp_trimmable *cache)
 {
     remove_like((entry){.cache = cache});
 }
 
-size_t dp_trim_caches(const dp_counter *scope, const dp_cache *except, size_t bytes,
+size_t dp_trim_caches(const dp_counter *scope, const dp_trimmable *except, size_t bytes,
                       dp_effort effort)
 {
     size_t given = 0;
@@ -138,59 +131,9 @@ bool dp_call_reclaimers(const dp_counter *scope, size_t bytes)
     return freed;
 }
 
-/* With no refuser the card is full, and whatever the others give back may help. */
-static bool ask_group(dp_search *search, const dp_counter *shared, bool refused, size_t bytes)
+bool dp_is_reclaiming(void)
 {
-    if (!shared || !shared->member || search->asks >= MOST_ASKS)
-        return false;
-    size_t enough = refused ? bytes + ROUNDING : SIZE_MAX;
-    dp_standing before = dp_member_look(shared->member);
-    size_t room = refused ? dp_standing_room(before) : 0;
-    if (room < enough && before.others.bytes)
-        dp_member_ask(shared->member, bytes + ROUNDING - room + dp_standing_excess(before), enough);
-    else if (refused) /* two members claimed at once and both drew back: let one go first */
-        dp_sleep_us((long)(dp_random() % 200));
-    dp_standing after = dp_member_recall(shared->member);
-    bool helped = after.others.bytes < before.others.bytes ||
-                  (refused && (!search->asks || dp_standing_room(after) >= bytes));
-    search->asks += helped;
-    return helped;
-}
-
-unsigned dp_requests_waiting(void)
-{
-    return waiting;
-}
-
-static bool wait_a_little(dp_search *search)
-{
-    uint64_t now = dp_now_us();
-    if (!search->deadline) {
-        search->began = now;
-        search->deadline = now + dp_option_get(DP_OPTION_WAIT)->number * 1000;
-    }
-    if (reclaiming || now >= search->deadline)
-        return false;
-    size_t pause = dp_min((now - search->began) / 4 + 500, LONGEST_PAUSE_US);
-    waiting++;
-    dp_sleep_us((long)dp_min(pause, search->deadline - now));
-    waiting--;
-    search->asks = dp_min(search->asks, 1);
-    return true;
-}
-
-bool dp_search_further(dp_search *search, const dp_counter *counter, const dp_counter *refuser,
-                       size_t bytes, size_t missing)
-{
-    if (ask_group(search, refuser ? refuser : dp_counter_of_group(counter), refuser,
-                  dp_min(bytes, DP_LEDGER_MOST)))
-        return true;
-    if (search->reclaims < DP_RECLAIM_ROUNDS &&
-        dp_call_reclaimers(refuser ? refuser : counter, missing)) {
-        search->reclaims++;
-        return true;
-    }
-    return wait_a_little(search);
+    return reclaiming;
 }
 
 static bool enter_background(void)

@@ -13,44 +13,31 @@ typedef enum dp_effort {
 } dp_effort;
 
 /* Something that caches memory under a counter. */
-typedef struct dp_cache {
+typedef struct dp_trimmable {
     dp_counter *counter;
     /* Gives back about `bytes`; returns how much it gave. */
-    size_t (*trim)(struct dp_cache *cache, size_t bytes, dp_effort effort);
-    void (*limit_changed)(struct dp_cache *cache);
-} dp_cache;
+    size_t (*trim)(struct dp_trimmable *cache, size_t bytes, dp_effort effort);
+    void (*limit_changed)(struct dp_trimmable *cache);
+} dp_trimmable;
 
 /* Also starts the cache's counter. */
-devpool_status dp_cache_add(dp_cache *cache);
+devpool_status dp_trimmable_add(dp_trimmable *cache);
 /* Waits for running callbacks. */
-void dp_cache_remove(dp_cache *cache);
+void dp_trimmable_remove(dp_trimmable *cache);
 
 /* Trims the caches in `scope` other than `except` until `bytes` are back. Returns how many are. */
-size_t dp_trim_caches(const dp_counter *scope, const dp_cache *except, size_t bytes,
+size_t dp_trim_caches(const dp_counter *scope, const dp_trimmable *except, size_t bytes,
                       dp_effort effort);
 
 void dp_notify_caches(const dp_counter *scope);
 
 /* Calls the reclaimers until one frees something. False if none did, or if called inside one. */
 bool dp_call_reclaimers(const dp_counter *scope, size_t bytes);
+bool dp_is_reclaiming(void);
 
-/* How many of the process's requests are waiting for memory, as DEVPOOL_WAIT allows. */
+/* In pressure.c: how many of the process's requests are waiting for memory, as DEVPOOL_WAIT allows.
+ */
 unsigned dp_requests_waiting(void);
-
-/* Bounds the rounds, in case a reclaimer reports progress that never helps. */
-#define DP_RECLAIM_ROUNDS 4096
-
-/* One request's way through the last steps. It starts zeroed. */
-typedef struct dp_search {
-    unsigned asks, reclaims;
-    uint64_t began, deadline; /* of waiting */
-} dp_search;
-
-/* The steps after the process's own caches: asks the group to trim, calls the reclaimers, and waits
- * as long as DEVPOOL_WAIT allows. True as soon as a request for `bytes` is worth another try.
- * `refuser` is NULL if the device refused; reclaimers are asked for `missing`. */
-bool dp_search_further(dp_search *search, const dp_counter *counter, const dp_counter *refuser,
-                       size_t bytes, size_t missing);
 
 /* For the library's own threads. They never wait for a whole device, and do nothing once the
  * process has begun to exit. */

@@ -1,39 +1,57 @@
 /* The default pools, and the cudaMalloc-style calls over them. */
-#include "pool/hot.h"
+#include "core/lock.h"
+#include "pool/pool.h"
 #include <devpool/malloc.h>
+#include <stdlib.h>
 
 #define PITCH_ALIGNMENT 512
 
+typedef struct entry {
+    struct entry *next;
+    const dp_device *device;
+    devpool_pool *pool;
+} entry;
+
 /* Default pools are never destroyed, so these are read without a lock. */
 DP_FORK_SAFE_MUTEX(defaults_lock, DP_LAYER_ABOVE_POOL);
-static _Atomic(devpool_pool *) defaults;
+static _Atomic(entry *) defaults;
 static _Atomic(devpool_pool *) of_card[DP_MAX_CARDS]; /* of the default runtime */
 static _Atomic(devpool_pool *) of_only_card;
+static dp_span_map spans;
 
 static devpool_pool *find_default(const dp_device *device)
 {
-    devpool_pool *pool = defaults;
-    while (pool && pool->device != device)
-        pool = pool->next_default;
-    return pool;
+    const entry *e = defaults;
+    while (e && e->device != device)
+        e = e->next;
+    return e ? e->pool : NULL;
+}
+
+static devpool_status add_default(dp_device *device)
+{
+    entry *e = calloc(1, sizeof *e);
+    devpool_status status =
+        e ? dp_pool_create(device, NULL, DP_POOL_DEFAULT, &spans, &e->pool) : dp_fail_metadata();
+    if (status != DEVPOOL_OK) {
+        free(e);
+        return status;
+    }
+    e->device = device;
+    e->next = defaults;
+    defaults = e;
+    return DEVPOOL_OK;
 }
 
 static devpool_status default_of(dp_device *device, devpool_pool **out)
 {
-    devpool_status status = DEVPOOL_OK;
-    devpool_pool *pool = find_default(device);
-    if (!pool) {
+    if (!find_default(device)) {
         pthread_mutex_lock(&defaults_lock);
-        if (!(pool = find_default(device)) &&
-            (status = dp_pool_create(device, NULL, true, &pool)) == DEVPOOL_OK) {
-            pool->next_default = defaults;
-            defaults = pool;
-        }
+        devpool_status status = find_default(device) ? DEVPOOL_OK : add_default(device);
         pthread_mutex_unlock(&defaults_lock);
+        DP_TRY(status);
     }
-    if (status == DEVPOOL_OK)
-        *out = pool;
-    return status;
+    *out = find_default(device);
+    return DEVPOOL_OK;
 }
 
 static devpool_status card_of_stream(const dp_runtime *runtime, devpool_stream stream, int *card)
@@ -82,33 +100,24 @@ devpool_status devpool_default_pool(const char *name, devpool_pool **out)
     return DEVPOOL_OK;
 }
 
-static devpool_pool *find_owner(const void *ptr, bool live_start)
-{
-    for (devpool_pool *pool = defaults; pool; pool = pool->next_default) {
-        dp_latch_take(&pool->lock);
-        bool owns = live_start ? *dp_index_find(pool, (uintptr_t)ptr) != NULL
-                               : dp_pool_covers(pool, (uintptr_t)ptr);
-        dp_latch_drop(&pool->lock);
-        if (owns)
-            return pool;
-    }
-    return NULL;
-}
-
 /* A lone pool is left to find out for itself. */
 static devpool_status pool_of_pointer(const void *ptr, devpool_pool **pool)
 {
-    *pool = defaults;
-    if (*pool && (*pool)->next_default && !(*pool = find_owner(ptr, true)))
-        *pool = find_owner(ptr, false);
+    const entry *first = defaults;
+    *pool = first && !first->next ? first->pool : dp_pool_around(&spans, ptr, NULL);
     return *pool ? DEVPOOL_OK
                  : dp_fail(DEVPOOL_ERROR_BAD_POINTER,
                            "%p is not from a default pool, or was freed and given back", ptr);
 }
 
+static const dp_device *device_of(devpool_pool *pool)
+{
+    return dp_pool_backing(pool)->device;
+}
+
 bool devpool_owns(const void *ptr)
 {
-    return find_owner(ptr, true) || find_owner(ptr, false);
+    return dp_pool_around(&spans, ptr, NULL) != NULL;
 }
 
 devpool_status devpool_malloc_async(void **ptr, size_t size, devpool_stream stream)
@@ -124,12 +133,13 @@ devpool_status devpool_malloc(void **ptr, size_t size)
 }
 
 /* A default stream's handle means the current card's, which need not be the block's. */
-static bool is_other_cards_default(const devpool_pool *pool, devpool_stream stream)
+static bool is_other_cards_default(devpool_pool *pool, devpool_stream stream)
 {
     int card;
     return dp_stream_is_default(stream) && pool != of_only_card &&
-           pool->device->kind == DP_DEVICE_CARD && !(pool->detour & DP_DETOUR_FORKED) &&
-           pool->device->runtime->card_current(&card) == DEVPOOL_OK && card != pool->device->card;
+           device_of(pool)->kind == DP_DEVICE_CARD && dp_pool_usable(pool) == DEVPOOL_OK &&
+           device_of(pool)->runtime->card_current(&card) == DEVPOOL_OK &&
+           card != device_of(pool)->card;
 }
 
 static devpool_status wait_for_default(const dp_runtime *runtime, devpool_stream stream)
@@ -146,7 +156,7 @@ devpool_status devpool_free_async(void *ptr, devpool_stream stream)
         return DEVPOOL_OK;
     DP_TRY(pool_of_pointer(ptr, &pool));
     if (is_other_cards_default(pool, stream))
-        DP_TRY(wait_for_default(pool->device->runtime, stream));
+        DP_TRY(wait_for_default(device_of(pool)->runtime, stream));
     return devpool_pool_free(pool, ptr, stream);
 }
 
@@ -156,7 +166,7 @@ static devpool_status free_now(void *ptr, bool on_host)
     if (!ptr)
         return DEVPOOL_OK;
     DP_TRY(pool_of_pointer(ptr, &pool));
-    if (pool->is_host != on_host)
+    if (!(device_of(pool)->context.flags & DEVPOOL_CONTEXT_HOST) == on_host)
         return dp_fail(DEVPOOL_ERROR_BAD_POINTER, "%p is not a live block of %s memory", ptr,
                        on_host ? "host" : "GPU");
     return devpool_pool_free(pool, ptr, DEVPOOL_NO_STREAM);
@@ -201,10 +211,10 @@ devpool_status devpool_mem_get_info(size_t *free_bytes, size_t *total_bytes)
     size_t card_free, card_total;
     DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &pool));
     DP_TRY(dp_pool_usable(pool));
-    DP_TRY(DP_CALL(pool->device, memory_info, &card_free, &card_total));
+    DP_TRY(DP_CALL(device_of(pool), memory_info, &card_free, &card_total));
     DP_TRY(devpool_pool_get_stats(pool, &stats));
-    dp_counter_refresh(pool->cache.counter);
-    dp_room room = dp_counter_room(pool->cache.counter);
+    dp_counter_refresh(dp_pool_backing(pool)->counter);
+    dp_room room = dp_counter_room(dp_pool_backing(pool)->counter);
     size_t total = room.limit ? dp_min(room.limit, card_total) : card_total;
     size_t cached = dp_excess(stats.free_bytes, room.excess);
     if (free_bytes)
@@ -223,7 +233,7 @@ devpool_status devpool_use(const void *ptr, devpool_stream stream)
     if (is_other_cards_default(pool, stream))
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
                        "a block of %s cannot be marked for another card's default stream",
-                       pool->device->name);
+                       device_of(pool)->name);
     return devpool_pool_use(pool, ptr, stream);
 }
 
@@ -248,9 +258,9 @@ devpool_status devpool_device_reset(void)
     devpool_pool *card;
     DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &card));
     DP_TRY(dp_pool_reset(card));
-    for (devpool_pool *pool = defaults; pool; pool = pool->next_default)
-        if (pool->device->kind == DP_DEVICE_PINNED)
-            DP_TRY(dp_pool_reset(pool));
-    card->device->runtime->card_forget(card->device->card);
+    for (const entry *e = defaults; e; e = e->next)
+        if (e->device->kind == DP_DEVICE_PINNED)
+            DP_TRY(dp_pool_reset(e->pool));
+    device_of(card)->runtime->card_forget(device_of(card)->card);
     return DEVPOOL_OK;
 }

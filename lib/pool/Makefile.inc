@@ -1,34 +1,42 @@
 lib_libinternal_la_SOURCES += \
 	lib/pool/alloc.c \
-	lib/pool/bind.c \
-	lib/pool/buckets.h \
-	lib/pool/fence.c \
+	lib/pool/block.c \
+	lib/pool/block.h \
+	lib/pool/cache/cache.c \
+	lib/pool/cache/cache.h \
+	lib/pool/cache/caches.c \
+	lib/pool/debug/debug.h \
+	lib/pool/debug/guard.c \
+	lib/pool/debug/shadow.c \
+	lib/pool/export.c \
 	lib/pool/free.c \
 	lib/pool/grow.c \
-	lib/pool/guard.c \
-	lib/pool/guard.h \
 	lib/pool/headroom.c \
-	lib/pool/hot.h \
-	lib/pool/index.c \
-	lib/pool/lane.c \
+	lib/pool/miss.c \
+	lib/pool/miss.h \
 	lib/pool/observed.c \
-	lib/pool/observed.h \
+	lib/pool/order/bind.c \
+	lib/pool/order/fence.c \
+	lib/pool/order/lane.c \
+	lib/pool/order/order.h \
+	lib/pool/order/transfer.c \
+	lib/pool/order/uses.c \
 	lib/pool/pack.c \
-	lib/pool/pages.c \
-	lib/pool/place.c \
+	lib/pool/parts.h \
 	lib/pool/policy.c \
 	lib/pool/pool.c \
 	lib/pool/pool.h \
 	lib/pool/pressure.c \
-	lib/pool/range.h \
-	lib/pool/ranges.c \
-	lib/pool/segments.c \
-	lib/pool/shadow.h \
-	lib/pool/stash.c \
-	lib/pool/stash.h \
-	lib/pool/stashes.c \
+	lib/pool/range/buckets.h \
+	lib/pool/range/index.c \
+	lib/pool/range/index.h \
+	lib/pool/range/range.h \
+	lib/pool/range/ranges.c \
+	lib/pool/range/ranges.h \
+	lib/pool/refusal.c \
+	lib/pool/spans.c \
 	lib/pool/stats.c \
-	lib/pool/transfer.c \
 	lib/pool/trim.c \
-	lib/pool/uses.c \
 	lib/pool/whole.c
+
+lib_libworkload_la_SOURCES += lib/pool/debug/check.c

@@ -1,9 +1,7 @@
 /* Frees that the fast path leaves: without a stream, in a capture, of blocks with further uses, on
  * host pools, and all that go wrong. */
 #include "ctx/capture.h"
-#include "pool/guard.h"
-#include "pool/observed.h"
-#include "pool/stash.h"
+#include "pool/block.h"
 #include <stdlib.h>
 
 /* Frees a block after the work on `first` and `second`, either of which may be NULL, and on the
@@ -17,7 +15,7 @@ static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream s
         free(second_use);
         return dp_fail_metadata();
     }
-    dp_range *block = dp_block_close(pool, link, stream);
+    dp_range *block = dp_block_end(pool, link, stream);
     if (first)
         dp_use_attach(block, first_use, first, !pool->is_host && !(block->flags & DP_WHOLE));
     if (second)
@@ -28,8 +26,8 @@ static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream s
 
 static devpool_status find(devpool_pool *pool, void *ptr, dp_range ***link)
 {
-    *link = dp_index_find(pool, (uintptr_t)ptr);
-    if (!**link || ((**link)->flags & DP_STASHED && !dp_stash_recall(pool, **link)))
+    *link = dp_block_at(pool, ptr);
+    if (!**link || ((**link)->flags & DP_IN_STREAM_CACHE && !dp_stream_cache_recall(pool, **link)))
         return dp_fail_pointer(pool, ptr);
     if ((**link)->flags & DP_ON_LARGE_PAGES)
         pool->detour |= DP_DETOUR_LARGE_PAGES;
@@ -41,13 +39,13 @@ static devpool_status free_after_device(devpool_pool *pool, void *ptr, devpool_s
     dp_range **link;
     uint64_t tick;
     DP_TRY(find(pool, ptr, &link));
-    devpool_status status = dp_pool_synchronize(pool, &tick);
+    devpool_status status = dp_wait_for_device(pool, &tick);
     if (status != DEVPOOL_OK && status != DEVPOOL_ERROR_CAPTURE)
         return status;
     DP_TRY(find(pool, ptr, &link));
     /* Waiting would have ruined an open capture, so the block waits instead of the caller. */
     if (status == DEVPOOL_ERROR_CAPTURE)
-        return hold(pool, link, stream, &pool->orphans, NULL, pool->clock);
+        return hold(pool, link, stream, &pool->order.device_wide, NULL, pool->order.clock);
     return hold(pool, link, stream, NULL, NULL, tick);
 }
 
@@ -57,18 +55,18 @@ static devpool_status free_in_capture(devpool_pool *pool, dp_range **link, dp_la
     dp_range *block = *link;
     bool only_graph = block->uses && block->uses->lane == branch->graph && !block->uses->next;
     if (only_graph && block->flags & DP_GRAPH_BORN && !pool->is_host) {
-        dp_uses_clear(dp_block_close(pool, link, stream));
-        dp_range_release(pool, branch, block, pool->clock);
+        dp_uses_clear(dp_block_end(pool, link, stream));
+        dp_lane_put(pool, branch, block, pool->order.clock);
         return DEVPOOL_OK;
     }
     /* The graph may read the block at every replay, so nothing in it may reuse the block. And the
      * stream may have work from before the capture, which cannot be fenced now. */
-    dp_lane *earlier = dp_lane_if_bound(pool, branch->stream);
+    dp_lane *earlier = dp_lane_if_bound(&pool->order, branch->stream);
     if (only_graph && block->flags & DP_GRAPH_BORN)
         earlier = NULL;
     else if (!earlier)
-        earlier = &pool->orphans;
-    return hold(pool, link, stream, earlier, branch->graph, pool->clock);
+        earlier = &pool->order.device_wide;
+    return hold(pool, link, stream, earlier, branch->graph, pool->order.clock);
 }
 
 static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
@@ -80,10 +78,12 @@ static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
         return free_in_capture(pool, link, lane, stream);
     size_t size = (*link)->size;
     if ((*link)->uses || (*link)->flags & DP_WHOLE || pool->is_host)
-        DP_TRY(hold(pool, link, stream, lane, NULL, pool->clock));
+        DP_TRY(hold(pool, link, stream, lane, NULL, pool->order.clock));
     else
-        lane->unfenced += dp_range_free_on(pool, lane, dp_block_close(pool, link, stream));
-    if (!lane->binds && dp_lane_should_fence(lane, size, dp_lane_batch(pool, lane, size)) &&
+        dp_block_free_on(pool, lane, dp_block_end(pool, link, stream));
+    if (!lane->binds &&
+        dp_lane_should_fence(lane, size,
+                             dp_lane_batch(&pool->order, lane, size, dp_reserved(pool))) &&
         in_hand)
         dp_lane_fence(pool, lane, stream);
     return DEVPOOL_OK;
@@ -92,9 +92,9 @@ static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
 /* An owner without a lane is a capture, no stream at all, or one that has long been silent. */
 static devpool_status free_on_owner(devpool_pool *pool, dp_range **link)
 {
-    dp_lane *lane = dp_lane_by_id(pool, DP_LANE_STREAM, (*link)->owner);
+    dp_lane *lane = dp_lane_by_id(&pool->order, DP_LANE_STREAM, (*link)->owner);
     return lane ? free_on_lane(pool, (void *)(*link)->start, lane, lane->stream, false)
-                : hold(pool, link, NULL, &pool->orphans, NULL, pool->clock);
+                : hold(pool, link, NULL, &pool->order.device_wide, NULL, pool->order.clock);
 }
 
 /* Gives the flags that the block had. */
@@ -105,7 +105,7 @@ static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream s
     dp_lane *lane;
     DP_TRY(find(pool, ptr, &link));
     *flags = (*link)->flags;
-    if (stream == DEVPOOL_NO_STREAM || !pool->has_streams)
+    if (stream == DEVPOOL_NO_STREAM || !pool->order.has_streams)
         return free_after_device(pool, ptr, stream);
     if (stream == DEVPOOL_STREAM_OWNER)
         return free_on_owner(pool, link);
@@ -116,26 +116,23 @@ static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream s
     } else if (status == DEVPOOL_ERROR_CAPTURE || status == DEVPOOL_ERROR_NO_DEVICE) {
         /* Cleaning up must work after a capture has been ruined, or the driver has shut down. */
         DP_TRY(find(pool, ptr, &link));
-        status = hold(pool, link, stream, &pool->orphans, NULL, pool->clock);
+        status = hold(pool, link, stream, &pool->order.device_wide, NULL, pool->order.clock);
     }
     return status;
 }
 
 /* What a free leaves for the slow path. */
-static void follow_up(devpool_pool *pool, devpool_stream stream, unsigned flags)
+static void follow_up(devpool_pool *pool, unsigned flags)
 {
     /* As in PyTorch, the events come now: later ones might cover work that waits for the program.
      */
-    for (dp_lane *lane = pool->lanes; lane && pool->confined && flags & DP_HAS_USES;
+    for (dp_lane *lane = pool->order.lanes; lane && pool->order.confined && flags & DP_HAS_USES;
          lane = lane->next)
         dp_lane_fence_late(pool, lane);
-    /* The driver's free waits for the card, which only this kind of free has done anyway. */
-    if (flags & DP_WHOLE && stream == DEVPOOL_NO_STREAM && !dp_captures_announced)
-        dp_wholes_release(pool, dp_wholes_surplus(pool));
     if (flags & DP_IN_HEADROOM)
         dp_headroom_restore(pool);
     if (pool->options.policy == DEVPOOL_POLICY_UNPOOLED)
-        dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_WAIT, 0);
+        dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_WAIT, false);
     else if (pool->detour & DP_DETOUR_OVER_LIMIT)
         dp_pool_follow_limit(pool, DP_EFFORT_READY);
 }
@@ -143,20 +140,22 @@ static void follow_up(devpool_pool *pool, devpool_stream stream, unsigned flags)
 devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
     DP_TRY(dp_pool_usable(pool));
-    if (!ptr)
-        return DEVPOOL_OK;
-    unsigned flags = 0, followed = DP_WHOLE | DP_IN_HEADROOM;
+    unsigned flags = 0, followed = DP_IN_HEADROOM;
     if (!(pool->detour & DP_DETOUR_GUARD) || !dp_guard_free(pool, ptr, stream)) {
-        dp_latch_take(&pool->lock);
+        dp_pool_lock(pool);
         devpool_status status = free_block(pool, ptr, stream, &flags);
-        followed |= pool->confined ? DP_HAS_USES : 0;
-        dp_latch_drop(&pool->lock);
+        /* The driver's free waits for the card, which only this kind of free has done anyway. */
+        if (status == DEVPOOL_OK && flags & DP_WHOLE && stream == DEVPOOL_NO_STREAM &&
+            !dp_captures_announced)
+            dp_wholes_shed(pool);
+        followed |= pool->order.confined ? DP_HAS_USES : 0;
+        dp_pool_unlock(pool);
         DP_TRY(status);
     }
     if (flags & followed || pool->options.policy == DEVPOOL_POLICY_UNPOOLED ||
         pool->detour & DP_DETOUR_OVER_LIMIT) {
         dp_pool_enter(pool);
-        follow_up(pool, stream, flags);
+        follow_up(pool, flags);
         dp_pool_leave(pool);
     }
     return DEVPOOL_OK;

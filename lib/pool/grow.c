@@ -1,30 +1,21 @@
-/* Making a free range out of holes: with new pages and, under pressure, with idle pages moved from
- * other free ranges.
+/* Making a free range out of holes: choosing where, and which idle memory moves there.
  *
  * A moved page comes from the requester's own lane, so its new owner is already ordered after all
  * that used it, and the host waits for nothing. Its old address stays mapped until that work has
  * finished. */
-#include "pool/hot.h"
+#include "pool/miss.h"
 #include <stdlib.h>
 
-#define LARGEST_PAGE (32 * DP_MIB)
 /* How many free ranges are tried as the start of a window, and how far each is followed. */
 #define CANDIDATES 32
 #define MOST_PARTS 16
 /* Further streams share these. */
 #define ARENAS 32
 
-typedef struct placement {
-    uintptr_t address;
-    size_t size;
-    dp_page *page; /* NULL for a page that is yet to be made */
-} placement;
-
 typedef struct growth {
     devpool_pool *pool;
     dp_request *request;
-    bool is_short; /* under a limit, or on a full card */
-    size_t largest_page;
+    dp_free_set *home, *holes;
     unsigned arena; /* 0 if any addresses will do */
 
     /* The window: neighbouring ranges, each a hole or free on the home lane. All are claimed. */
@@ -33,10 +24,9 @@ typedef struct growth {
     int part_count;
     size_t missing; /* the size of its holes */
 
-    size_t charged; /* and not yet turned into pages */
-    placement *placements;
-    size_t placement_count;
+    dp_fill fill;
     dp_range *donors; /* claimed ranges whose pages move */
+    dp_use *uses;     /* one for each of them */
 } growth;
 
 typedef struct window {
@@ -47,14 +37,13 @@ typedef struct window {
 
 static bool can_join(const growth *g, const dp_range *range)
 {
-    return range->lane == &g->pool->holes ||
-           (range->lane == g->request->home && !g->request->wants_fresh);
+    return range->set == g->holes || (range->set == g->home && !g->request->wants_fresh);
 }
 
 /* Keeps in `best` the window over `anchor` if that needs fewer new mappings. */
 static void consider(const growth *g, dp_range *anchor, window *best)
 {
-    size_t span = g->request->span;
+    size_t span = g->request->need.size;
     dp_range *first = anchor, *last = anchor;
     for (int n = 0;
          dp_range_end(last) - anchor->start < span && can_join(g, last->after) && n < MOST_PARTS;
@@ -64,15 +53,15 @@ static void consider(const growth *g, dp_range *anchor, window *best)
          dp_range_end(last) - first->start < span && can_join(g, first->before) && n < MOST_PARTS;
          n++)
         first = first->before;
-    if (dp_range_end(last) - first->start < span || (g->arena && anchor->region->arena != g->arena))
+    if (dp_range_end(last) - first->start < span || (g->arena && anchor->span->arena != g->arena))
         return;
 
     window found = {first, dp_min(anchor->start, dp_range_end(last) - span), 0};
     for (const dp_range *r = first; r != last->after; r = r->after)
-        if (r->lane == &g->pool->holes)
+        if (r->set == g->holes)
             found.missing += dp_round_up(dp_min(dp_range_end(r), found.start + span) -
                                              dp_max(r->start, found.start),
-                                         g->pool->granule);
+                                         g->pool->backing.granule);
     if (!best->first || found.missing < best->missing)
         *best = found;
 }
@@ -85,15 +74,16 @@ static unsigned arena_of(devpool_pool *pool, const dp_request *request)
     if (request->tier == DP_SMALL || lane->kind != DP_LANE_STREAM)
         return 1;
     if (!lane->arena)
-        lane->arena = 1 + pool->streams_grown++ % ARENAS;
+        lane->arena = 1 + pool->growth.streams_grown++ % ARENAS;
     return lane->arena;
 }
 
 static dp_range *find_hole(const growth *g)
 {
-    const dp_buckets *holes = &g->pool->holes.buckets[g->request->tier];
-    dp_range *hole = dp_buckets_fit(holes, g->request->span, SIZE_MAX);
-    while (hole && g->arena && (hole->region->arena != g->arena || hole->size < g->request->span))
+    const dp_buckets *holes = &g->holes->buckets[g->request->tier];
+    dp_range *hole = dp_buckets_fit(holes, g->request->need.size, SIZE_MAX);
+    while (hole && g->arena &&
+           (hole->span->arena != g->arena || hole->size < g->request->need.size))
         hole = dp_buckets_next(holes, hole);
     return hole;
 }
@@ -101,7 +91,7 @@ static dp_range *find_hole(const growth *g)
 static window find_window(const growth *g)
 {
     const dp_request *request = g->request;
-    const dp_buckets *own = &request->home->buckets[request->tier];
+    const dp_buckets *own = &g->home->buckets[request->tier];
     window best = {0};
     dp_range *hole = find_hole(g);
     if (hole)
@@ -111,7 +101,7 @@ static window find_window(const growth *g)
     for (dp_range *last = own->lists[DP_LAST_RESORT]; last; last = last->next)
         consider(g, last, &best);
     /* A much smaller range would save few pages. */
-    dp_range *range = dp_buckets_first(own, request->span / 8);
+    dp_range *range = dp_buckets_first(own, request->need.size / 8);
     for (int n = 0; range && n < CANDIDATES; n++, range = dp_buckets_next(own, range))
         consider(g, range, &best);
     return best;
@@ -120,124 +110,42 @@ static window find_window(const growth *g)
 static void claim_window(growth *g, window w)
 {
     devpool_pool *pool = g->pool;
-    uintptr_t base = w.first->region->start, end = w.start + g->request->span;
+    uintptr_t base = w.first->span->start, end = w.start + g->request->need.size;
     for (dp_range *range = w.first; range->start < end; range = range->after) {
-        bool is_hole = range->lane == &pool->holes;
-        size_t unit = is_hole ? pool->granule : 1;
-        range = dp_range_claim_part(pool, range, base + dp_round_down(w.start - base, unit),
-                                    base + dp_round_up(end - base, unit));
+        bool is_hole = range->set == g->holes;
+        size_t unit = is_hole ? pool->backing.granule : 1;
+        range =
+            dp_range_claim_part(&pool->ranges, range, base + dp_round_down(w.start - base, unit),
+                                base + dp_round_up(end - base, unit));
         g->is_hole[g->part_count] = is_hole;
         g->parts[g->part_count++] = range;
         g->missing += is_hole ? range->size : 0;
     }
 }
 
-static devpool_status open_window(growth *g)
-{
-    window w = find_window(g);
-    if (!w.first) {
-        devpool_status status =
-            dp_pages_reserve(g->pool, g->request->tier, dp_max(g->arena, 1), g->request->span);
-        g->request->out_of_addresses = status != DEVPOOL_OK;
-        DP_TRY(status == DEVPOOL_OK ? status : DEVPOOL_ERROR_OUT_OF_MEMORY);
-        w = find_window(g);
-    }
-    if (!w.first || !dp_ranges_reserve(g->pool, 2))
-        return dp_fail_metadata();
-    claim_window(g, w);
-    return DEVPOOL_OK;
-}
-
-/* Rounded up, so that two such pages cover the block. */
-static size_t half_block(const growth *g)
-{
-    return dp_round_up(g->request->span / 2, g->pool->granule);
-}
-
-/* Each page costs the same to map, and small ones strand little around live blocks. */
-static size_t choose_page_size(const growth *g)
-{
-    const devpool_pool *pool = g->pool;
-    if (pool->options.page_size || g->is_short)
-        return pool->granule;
-    size_t most = dp_max(dp_min(LARGEST_PAGE, pool->device_bytes / 1024), pool->granule);
-    return dp_min((size_t)1 << dp_log2(most), half_block(g));
-}
-
-/* Charges for as many of the missing bytes as the limits and the card have room for. */
-static devpool_status charge(growth *g, bool may_move)
-{
-    devpool_pool *pool = g->pool;
-    dp_request *request = g->request;
-    size_t free_bytes = 0, total_bytes;
-    dp_counter *refuser = NULL;
-    g->charged = dp_counter_charge(pool->cache.counter, g->missing,
-                                   may_move ? pool->granule : g->missing, &refuser);
-    request->refuser = refuser;
-    if (g->charged)
-        DP_TRY(DP_CONTEXT(pool, memory_info, &free_bytes, &total_bytes));
-    size_t room = dp_round_down(dp_min(free_bytes, request->card_room), pool->granule);
-    if (room < g->charged) {
-        dp_counter_release(pool->cache.counter, g->charged - room);
-        g->charged = room;
-        request->refuser = NULL;
-    }
-    g->is_short = dp_counter_room(pool->cache.counter).limit ||
-                  dp_excess(free_bytes, g->missing) < pool->device_bytes / 8;
-    request->took_headroom = g->charged && dp_headroom_taken(pool, free_bytes - g->charged);
-    g->largest_page = choose_page_size(g);
-    return g->charged == g->missing || may_move ? DEVPOOL_OK : DEVPOOL_ERROR_OUT_OF_MEMORY;
-}
-
-/* Among larger pages, packing would put small blocks on them, and strand more. */
-static bool packs(const growth *g)
-{
-    return g->is_short && !g->pool->large_pages;
-}
-
 /* Claims a run of pages in `range` for the addresses from `*at` up to `end`. */
-static bool claim_run(growth *g, dp_range *range, size_t largest, uintptr_t *at, uintptr_t end)
+static bool claim_run(growth *g, dp_range *range, uintptr_t *at, uintptr_t end)
 {
-    uintptr_t from = range->start, run_start = 0, run_end = 0;
-    dp_page *page;
-    /* The last pages go, so that the rest stays in one piece with the block before it. */
-    if (!g->pool->large_pages) {
-        uintptr_t base = range->region->start;
-        size_t top = dp_round_down(dp_range_end(range) - base, g->pool->granule);
-        from = dp_max(from, base + dp_excess(top, end - *at));
-    }
-    while (*at < end &&
-           (page = dp_page_within(g->pool, range->region, &from, dp_range_end(range)))) {
-        bool fits = page->size <= dp_min(largest, end - *at);
-        if (!fits && run_end)
-            break;
-        if (fits) {
-            g->placements[g->placement_count++] = (placement){*at, page->size, page};
-            *at += page->size;
-            run_start = run_end ? run_start : from;
-            run_end = from + page->size;
-        }
-        from += page->size;
-    }
-    if (!run_end)
+    uintptr_t run[2] = {range->start, dp_range_end(range)};
+    if (!dp_fill_plan_move(&g->fill, at, end, range->span, run))
         return false;
-    dp_range *donor = dp_range_claim_part(g->pool, range, run_start, run_end);
+    dp_range *donor = dp_range_claim_part(&g->pool->ranges, range, run[0], run[1]);
     donor->next = g->donors;
     g->donors = donor;
     return true;
 }
 
 /* Smaller ranges give first, since they are the least likely to be of use where they are. */
-static void claim_donors(growth *g, int tier, size_t largest, uintptr_t *at, uintptr_t end)
+static void claim_donors(growth *g, int tier, uintptr_t *at, uintptr_t end)
 {
     devpool_pool *pool = g->pool;
-    const dp_buckets *buckets = &g->request->home->buckets[tier];
-    dp_range *range = dp_buckets_first(buckets, pool->granule);
-    while (range && *at < end && dp_ranges_reserve(pool, 2)) {
+    const dp_buckets *buckets = &g->home->buckets[tier];
+    dp_range *range = dp_buckets_first(buckets, pool->backing.granule);
+    while (range && *at < end && dp_ranges_reserve(&pool->ranges, 2)) {
         dp_range *next = dp_buckets_next(buckets, range);
         /* With pages of several sizes, what is left of the range may have more to give. */
-        if (claim_run(g, range, largest, at, end) && pool->large_pages)
-            next = dp_buckets_first(buckets, pool->granule);
+        if (claim_run(g, range, at, end) && pool->backing.large_pages)
+            next = dp_buckets_first(buckets, pool->backing.granule);
         range = next;
     }
 }
@@ -248,125 +156,68 @@ static void claim_donors(growth *g, int tier, size_t largest, uintptr_t *at, uin
  * no live block follows, since their hole joins what lies there. */
 static void claim_packed_donors(growth *g, uintptr_t *at, uintptr_t end)
 {
-    devpool_pool *pool = g->pool;
-    const dp_buckets *buckets = &g->request->home->buckets[DP_LARGE];
+    const dp_buckets *buckets = &g->home->buckets[DP_LARGE];
+    size_t granule = g->pool->backing.granule;
     for (int rank = 0; rank < 4; rank++) {
-        dp_range *range = dp_buckets_descend(buckets, NULL, pool->granule);
-        while (range && *at < end && dp_ranges_reserve(pool, 2)) {
-            dp_range *next = dp_buckets_descend(buckets, range, pool->granule);
+        dp_range *range = dp_buckets_descend(buckets, NULL, granule);
+        while (range && *at < end && dp_ranges_reserve(&g->pool->ranges, 2)) {
+            dp_range *next = dp_buckets_descend(buckets, range, granule);
             if (2 * (range->before->state == DP_LIVE) + (range->after->state == DP_LIVE) <= rank)
-                claim_run(g, range, pool->granule, at, end);
+                claim_run(g, range, at, end);
             range = next;
         }
     }
 }
 
-/* Under a limit, large pages from before it are not passed on, but released and replaced. */
-static void plan_moves(growth *g, uintptr_t *at, uintptr_t end)
-{
-    devpool_pool *pool = g->pool;
-    size_t largest = g->charged == g->missing ? LARGEST_PAGE : half_block(g);
-    if (dp_counter_room(pool->cache.counter).limit || g->request->tier == DP_SMALL)
-        largest = 0;
-    largest = dp_max(largest, pool->granule);
-    if (packs(g))
-        claim_packed_donors(g, at, end);
-    else
-        claim_donors(g, DP_LARGE, largest, at, end);
-    claim_donors(g, DP_SMALL, largest, at, end);
-}
-
-/* Plans new pages from `*at` towards `end`, out of `*budget`. */
-static void plan_new(growth *g, uintptr_t *at, uintptr_t end, size_t *budget)
-{
-    while (*at < end && *budget) {
-        size_t size = dp_min(g->largest_page, dp_min(end - *at, *budget));
-        g->placements[g->placement_count++] = (placement){*at, size, NULL};
-        *at += size;
-        *budget -= size;
-    }
-}
-
 static devpool_status plan(growth *g)
 {
-    size_t budget = g->charged;
-    g->placements = calloc(g->missing / g->pool->granule, sizeof *g->placements);
-    if (!g->placements)
-        return dp_fail_metadata();
     for (int i = 0; i < g->part_count; i++) {
         if (!g->is_hole[i])
             continue;
         uintptr_t at = g->parts[i]->start, end = dp_range_end(g->parts[i]);
-        plan_new(g, &at, end, &budget);
-        plan_moves(g, &at, end);
+        dp_fill_plan_new(&g->fill, &at, end);
+        if (g->fill.is_fine)
+            claim_packed_donors(g, &at, end);
+        else
+            claim_donors(g, DP_LARGE, &at, end);
+        claim_donors(g, DP_SMALL, &at, end);
         if (at < end)
             return DEVPOOL_ERROR_OUT_OF_MEMORY;
     }
-    return DEVPOOL_OK;
-}
-
-static devpool_status map_pages(growth *g)
-{
-    devpool_pool *pool = g->pool;
-    size_t made = 0;
-    for (size_t i = 0; i < g->placement_count; i++) {
-        placement p = g->placements[i];
-        if (!p.page) {
-            devpool_status status = dp_page_create(pool, p.size, &p.page);
-            if (status == DEVPOOL_ERROR_OUT_OF_MEMORY) { /* the card had less than it said */
-                g->request->card_room = made;
-                g->request->refuser = NULL;
-            }
-            DP_TRY(status);
-            made += p.size;
-            g->charged -= p.size;
-        }
-        DP_TRY(dp_page_map(pool, g->parts[0]->region, p.address, p.page));
-    }
-    for (int i = 0; i < g->part_count; i++)
-        if (g->is_hole[i])
-            DP_TRY(dp_pages_enable(pool, g->parts[i]->start, g->parts[i]->size));
-    return DEVPOOL_OK;
-}
-
-/* Each donor may have to wait for the home lane. Their records are made before anything is mapped,
- * so that nothing can fail afterwards. */
-static devpool_status make_uses(const growth *g, dp_use **uses)
-{
+    /* These are made before anything is mapped, so that nothing can fail afterwards. */
     for (const dp_range *donor = g->donors; donor; donor = donor->next) {
         dp_use *use = dp_use_new();
         if (!use)
             return dp_fail_metadata();
-        use->next = *uses;
-        *uses = use;
+        use->next = g->uses;
+        g->uses = use;
     }
     return DEVPOOL_OK;
 }
 
-static dp_range *commit(growth *g, dp_use **uses)
+static dp_range *commit(growth *g)
 {
     devpool_pool *pool = g->pool;
-    dp_lane *home = g->request->home;
+    dp_lane *last_user = pool->order.confined ? &pool->order.device_wide : g->request->home;
     uint64_t stamp = 0;
     for (dp_range *donor = g->donors, *next; donor; donor = next) {
-        dp_use *use = *uses;
+        dp_use *use = g->uses;
         next = donor->next;
-        *uses = use->next;
+        g->uses = use->next;
         uint64_t last_use = donor->stamp;
         stamp = dp_max(stamp, last_use);
         donor->uses = NULL;
-        dp_use_attach(donor, use, pool->confined ? &pool->orphans : home, false);
+        dp_use_attach(donor, use, last_user, false);
         dp_range_hold(pool, donor, DP_VACATED, last_use);
     }
-    for (size_t i = 0; i < g->placement_count; i++)
-        pool->page_moves += g->placements[i].page != NULL;
-    if (packs(g))
+    /* Among larger pages, packing would put small blocks on them, and strand more. */
+    if (g->fill.is_fine)
         dp_pack_begin(pool);
 
     dp_range *merged = NULL;
     for (int i = 0; i < g->part_count; i++)
-        merged = g->is_hole[i] ? dp_range_release(pool, home, g->parts[i], stamp)
-                               : dp_range_restore(pool, home, g->parts[i]);
+        merged = g->is_hole[i] ? dp_range_release(&pool->ranges, g->home, g->parts[i], stamp)
+                               : dp_range_restore(&pool->ranges, g->home, g->parts[i]);
     return merged;
 }
 
@@ -375,36 +226,61 @@ static void roll_back(growth *g)
     devpool_pool *pool = g->pool;
     for (dp_range *donor = g->donors, *next; donor; donor = next) {
         next = donor->next;
-        dp_range_restore(pool, g->request->home, donor);
+        dp_range_restore(&pool->ranges, g->home, donor);
+    }
+    for (dp_use *use = g->uses, *next; use; use = next) {
+        next = use->next;
+        free(use);
     }
     for (int i = 0; i < g->part_count; i++) {
         if (g->is_hole[i])
             dp_range_retire(pool, g->parts[i]);
         else
-            dp_range_restore(pool, g->request->home, g->parts[i]);
+            dp_range_restore(&pool->ranges, g->home, g->parts[i]);
     }
-    dp_pages_flush(pool);
+    dp_pool_flush(pool);
 }
 
-devpool_status dp_grow_pages(devpool_pool *pool, dp_request *request, bool may_move,
-                             dp_range **range)
+static devpool_status fill_window(growth *g, window w, dp_range **range)
 {
-    growth g = {.pool = pool, .request = request, .arena = may_move ? 0 : arena_of(pool, request)};
-    dp_use *uses = NULL;
-    DP_TRY(open_window(&g));
+    devpool_pool *pool = g->pool;
+    dp_span *span = w.first->span;
+    if (!dp_ranges_reserve(&pool->ranges, 2))
+        return dp_fail_metadata();
+    claim_window(g, w);
     devpool_status status = DEVPOOL_OK;
-    if (g.missing && (status = charge(&g, may_move)) == DEVPOOL_OK &&
-        (status = plan(&g)) == DEVPOOL_OK && (status = make_uses(&g, &uses)) == DEVPOOL_OK)
-        status = map_pages(&g);
+    if (g->missing &&
+        (status = DP_UNLOCKED(
+             pool, dp_fill_begin(&g->fill, span, &g->request->need, g->missing))) == DEVPOOL_OK &&
+        (status = plan(g)) == DEVPOOL_OK)
+        status = DP_UNLOCKED(pool, dp_fill_map(&g->fill));
+    if (g->missing)
+        (void)DP_UNLOCKED(pool, (dp_fill_end(&g->fill), DEVPOOL_OK));
     if (status == DEVPOOL_OK)
-        *range = commit(&g, &uses);
+        *range = commit(g);
     else
-        roll_back(&g);
-    for (dp_use *next; uses; uses = next) {
-        next = uses->next;
-        free(uses);
-    }
-    dp_counter_release(pool->cache.counter, g.charged);
-    free(g.placements);
+        roll_back(g);
     return status;
+}
+
+devpool_status dp_grow(dp_request *request, dp_range **range)
+{
+    devpool_pool *pool = request->pool;
+    dp_need *need = &request->need;
+    DP_NEEDS_BOTH(pool);
+    growth g = {pool, request, &request->home->free, &pool->ranges.holes,
+                .arena = need->may_move ? 0 : arena_of(pool, request)};
+    window w = need->is_exact || need->is_plain ? (window){0} : find_window(&g);
+    if (!w.first) {
+        dp_range *added;
+        request->has_window &= need->is_plain;
+        DP_TRY(dp_pool_open_span(pool, need, dp_max(g.arena, 1), &added));
+        bool is_backed = added->span->backed;
+        *range = dp_range_release(&pool->ranges, is_backed ? g.home : g.holes, added, 0);
+        if (is_backed)
+            return DEVPOOL_OK;
+        w = (window){added, added->start, 0};
+    }
+    request->has_window = true;
+    return fill_window(&g, w, range);
 }

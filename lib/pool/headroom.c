@@ -1,7 +1,7 @@
 /* Leaving the driver some memory. A library's first call loads kernels and allocates past the pool,
  * and fails on a card that the pool's cache fills. So a confined pool marks the blocks for which it
  * took the card's last memory, and gives that back when they are freed. */
-#include "pool/pool.h"
+#include "pool/parts.h"
 
 /* A job that fills the card at every step would pay for this at every step, so after the first few
  * times the pool rests for ever longer. */
@@ -12,39 +12,42 @@
 
 static size_t headroom_of(const devpool_pool *pool)
 {
-    return dp_min(pool->device_bytes / 16, DP_GIB);
+    return dp_min(pool->backing.device_bytes / 16, DP_GIB);
 }
 
-bool dp_headroom_taken(devpool_pool *pool, size_t card_free)
+bool dp_headroom_taken(devpool_pool *pool, size_t gpu_free)
 {
-    dp_headroom *room = &pool->headroom;
-    if (!pool->confined || card_free >= headroom_of(pool))
+    dp_growth *growth = &pool->growth;
+    if (!pool->order.confined || gpu_free >= headroom_of(pool))
         return false;
-    if (room->given_at) {
-        unsigned extra = (unsigned)dp_min(dp_excess(room->times, TIMES_WITHOUT_REST), 32);
-        if (extra && dp_now_us() - room->given_at < (uint64_t)1000000 << extra)
+    if (growth->headroom_given_at) {
+        unsigned extra =
+            (unsigned)dp_min(dp_excess(growth->headroom_times, TIMES_WITHOUT_REST), 32);
+        if (extra && dp_now_us() - growth->headroom_given_at < (uint64_t)1000000 << extra)
             return false;
-        *room = (dp_headroom){.times = room->times + 1};
+        growth->headroom_times++;
+        growth->headroom_given_at = growth->headroom_waited_us = 0;
     }
     return true;
 }
 
 void dp_headroom_restore(devpool_pool *pool)
 {
-    dp_headroom *room = &pool->headroom;
+    dp_growth *growth = &pool->growth;
     size_t free_bytes, total_bytes;
     if (DP_CONTEXT(pool, memory_info, &free_bytes, &total_bytes) != DEVPOOL_OK ||
         free_bytes >= headroom_of(pool))
         return;
-    room->given_at = dp_now_us();
-    dp_pool_fence_all(pool);
+    growth->headroom_given_at = dp_now_us();
+    dp_fence_device(pool);
     /* A free must end even if a stream never does, so this polls where a trim would wait. */
-    for (dp_lane_poll(pool, &pool->orphans);
-         pool->orphans.fence_count && room->waited_us < PATIENCE_US; room->waited_us += POLL_US) {
+    for (dp_lane_poll(pool, &pool->order.device_wide);
+         pool->order.device_wide.fence_count && growth->headroom_waited_us < PATIENCE_US;
+         growth->headroom_waited_us += POLL_US) {
         dp_pool_leave(pool);
         dp_sleep_us(POLL_US);
         dp_pool_enter(pool);
-        dp_lane_poll(pool, &pool->orphans);
+        dp_lane_poll(pool, &pool->order.device_wide);
     }
-    dp_pool_trim(pool, headroom_of(pool) - free_bytes, DP_EFFORT_READY, 0);
+    dp_pool_trim(pool, headroom_of(pool) - free_bytes, DP_EFFORT_READY, false);
 }

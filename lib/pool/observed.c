@@ -1,26 +1,29 @@
-#include "pool/observed.h"
-
-#include "pool/stash.h"
+/* What a pool does while it is observed: for tags, call stacks, traces and snapshots. */
+#include "observe/trace.h"
+#include "pool/block.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static devpool_pool *pool_of(dp_subject *subject)
+const dp_site *dp_pool_site(devpool_pool *pool, void *caller, bool asks_script)
 {
-    return (devpool_pool *)((char *)subject - offsetof(devpool_pool, subject));
+    if (!(pool->detour & DP_DETOUR_OBSERVED))
+        return NULL;
+    dp_trace_relieve(pool->subject.trace);
+    return asks_script ? dp_site_here(caller) : dp_site_native(caller);
 }
 
 static bool make_room_for_tag(devpool_pool *pool, size_t tag)
 {
-    if (tag < pool->tag_count)
+    if (tag < pool->counts.tag_count)
         return true;
     size_t count = dp_min(2 * tag + 16, DP_MAX_TAGS);
-    dp_tag_usage *tags = reallocarray(pool->tags, count, sizeof *tags);
+    dp_tag_usage *tags = reallocarray(pool->counts.tags, count, sizeof *tags);
     if (!tags)
         return false;
-    memset(tags + pool->tag_count, 0, (count - pool->tag_count) * sizeof *tags);
-    pool->tags = tags;
-    pool->tag_count = count;
+    memset(tags + pool->counts.tag_count, 0, (count - pool->counts.tag_count) * sizeof *tags);
+    pool->counts.tags = tags;
+    pool->counts.tag_count = count;
     return true;
 }
 
@@ -28,7 +31,7 @@ static void drop_site(devpool_pool *pool, const dp_range *block)
 {
     const dp_site *site = dp_block_site(block);
     if (site)
-        dp_tag_usage_remove(&pool->tags[site->tag], block->asked);
+        dp_tag_usage_remove(&pool->counts.tags[site->tag], block->asked);
 }
 
 /* Without memory for the count, the block has no site. */
@@ -37,12 +40,13 @@ static void take_site(devpool_pool *pool, dp_range *block, const dp_site *site)
     block->flags |= DP_OBSERVED;
     block->site = site && make_room_for_tag(pool, site->tag) ? site : NULL;
     if (block->site)
-        dp_tag_usage_add(&pool->tags[site->tag], block->asked);
+        dp_tag_usage_add(&pool->counts.tags[site->tag], block->asked);
 }
 
 void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
                       devpool_stream stream)
 {
+    DP_NEEDS_LOCK(pool);
     take_site(pool, block, site);
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_ALLOCATE, block->start, block->asked, stream);
@@ -50,17 +54,18 @@ void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
 
 void dp_block_unobserve(devpool_pool *pool, dp_range *block, devpool_stream stream)
 {
+    DP_NEEDS_LOCK(pool);
     drop_site(pool, block);
     block->flags &= (uint16_t)~DP_OBSERVED;
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_FREE, block->start, block->asked, stream);
     if (block->flags & DP_PADDED)
-        dp_range_unpad(pool, block);
+        dp_range_unpad(&pool->ranges, block);
 }
 
 static devpool_status retag(devpool_pool *pool, const void *ptr, uint16_t tag)
 {
-    dp_range *block = dp_index_find_inside(pool, (uintptr_t)ptr);
+    dp_range *block = dp_block_around(pool, ptr);
     if (!block)
         return dp_fail_pointer(pool, ptr);
     const dp_site *site = dp_site_retag(dp_block_site(block), tag);
@@ -80,9 +85,9 @@ devpool_status devpool_pool_tag(devpool_pool *pool, const void *ptr, const char 
         DP_TRY(dp_tag_intern(tag, &number));
     if (!ptr)
         return DEVPOOL_OK;
-    dp_latch_take(&pool->lock);
+    dp_pool_lock(pool);
     devpool_status status = retag(pool, ptr, number);
-    dp_latch_drop(&pool->lock);
+    dp_pool_unlock(pool);
     return status;
 }
 
@@ -94,9 +99,10 @@ devpool_status devpool_pool_get_tag_stats(devpool_pool *pool, size_t index,
         return dp_fail_null("pool");
     if (!tag)
         return dp_fail(DEVPOOL_ERROR_INVALID, "there is no tag %zu", index);
-    dp_latch_take(&pool->lock);
-    dp_tag_usage usage = index + 1 < pool->tag_count ? pool->tags[index + 1] : (dp_tag_usage){0};
-    dp_latch_drop(&pool->lock);
+    dp_pool_lock(pool);
+    dp_tag_usage usage =
+        index + 1 < pool->counts.tag_count ? pool->counts.tags[index + 1] : (dp_tag_usage){0};
+    dp_pool_unlock(pool);
     devpool_tag_stats ours = {.live_bytes = usage.live_bytes,
                               .peak_live_bytes = usage.peak_live_bytes,
                               .live_blocks = usage.live_blocks};
@@ -108,52 +114,57 @@ devpool_status devpool_pool_get_tag_stats(devpool_pool *pool, size_t index,
 static size_t list_stretches(const devpool_pool *pool, dp_stretch *stretches)
 {
     size_t count = 0;
-    for (const dp_region *region = pool->regions; region; region = region->next) {
-        for (const dp_range *r = region->first.after; r != &region->last; r = r->after) {
-            dp_stretch e = {.start = r->start, .size = r->size, .kind = DP_STRETCH_PENDING};
-            if (r->state == DP_LIVE)
-                e = (dp_stretch){r->start, r->size, r->asked, dp_block_site(r), DP_STRETCH_LIVE};
-            else if (r->state == DP_CACHED)
-                e.kind = DP_STRETCH_FREE;
-            else if (r->state == DP_FREE ? r->lane == &pool->holes : r->state != DP_HELD)
-                continue;
-            else if (r->state == DP_FREE && r->lane->kind != DP_LANE_BRANCH)
-                e.kind = DP_STRETCH_FREE;
-            if (stretches)
-                stretches[count] = e;
-            count++;
-        }
+    DP_EACH_RANGE (r, &pool->ranges) {
+        dp_stretch e = {.start = r->start, .size = r->size, .kind = DP_STRETCH_PENDING};
+        bool is_free = r->state == DP_FREE && r->set != &pool->ranges.holes;
+        if (r->state == DP_LIVE)
+            e = (dp_stretch){r->start, r->size, r->asked, dp_block_site(r), DP_STRETCH_LIVE};
+        else if (r->state == DP_CACHED || (is_free && dp_lane_of(r)->kind != DP_LANE_BRANCH))
+            e.kind = DP_STRETCH_FREE;
+        else if (!is_free && r->state != DP_HELD)
+            continue;
+        if (stretches)
+            stretches[count] = e;
+        count++;
     }
     return count;
 }
 
+static int lowest_first(const void *first, const void *second)
+{
+    const dp_stretch *a = first, *b = second;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
 static bool measure(dp_subject *subject, dp_detail detail, dp_view *view)
 {
-    devpool_pool *pool = pool_of(subject);
+    devpool_pool *pool = DP_POOL_OF(subject, subject);
     size_t limit = dp_counter_room(subject->counter).limit;
-    dp_latch_take(&pool->lock);
+    dp_pool_lock(pool);
     if (detail == DP_DETAIL_STRETCHES)
-        dp_stashes_stop(pool);
+        dp_stream_caches_stop(pool);
     dp_pool_count(pool, detail >= DP_DETAIL_FREE_RANGES, &view->stats);
-    if (view->tags && (view->tag_count = pool->tag_count))
-        memcpy(view->tags, pool->tags, pool->tag_count * sizeof *pool->tags);
+    if (view->tags && (view->tag_count = pool->counts.tag_count))
+        memcpy(view->tags, pool->counts.tags, pool->counts.tag_count * sizeof *pool->counts.tags);
     if (detail == DP_DETAIL_STRETCHES &&
         (view->stretches = malloc((list_stretches(pool, NULL) + 1) * sizeof *view->stretches)))
         view->stretch_count = list_stretches(pool, view->stretches);
-    dp_latch_drop(&pool->lock);
+    dp_pool_unlock(pool);
+    if (view->stretches)
+        qsort(view->stretches, view->stretch_count, sizeof *view->stretches, lowest_first);
     view->stats.limit_bytes = limit;
     return detail != DP_DETAIL_STRETCHES || view->stretches;
 }
 
 static void observe(dp_subject *subject)
 {
-    pool_of(subject)->detour |= DP_DETOUR_OBSERVED;
+    DP_POOL_OF(subject, subject)->detour |= DP_DETOUR_OBSERVED;
 }
 
 void dp_pool_show(devpool_pool *pool)
 {
     pool->subject.device = pool->device;
-    pool->subject.counter = pool->cache.counter;
+    pool->subject.counter = pool->backing.counter;
     pool->subject.measure = measure;
     pool->subject.observe = observe;
     dp_subject_add(&pool->subject);
@@ -162,5 +173,5 @@ void dp_pool_show(devpool_pool *pool)
 void dp_pool_hide(devpool_pool *pool)
 {
     dp_subject_remove(&pool->subject);
-    free(pool->tags);
+    free(pool->counts.tags);
 }

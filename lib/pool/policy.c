@@ -1,5 +1,5 @@
 /* A pool's options, and how its policy rounds sizes. */
-#include "pool/pool.h"
+#include "pool/miss.h"
 
 static devpool_status check_unit(const char *name, size_t value, size_t least, size_t most)
 {
@@ -60,19 +60,11 @@ devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_option
         DP_TRY(dp_struct_read(o, sizeof *o, given, "devpool_pool_options"));
     DP_TRY(check(o, pool->device));
     pool->is_host = context->flags & DEVPOOL_CONTEXT_HOST;
-    pool->has_streams = context->stream_identify != NULL;
-    pool->presumes = pool->has_streams && !pool->is_host && context->stream_capture;
     fill_defaults(o, pool);
 
-    const dp_runtime *runtime = pool->is_default ? pool->device->runtime : NULL;
-    pool->alignment = dp_max(context->alignment, runtime ? runtime->alignment : 0);
-    pool->alignment_shift = dp_log2(pool->alignment);
-    pool->paged = context->page_size && o->policy == DEVPOOL_POLICY_SPLIT &&
-                  o->backing == DEVPOOL_BACKING_PAGES;
-    /* Very small pages on a large device would need too many records. */
-    size_t coarse = (size_t)1 << dp_log2(dp_max(1, dp_min(pool->device_bytes >> 16, 2 * DP_MIB)));
-    pool->granule = pool->paged ? dp_max(context->page_size, o->page_size ? o->page_size : coarse)
-                                : pool->alignment;
+    pool->alignment = dp_max(context->alignment,
+                             pool->role == DP_POOL_DEFAULT ? pool->device->extras.alignment : 0);
+    pool->index.alignment_shift = dp_log2(pool->alignment);
     dp_pack_end(pool);
     if (o->policy != DEVPOOL_POLICY_SPLIT)
         pool->detour |= DP_DETOUR_POLICY;

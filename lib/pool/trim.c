@@ -1,98 +1,92 @@
 /* Giving memory back. */
-#include "pool/stash.h"
+#include "pool/parts.h"
 
-/* Retires idle pages of at least `least_page` in a free range. Returns how many bytes they hold. */
-static size_t retire_pages(devpool_pool *pool, dp_range *range, size_t bytes, size_t least_page)
+/* Retires pieces of a free range. Returns how many bytes they hold. */
+static size_t retire_pieces(devpool_pool *pool, dp_range *range, size_t bytes, bool unmovable)
 {
+    const dp_span *span = range->span;
+    uintptr_t end = dp_range_end(range);
     size_t taken = 0;
-    uintptr_t at = range->start, end = dp_range_end(range);
-    const dp_page *page;
-    while (taken < bytes && (page = dp_page_within(pool, range->region, &at, end))) {
-        at += page->size;
-        if (page->size < least_page)
+    DP_EACH_PIECE (piece, span, range->start, end) {
+        if (unmovable && piece.suits_any)
             continue;
-        if (!dp_ranges_reserve(pool, 2))
+        if (taken >= bytes || !dp_ranges_reserve(&pool->ranges, 2))
             break;
-        dp_range *part = dp_range_claim_part(pool, range, at - page->size, at);
+        dp_range *part =
+            dp_range_claim_part(&pool->ranges, range, piece.start, piece.start + piece.size);
         range = part->after;
         dp_range_retire(pool, part);
-        taken += page->size;
-        if (at == end)
-            break;
+        taken += piece.size;
     }
     return taken;
 }
 
-devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, size_t least_page)
+devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, bool unmovable)
 {
-    size_t before = pool->reserved;
-    dp_range *segments = NULL;
-    DP_TRY(dp_wholes_release(pool, bytes));
-    size_t taken = before - pool->reserved;
+    DP_NEEDS_BOTH(pool);
+    size_t before = dp_reserved(pool);
+    if (pool->wholes.bytes)
+        DP_TRY(DP_UNLOCKED(pool, dp_wholes_release(pool, bytes)));
+    size_t taken = dp_excess(before, dp_reserved(pool));
     for (int tier = DP_TIERS; tier--;) {
-        const dp_buckets *buckets = &pool->idle.buckets[tier];
+        const dp_buckets *buckets = &pool->order.idle.free.buckets[tier];
         for (dp_range *range = dp_buckets_first(buckets, 0), *next; range && taken < bytes;
              range = next) {
             next = dp_buckets_next(buckets, range);
-            if (range->region->slots) {
-                taken += retire_pages(pool, range, bytes - taken, least_page);
-            } else if (range->size == range->region->size) {
-                taken += range->region->charged;
-                dp_range_claim(range);
-                range->next = segments;
-                segments = range;
-            }
+            taken += retire_pieces(pool, range, bytes - taken, unmovable);
         }
     }
-    devpool_status result = dp_pages_flush(pool);
-    for (dp_range *next; segments; segments = next) {
-        next = segments->next;
-        devpool_status status = dp_segment_release(pool, segments);
-        result = status == DEVPOOL_OK ? result : status;
-    }
-    return result;
+    return dp_pool_flush(pool);
 }
 
-static devpool_status release_down_to(devpool_pool *pool, size_t goal, size_t least_page)
+devpool_status dp_pool_probe(devpool_pool *pool)
+{
+    const dp_device *device = pool->device;
+    bool failed = device->extras.probe &&
+                  DP_UNLOCKED(pool, device->extras.probe(device)) == DEVPOOL_ERROR_DRIVER;
+    return failed ? DEVPOOL_ERROR_DRIVER : DEVPOOL_OK;
+}
+
+static devpool_status release_down_to(devpool_pool *pool, size_t goal, bool unmovable)
 {
     devpool_status status;
     size_t before;
     /* A page that has moved goes only with its last mapping, so one round may not be enough. */
     do {
-        before = pool->reserved;
-        dp_pool_collect(pool, NULL, DP_ALL_TIERS);
-        status = dp_release_idle(pool, dp_excess(pool->reserved, goal), least_page);
-    } while (status == DEVPOOL_OK && pool->reserved > goal && pool->reserved < before);
+        before = dp_reserved(pool);
+        dp_lanes_collect(pool, NULL, DP_ALL_TIERS, false);
+        status = dp_release_idle(pool, dp_excess(dp_reserved(pool), goal), unmovable);
+    } while (status == DEVPOOL_OK && dp_reserved(pool) > goal && dp_reserved(pool) < before);
     return status;
 }
 
-static devpool_status trim(devpool_pool *pool, size_t bytes, dp_effort effort, size_t least_page)
+static devpool_status trim(devpool_pool *pool, size_t bytes, dp_effort effort, bool unmovable)
 {
-    size_t goal = dp_excess(pool->reserved, bytes);
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+    size_t goal = dp_excess(dp_reserved(pool), bytes);
+    DP_EACH_LANE (lane, pool) {
         lane->found_busy = 0;
         dp_lane_fence_late(pool, lane);
     }
-    DP_TRY(release_down_to(pool, goal, least_page));
-    for (dp_effort step = DP_EFFORT_WAIT; step <= effort && pool->reserved > goal; step++) {
-        if (step == DP_EFFORT_ALL || pool->confined)
-            dp_pool_fence_all(pool);
-        for (uint64_t horizon = pool->clock;
-             pool->reserved > goal && dp_pool_wait_one(pool, horizon);)
-            DP_TRY(release_down_to(pool, goal, least_page));
+    DP_TRY(release_down_to(pool, goal, unmovable));
+    for (dp_effort step = DP_EFFORT_WAIT; step <= effort && dp_reserved(pool) > goal; step++) {
+        if (step == DP_EFFORT_ALL || pool->order.confined)
+            dp_fence_device(pool);
+        for (uint64_t horizon = pool->order.clock;
+             dp_reserved(pool) > goal && dp_wait_for_a_lane(pool, horizon);)
+            DP_TRY(release_down_to(pool, goal, unmovable));
     }
-    if (effort == DP_EFFORT_ALL && pool->reserved > goal) {
-        dp_pool_await_graphs(pool);
-        DP_TRY(release_down_to(pool, goal, least_page));
+    if (effort == DP_EFFORT_ALL && dp_reserved(pool) > goal) {
+        dp_await_graphs(pool);
+        DP_TRY(release_down_to(pool, goal, unmovable));
     }
     return DEVPOOL_OK;
 }
 
-devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, size_t least_page)
+devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, bool unmovable)
 {
-    dp_stashes_suspend(pool);
-    devpool_status status = trim(pool, bytes, effort, least_page);
-    dp_stashes_resume(pool);
+    dp_stream_caches_suspend(pool);
+    devpool_status status = trim(pool, bytes, effort, unmovable);
+    dp_stream_caches_resume(pool);
     return status;
 }
 
@@ -101,23 +95,23 @@ devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes)
     DP_TRY(dp_pool_usable(pool));
     dp_pool_enter(pool);
     devpool_status status =
-        dp_pool_trim(pool, dp_excess(pool->reserved, keep_bytes), DP_EFFORT_ALL, 0);
-    if (status == DEVPOOL_OK && pool->reserved > keep_bytes)
+        dp_pool_trim(pool, dp_excess(dp_reserved(pool), keep_bytes), DP_EFFORT_ALL, false);
+    if (status == DEVPOOL_OK && dp_reserved(pool) > keep_bytes)
         status = dp_pool_probe(pool);
-    pool->fences_every_free = false;
+    pool->order.fences_every_free = false;
     dp_pool_leave(pool);
     return status;
 }
 
-static size_t trim_for_others(dp_cache *cache, size_t bytes, dp_effort effort)
+static size_t trim_for_others(dp_trimmable *trimmable, size_t bytes, dp_effort effort)
 {
-    devpool_pool *pool = (devpool_pool *)((char *)cache - offsetof(devpool_pool, cache));
+    devpool_pool *pool = DP_POOL_OF(trimmable, trimmable);
     if (pool->detour & DP_DETOUR_FORKED)
         return 0;
     dp_pool_enter(pool);
-    size_t before = pool->reserved;
-    dp_pool_trim(pool, bytes, effort, 0);
-    size_t given = dp_excess(before, pool->reserved);
+    size_t before = dp_reserved(pool);
+    dp_pool_trim(pool, bytes, effort, false);
+    size_t given = dp_excess(before, dp_reserved(pool));
     dp_pool_leave(pool);
     return given;
 }
@@ -127,13 +121,13 @@ void dp_pool_follow_limit(devpool_pool *pool, dp_effort effort)
     if (effort > DP_EFFORT_READY && pool->detour & DP_DETOUR_LARGE_PAGES) {
         pool->detour &= ~(unsigned)DP_DETOUR_LARGE_PAGES;
         /* With room to grow, a confined pool does not make an allocation wait for the device. */
-        bool waits = effort == DP_EFFORT_ALL || !pool->confined;
-        dp_pool_trim(pool, SIZE_MAX, waits ? effort : DP_EFFORT_READY, pool->granule + 1);
+        bool waits = effort == DP_EFFORT_ALL || !pool->order.confined;
+        dp_pool_trim(pool, SIZE_MAX, waits ? effort : DP_EFFORT_READY, true);
     }
-    size_t excess = dp_counter_room(pool->cache.counter).excess;
+    size_t excess = dp_counter_room(pool->backing.counter).excess;
     if (excess)
-        dp_pool_trim(pool, excess, effort, 0);
-    if (dp_counter_room(pool->cache.counter).excess)
+        dp_pool_trim(pool, excess, effort, false);
+    if (dp_counter_room(pool->backing.counter).excess)
         pool->detour |= DP_DETOUR_OVER_LIMIT;
     else
         pool->detour &= ~(unsigned)DP_DETOUR_OVER_LIMIT;
@@ -141,27 +135,25 @@ void dp_pool_follow_limit(devpool_pool *pool, dp_effort effort)
 
 /* Small blocks would strand most of a large page, so under a new limit those pages go: the idle
  * ones now, the others after their blocks are freed. */
-static void limit_changed(dp_cache *cache)
+static void limit_changed(dp_trimmable *trimmable)
 {
-    devpool_pool *pool = (devpool_pool *)((char *)cache - offsetof(devpool_pool, cache));
+    devpool_pool *pool = DP_POOL_OF(trimmable, trimmable);
     if (pool->detour & DP_DETOUR_FORKED)
         return;
     dp_pool_enter(pool);
-    dp_stashes_stop(pool);
-    pool->fences_every_free = false;
-    bool replace = pool->large_pages && dp_counter_room(cache->counter).limit;
+    dp_stream_caches_stop(pool);
+    pool->order.fences_every_free = false;
+    bool replace = pool->backing.large_pages && dp_counter_room(trimmable->counter).limit;
     if (replace)
         pool->detour |= DP_DETOUR_LARGE_PAGES;
-    for (dp_region *region = pool->regions; region && replace; region = region->next)
-        for (dp_range *range = region->first.after; range != &region->last; range = range->after)
-            if (range->state == DP_LIVE && range->tier == DP_LARGE && region->slots)
-                range->flags |= DP_ON_LARGE_PAGES;
+    DP_EACH_RANGE (range, &pool->ranges)
+        if (replace && range->state == DP_LIVE && range->tier == DP_LARGE && !range->span->backed)
+            range->flags |= DP_ON_LARGE_PAGES;
     dp_pool_follow_limit(pool, replace ? dp_most_effort() : DP_EFFORT_READY);
     dp_pool_leave(pool);
 }
 
-void dp_pool_init_cache(devpool_pool *pool)
+void dp_pool_init_trimmable(devpool_pool *pool)
 {
-    pool->cache.trim = trim_for_others;
-    pool->cache.limit_changed = limit_changed;
+    pool->trimmable = (dp_trimmable){pool->backing.counter, trim_for_others, limit_changed};
 }

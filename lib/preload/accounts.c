@@ -23,7 +23,7 @@ static size_t reserved_of(const dp_account *account)
     return bytes;
 }
 
-static size_t trim(dp_cache *cache, size_t bytes, dp_effort effort)
+static size_t trim(dp_trimmable *cache, size_t bytes, dp_effort effort)
 {
     dp_account *account = (dp_account *)cache;
     if (!dp_hooks_active())
@@ -36,7 +36,7 @@ static size_t trim(dp_cache *cache, size_t bytes, dp_effort effort)
     return dp_excess(before, reserved_of(account));
 }
 
-static void limit_changed(dp_cache *cache)
+static void limit_changed(dp_trimmable *cache)
 {
     size_t excess = dp_counter_room(cache->counter).excess;
     if (excess)
@@ -70,7 +70,7 @@ static devpool_status set_up(dp_account *account, int card)
                                     .counter = account->cache.counter,
                                     .measure = dp_account_measure,
                                     .observe = observe};
-    DP_TRY(dp_cache_add(&account->cache));
+    DP_TRY(dp_trimmable_add(&account->cache));
     dp_subject_add(&account->subject);
     return DEVPOOL_OK;
 }
@@ -155,17 +155,13 @@ CUresult dp_account_charge(dp_account *account, size_t bytes)
 
 bool dp_account_relieve(dp_account *account, CUresult result, size_t bytes, dp_shortage *shortage)
 {
-    const dp_counter *counter = account->cache.counter;
     if (result != CUDA_ERROR_OUT_OF_MEMORY)
         return false;
-    if (account->card == DP_ON_HOST || bytes <= account->subject.device->info.total_bytes) {
-        for (; shortage->effort <= DP_EFFORT_ALL; shortage->effort++)
-            if (dp_trim_caches(counter, NULL, bytes, shortage->effort))
-                return true;
-        shortage->effort = DP_EFFORT_READY;
-        if (dp_search_further(&shortage->search, counter, NULL, bytes, bytes))
-            return true;
-    }
+    shortage->counter = account->cache.counter;
+    shortage->bytes = bytes;
+    if ((account->card == DP_ON_HOST || bytes <= account->subject.device->info.total_bytes) &&
+        dp_relieve_refusal(shortage, NULL))
+        return true;
     dp_set_error("%s was refused by the driver, not by a limit", dp_size_format(bytes).text);
     return false;
 }

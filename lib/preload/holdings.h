@@ -8,7 +8,7 @@
 #define DP_PRELOAD_HOLDINGS_H
 
 #include "core/lock.h"
-#include "limit/reclaim.h"
+#include "limit/pressure.h"
 #include "observe/subject.h"
 #include "preload/hooks.h"
 #include <sys/queue.h>
@@ -64,7 +64,7 @@ typedef struct dp_held {
 TAILQ_HEAD(dp_held_list, dp_held);
 
 typedef struct dp_account {
-    dp_cache cache;
+    dp_trimmable cache;
     dp_subject subject;
     int card;
     bool caches;
@@ -92,11 +92,6 @@ CUresult dp_account_charge(dp_account *account, size_t bytes);
 void dp_account_add(dp_account *account, size_t bytes);
 void dp_account_release(dp_account *account, size_t bytes);
 
-/* One request's way through the pressure steps, after the driver has refused. It starts zeroed. */
-typedef struct dp_shortage {
-    dp_effort effort;
-    dp_search search;
-} dp_shortage;
 /* Whether a call that gave `result` is worth another try. */
 bool dp_account_relieve(dp_account *account, CUresult result, size_t bytes, dp_shortage *shortage);
 /* Records a request that failed with `result`, and gives that back. */

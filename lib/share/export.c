@@ -1,6 +1,6 @@
 /* The exporter's side of sharing. The listener starts with the first export. */
-#include "pool/guard.h"
-#include "pool/hot.h"
+#include "core/lock.h"
+#include "pool/pool.h"
 #include "share/share.h"
 #include <stdio.h>
 #include <string.h>
@@ -25,52 +25,6 @@ __attribute__((constructor(DP_LAYER_ABOVE_POOL))) static void watch_forks(void)
     pthread_atfork(NULL, NULL, forget_listener);
 }
 
-/* Finding the part that holds one address of an exported block. */
-typedef struct lookup {
-    const dp_ticket *ticket;
-    uintptr_t address;
-    dp_share_part part;
-    int fd;
-} lookup;
-
-static devpool_status export_part(const dp_device *device, const dp_page *page, lookup *l)
-{
-    const dp_runtime *runtime = device->runtime;
-    DP_RETURN_ON_CARD(runtime, device->card,
-                      page ? runtime->page_export(page->handle, &l->fd)
-                           : runtime->ipc_export((void *)l->part.start, &l->part.segment));
-}
-
-static devpool_status describe_part(devpool_pool *pool, const dp_range *block, lookup *l)
-{
-    const dp_region *region = block->region;
-    const dp_page *page = NULL;
-    l->part.start = region->start;
-    l->part.size = region->size;
-    if (region->slots) {
-        size_t slot = (l->address - region->start) / pool->granule;
-        while (!(page = region->slots[slot]))
-            slot--;
-        l->part.start += slot * pool->granule;
-        l->part.size = page->size;
-    }
-    l->part.is_page = page != NULL;
-    return DP_UNLOCKED(pool, export_part(pool->device, page, l));
-}
-
-static void look_in(devpool_pool *pool, void *arg)
-{
-    lookup *l = arg;
-    if (pool->serial != l->ticket->pool)
-        return;
-    dp_pool_enter(pool);
-    const dp_range *block = *dp_index_find(pool, l->ticket->block);
-    if (block && block->flags & DP_EXPORTED && block->export_id == l->ticket->export_id &&
-        l->address - block->start < block->size)
-        l->part.status = describe_part(pool, block, l);
-    dp_pool_leave(pool);
-}
-
 static void answer(int client)
 {
     dp_ticket ticket;
@@ -80,17 +34,18 @@ static void answer(int client)
         return;
     dp_share_set_timeout(client, 10);
     for (uintptr_t address = ticket.address; address - ticket.address < ticket.size;) {
-        lookup l = {.ticket = &ticket, .address = address, .fd = -1};
-        l.part.status = dp_fail(DEVPOOL_ERROR_BAD_POINTER, "the block has been freed");
-        dp_pools_visit(look_in, &l);
-        if (l.part.status != DEVPOOL_OK)
-            snprintf(l.part.error, sizeof l.part.error, "%s", devpool_last_error());
-        bool sent = dp_share_send(client, &l.part, sizeof l.part, l.fd);
-        if (l.fd >= 0)
-            close(l.fd);
-        if (!sent || l.part.status != DEVPOOL_OK)
+        dp_exported_piece piece = {.fd = -1};
+        devpool_status status = dp_export_piece(
+            &(dp_export){ticket.pool, ticket.block, ticket.export_id}, address, &piece);
+        dp_share_part part = {status, piece.start, piece.size, piece.fd >= 0, piece.segment, ""};
+        if (status != DEVPOOL_OK)
+            snprintf(part.error, sizeof part.error, "%s", devpool_last_error());
+        bool sent = dp_share_send(client, &part, sizeof part, piece.fd);
+        if (piece.fd >= 0)
+            close(piece.fd);
+        if (!sent || status != DEVPOOL_OK)
             return;
-        address = l.part.start + l.part.size;
+        address = piece.start + piece.size;
     }
 }
 
@@ -132,47 +87,22 @@ static devpool_status start_listening(void)
     return DEVPOOL_ERROR_SYSTEM;
 }
 
-/* Exports the first part once, so that a card that cannot export says so now. */
-static devpool_status fill_ticket(devpool_pool *pool, const void *ptr, dp_ticket *ticket)
-{
-    lookup l = {.address = (uintptr_t)ptr, .fd = -1};
-    dp_range *block = dp_index_find_inside(pool, l.address);
-    if (!block)
-        return dp_fail_pointer(pool, ptr);
-    if (describe_part(pool, block, &l) != DEVPOOL_OK)
-        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot export this memory (%s)%s",
-                       pool->device->name, devpool_last_error(),
-                       l.part.is_page ? ": try DEVPOOL_GPU_BACKING=segments" : "");
-    if (l.fd >= 0)
-        close(l.fd);
-    if (!(block = dp_index_find_inside(pool, l.address)) ||
-        l.address - block->start >= dp_block_usable(pool, block))
-        return dp_fail_pointer(pool, ptr);
-    if (!(block->flags & DP_EXPORTED))
-        block->export_id = ticket->export_id;
-    block->flags |= DP_EXPORTED;
-    ticket->export_id = block->export_id;
-    ticket->block = block->start;
-    ticket->address = l.address;
-    ticket->size = block->start + dp_block_usable(pool, block) - l.address;
-    return DEVPOOL_OK;
-}
-
 devpool_status devpool_share_export(devpool_pool *pool, const void *ptr,
                                     devpool_share_handle *handle)
 {
     DP_TRY(dp_pool_usable(pool));
-    const dp_device *device = pool->device;
+    const dp_device *device = dp_pool_backing(pool)->device;
     if (!handle)
         return dp_fail_null("handle");
     if (device->kind != DP_DEVICE_CARD)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "only a card's memory can be exported, not %s's",
                        device->name);
     dp_ticket ticket = {.magic = DP_TICKET_MAGIC,
-                        .pool = pool->serial,
+                        .address = (uintptr_t)ptr,
                         .simulated = device->runtime == &dp_sim_runtime};
     memcpy(ticket.uuid, device->info.uuid, sizeof ticket.uuid);
-    DP_TRY(draw(&ticket.export_id, sizeof ticket.export_id));
+    dp_export named;
+    DP_TRY(draw(&named.id, sizeof named.id));
 
     pthread_mutex_lock(&server_lock);
     devpool_status status = listener < 0 ? start_listening() : DEVPOOL_OK;
@@ -181,10 +111,10 @@ devpool_status devpool_share_export(devpool_pool *pool, const void *ptr,
     ticket.server = identity.name;
     memcpy(ticket.secret, identity.secret, sizeof ticket.secret);
 
-    dp_pool_enter(pool);
-    status = fill_ticket(pool, ptr, &ticket);
-    dp_pool_leave(pool);
-    DP_TRY(status);
+    DP_TRY(dp_pool_export(pool, ptr, &named, &ticket.size));
+    ticket.pool = named.pool;
+    ticket.block = named.block;
+    ticket.export_id = named.id;
     memset(handle, 0, sizeof *handle);
     memcpy(handle, &ticket, sizeof ticket);
     return DEVPOOL_OK;

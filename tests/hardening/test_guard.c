@@ -1,5 +1,5 @@
 /* DEVPOOL_GUARD, on the card, in pinned memory and on the cpu. */
-#include "pool/shadow.h"
+#include "pool/parts.h"
 #include "support.h"
 #include <devpool/debug.h>
 #include <stdio.h>

@@ -48,7 +48,8 @@ static void draw_map(devpool_pool *pool, const char *title)
     dp_view view = {0};
     json_t *owners = json_object();
     size_t count = 0;
-    pool->subject.measure(&pool->subject, DP_DETAIL_STRETCHES, &view);
+    dp_subject *subject = dp_pool_subject(pool);
+    subject->measure(subject, DP_DETAIL_STRETCHES, &view);
     model_range *ranges = resize_or_exit(NULL, view.stretch_count, sizeof *ranges);
     key_index slot_at = {0};
     for (size_t i = 1; i < watch.trace->slot_count; i++)
@@ -82,11 +83,13 @@ static void note_event(devpool_pool *pool, const void *block)
     const trace_event *event = &watch.trace->events[watch.done];
     struct dp_sample *point = &watch.points[watch.done / watch.step];
     watch.slots[event->slot] = (slot){(uintptr_t)block, event->size, event->stream};
-    point->live_bytes = dp_max(point->live_bytes, pool->live);
-    point->reserved_bytes = dp_max(point->reserved_bytes, pool->reserved);
+    devpool_pool_stats now = {.struct_size = offsetof(devpool_pool_stats, free_bytes)};
+    devpool_pool_get_stats(pool, &now);
+    point->live_bytes = dp_max(point->live_bytes, now.live_bytes);
+    point->reserved_bytes = dp_max(point->reserved_bytes, now.reserved_bytes);
     if (job_ran_out() && watch.done + 1 == watch.trace->refusal.at)
         draw_map(pool, "Addresses when the job ran out");
-    else if (!job_ran_out() && !watch.mapped && pool->live == watch.trace->peak_live_bytes)
+    else if (!job_ran_out() && !watch.mapped && now.live_bytes == watch.trace->peak_live_bytes)
         draw_map(pool, "Addresses at the peak");
     watch.done++;
 }

@@ -1,64 +1,73 @@
 /* Moving free ranges between lanes: to the idle lane when their work has completed, or to another
  * stream once that has waited for it. */
-#include "pool/guard.h"
-#include "pool/hot.h"
+#include "pool/block.h"
 
 /* The parts of a free range that `tick` covers, in `parts`. Returns how many there are. */
-static int covered_parts(const dp_range *range, uint64_t tick, dp_span parts[2])
+static int covered_parts(const dp_range *range, uint64_t tick, dp_interval parts[2])
 {
-    const dp_lane *lane = range->lane;
-    dp_span whole = {range->start, dp_range_end(range)}, recent = dp_range_recent(range, lane);
-    if (range->stamp > tick && (tick < lane->fenced || lane->kind == DP_LANE_BRANCH))
+    const dp_lane *lane = dp_lane_of(range);
+    dp_interval whole = {range->start, dp_range_end(range)},
+                recent = dp_range_recent(range, range->set);
+    if (range->stamp > tick && (tick < lane->free.fenced || lane->kind == DP_LANE_BRANCH))
         return 0;
-    if (range->stamp <= tick || !dp_span_size(recent)) {
+    if (range->stamp <= tick || !dp_interval_size(recent)) {
         parts[0] = whole;
         return 1;
     }
     int count = 0;
     if (recent.end < whole.end)
-        parts[count++] = (dp_span){recent.end, whole.end};
+        parts[count++] = (dp_interval){recent.end, whole.end};
     if (whole.start < recent.start)
-        parts[count++] = (dp_span){whole.start, recent.start};
+        parts[count++] = (dp_interval){whole.start, recent.start};
     return count;
 }
 
 /* Memory that needs no wait stays so. The rest is now safe behind the taker's own work. */
 static void hand_over(devpool_pool *pool, dp_range *range, const dp_lane *from, dp_lane *to)
 {
-    bool complete = to == &pool->idle || range->stamp <= dp_lane_settled(pool, from);
+    bool complete = to == &pool->order.idle || range->stamp <= dp_lane_settled(&pool->order, from);
     if (!complete && !to->binds) {
         to->unfenced += range->size;
         to->due = true;
     }
-    dp_range_release(pool, to, range, complete ? 0 : pool->clock);
+    dp_lane_put(pool, to, range, complete ? 0 : pool->order.clock);
 }
 
-/* Parts under `least` stay. */
-static void transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier,
+/* Parts under `least` stay. True if any moved. */
+static bool transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier,
                           size_t least)
 {
     /* What is left of a range goes to a bucket that may be met again, but has no covered part any
      * more. */
-    const dp_buckets *buckets = &from->buckets[tier];
+    bool any = false;
+    const dp_buckets *buckets = &from->free.buckets[tier];
     for (dp_range *range = dp_buckets_first(buckets, least), *next; range; range = next) {
-        dp_span parts[2];
+        dp_interval parts[2];
         next = dp_buckets_next(buckets, range);
         int count = covered_parts(range, tick, parts);
-        if (count && dp_span_size(parts[0]) < range->size && !dp_ranges_reserve(pool, 2))
+        if (count && dp_interval_size(parts[0]) < range->size &&
+            !dp_ranges_reserve(&pool->ranges, 2))
             continue;
         /* The upper part comes first, so `range` is still the record of what lies below it. */
-        for (int i = 0; i < count; i++)
-            if (dp_span_size(parts[i]) >= least)
-                hand_over(pool, dp_range_claim_part(pool, range, parts[i].start, parts[i].end),
-                          from, to);
+        for (int i = 0; i < count; i++) {
+            if (dp_interval_size(parts[i]) < least)
+                continue;
+            hand_over(pool, dp_range_claim_part(&pool->ranges, range, parts[i].start, parts[i].end),
+                      from, to);
+            any = true;
+        }
     }
+    return any;
 }
 
-void dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier)
+bool dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier)
 {
+    DP_NEEDS_LOCK(pool);
+    bool any = false;
     for (int t = 0; t < DP_TIERS && from != to; t++)
         if (tier == DP_ALL_TIERS || tier == t)
-            transfer_tier(pool, from, to, tick, t, 0);
+            any |= transfer_tier(pool, from, to, tick, t, 0);
+    return any;
 }
 
 static void poll_graph(devpool_pool *pool, dp_lane *graph)
@@ -76,50 +85,46 @@ static void poll_graph(devpool_pool *pool, dp_lane *graph)
  * must also show that it still exists. */
 static bool works_beside_others(const devpool_pool *pool, const dp_lane *lane)
 {
-    return lane->found_busy && (lane->binds || (lane->newest > lane->found_busy &&
-                                                lane->newest + 16 * DP_LONG_SILENCE > pool->clock));
+    return lane->found_busy &&
+           (lane->binds || (lane->free.newest > lane->found_busy &&
+                            lane->free.newest + 16 * DP_LONG_SILENCE > pool->order.clock));
 }
 
-static bool keeps_memory(const devpool_pool *pool, const dp_lane *lane, const dp_request *request)
+void dp_lanes_collect(devpool_pool *pool, const dp_lane *taker, int tier, bool has_room)
 {
-    return lane->kind == DP_LANE_BRANCH ||
-           (request &&
-            (lane == request->lane || (!request->was_short && works_beside_others(pool, lane))));
-}
-
-void dp_pool_collect(devpool_pool *pool, const dp_request *request, int tier)
-{
+    DP_NEEDS_BOTH(pool);
     dp_guard_drain(pool);
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+    DP_EACH_LANE (lane, pool) {
         if (lane->kind == DP_LANE_GRAPH)
             poll_graph(pool, lane);
         if (lane->held || lane->due)
             dp_lane_fence_late(pool, lane);
         dp_lane_poll(pool, lane);
     }
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+    DP_EACH_LANE (lane, pool)
         dp_lane_advance_held(pool, lane);
     /* The rest of a stream's last page is of little use to others, and would split its addresses.
      */
-    bool spares_rests = request && !request->was_short && tier == DP_LARGE;
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
-        uint64_t settled = dp_lane_settled(pool, lane);
-        if (keeps_memory(pool, lane, request))
+    bool spares_rests = has_room && tier == DP_LARGE;
+    DP_EACH_LANE (lane, pool) {
+        uint64_t settled = dp_lane_settled(&pool->order, lane);
+        if (lane == taker || lane->kind == DP_LANE_BRANCH ||
+            (has_room && works_beside_others(pool, lane)))
             continue;
         if (spares_rests && !settled)
-            transfer_tier(pool, lane, &pool->idle, 0, tier, pool->granule);
+            transfer_tier(pool, lane, &pool->order.idle, 0, tier, pool->backing.granule);
         else
-            dp_lane_transfer(pool, lane, &pool->idle, settled, tier);
+            dp_lane_transfer(pool, lane, &pool->order.idle, settled, tier);
     }
     dp_lanes_prune(pool, false);
-    dp_pages_flush(pool);
+    dp_pool_flush(pool);
 }
 
-void dp_pool_await_graphs(devpool_pool *pool)
+void dp_await_graphs(devpool_pool *pool)
 {
     for (int round = 0; round < 10; round++) {
         bool waiting = false;
-        for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+        DP_EACH_LANE (lane, pool) {
             if (lane->kind == DP_LANE_GRAPH)
                 poll_graph(pool, lane);
             waiting |= lane->kind == DP_LANE_GRAPH && lane->done != UINT64_MAX;
@@ -132,16 +137,16 @@ void dp_pool_await_graphs(devpool_pool *pool)
     }
 }
 
-/* Makes the request's stream wait for `from`. Gives the tick that is then covered. */
-static bool wait_for(devpool_pool *pool, const dp_request *request, dp_lane *from, uint64_t *tick)
+/* Makes the stream of `to` wait for `from`. Gives the tick that is then covered. */
+static bool wait_for(devpool_pool *pool, dp_lane *to, devpool_stream stream, dp_lane *from,
+                     uint64_t *tick)
 {
-    dp_lane *to = request->lane;
     uint64_t id, capture;
     /* A wait on the legacy stream would ruin the capture of a stream that it blocks. */
-    if (to == pool->legacy && DP_CONTEXT(pool, stream_identify, request->stream, &id, &capture))
+    if (to == pool->order.legacy && DP_CONTEXT(pool, stream_identify, stream, &id, &capture))
         return false;
     dp_lane_fence_late(pool, from);
-    pool->clock++;
+    pool->order.clock++;
     *tick = from->done;
     if (!from->fence_count)
         return true;
@@ -150,10 +155,10 @@ static bool wait_for(devpool_pool *pool, const dp_request *request, dp_lane *fro
     if (fence->waiter == to->serial)
         return true;
     fence->holders++;
-    bool waited = DP_CONTEXT(pool, stream_wait, request->stream, fence->event) == DEVPOOL_OK;
+    bool waited = DP_CONTEXT(pool, stream_wait, stream, fence->event) == DEVPOOL_OK;
     if (waited) {
         fence->waiter = to->serial;
-        pool->stream_waits++;
+        pool->order.stream_waits++;
     }
     dp_fence_drop(pool, fence);
     return waited;
@@ -162,29 +167,27 @@ static bool wait_for(devpool_pool *pool, const dp_request *request, dp_lane *fro
 /* Whether a wait could bring anything: a raw stream's latest frees have no fence to wait for. */
 static bool has_something(const devpool_pool *pool, const dp_lane *from, int tier)
 {
-    dp_span parts[2];
-    if (from->kind != DP_LANE_STREAM && from->kind != DP_LANE_ORPHAN)
+    dp_interval parts[2];
+    if (from->kind != DP_LANE_STREAM && from->kind != DP_LANE_DEVICE_WIDE)
         return false;
-    if (pool->pending && from->holders && from->newest > from->done)
+    if (pool->order.pending && from->holders && from->free.newest > from->done)
         return true;
     for (int t = 0; t < DP_TIERS; t++) {
         if (tier != DP_ALL_TIERS && tier != t)
             continue;
-        DP_EACH_RANGE (range, from, t)
-            if (from->binds || covered_parts(range, from->fenced, parts))
+        DP_EACH_FREE (range, &from->free, t)
+            if (from->binds || covered_parts(range, from->free.fenced, parts))
                 return true;
     }
     return false;
 }
 
-bool dp_take_all(devpool_pool *pool, const dp_request *request, dp_lane *from, int tier)
+bool dp_lane_take(devpool_pool *pool, dp_lane *to, devpool_stream stream, dp_lane *from, int tier)
 {
+    DP_NEEDS_BOTH(pool);
     uint64_t tick;
-    if (from == request->lane || !has_something(pool, from, tier) ||
-        !wait_for(pool, request, from, &tick))
+    if (from == to || !has_something(pool, from, tier) || !wait_for(pool, to, stream, from, &tick))
         return false;
-    if (pool->pending)
-        dp_lane_take_held(pool, from, request->lane, tick);
-    dp_lane_transfer(pool, from, request->lane, tick, tier);
-    return true;
+    bool any = pool->order.pending && dp_lane_take_held(pool, from, to, tick);
+    return dp_lane_transfer(pool, from, to, tick, tier) || any;
 }

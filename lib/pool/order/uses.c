@@ -1,7 +1,7 @@
 /* Ranges that more than one stream, or a graph, may still use. Such a range waits on the lane of
  * one of its uses at a time, until only the stream that freed it is left, which reuses it in order.
  */
-#include "pool/shadow.h"
+#include "pool/block.h"
 #include <stdlib.h>
 
 dp_use *dp_use_new(void)
@@ -41,7 +41,7 @@ void dp_uses_clear(dp_range *range)
 
 static bool is_over(const devpool_pool *pool, const dp_use *use)
 {
-    return use->stamp <= (use->reuses ? dp_lane_settled(pool, use->lane) : use->lane->done);
+    return use->stamp <= (use->reuses ? dp_lane_settled(&pool->order, use->lane) : use->lane->done);
 }
 
 /* Puts a range where it belongs now. */
@@ -64,13 +64,16 @@ static void advance(devpool_pool *pool, dp_range *range)
     } else if (range->state == DP_VACATED) {
         dp_range_retire(pool, range);
     } else {
-        dp_lane *lane = range->uses ? range->uses->lane : &pool->idle;
+        dp_lane *lane = range->uses ? range->uses->lane : &pool->order.idle;
         uint64_t stamp = range->uses ? range->uses->stamp : 0;
-        pool->pending -= range->size;
+        pool->order.pending -= range->size;
         dp_uses_clear(range);
         /* Not sooner: until now, queued copies and callbacks had every right to the bytes. */
         dp_shadow_forbid(pool, range->start, range->size);
-        dp_range_return(pool, lane, range, stamp);
+        if (range->flags & DP_WHOLE)
+            dp_whole_cache(pool, range);
+        else
+            dp_lane_put(pool, lane, range, stamp);
     }
 }
 
@@ -78,8 +81,8 @@ static void stamp_use(const devpool_pool *pool, dp_use *use, uint64_t stamp, siz
 {
     dp_lane *lane = use->lane;
     use->stamp = stamp;
-    lane->newest = dp_max(lane->newest, stamp);
-    if (stamp > lane->fenced && (!lane->binds || (pool->confined && !use->reuses))) {
+    lane->free.newest = dp_max(lane->free.newest, stamp);
+    if (stamp > lane->free.fenced && (!lane->binds || (pool->order.confined && !use->reuses))) {
         lane->due = true;
         lane->unfenced += size;
     }
@@ -87,8 +90,9 @@ static void stamp_use(const devpool_pool *pool, dp_use *use, uint64_t stamp, siz
 
 void dp_range_hold(devpool_pool *pool, dp_range *range, dp_state state, uint64_t stamp)
 {
+    DP_NEEDS_LOCK(pool);
     range->state = (uint8_t)state;
-    pool->pending += state == DP_HELD ? range->size : 0;
+    pool->order.pending += state == DP_HELD ? range->size : 0;
     for (dp_use *use = range->uses; use; use = use->next)
         stamp_use(pool, use, stamp, state == DP_HELD ? range->size : 0);
     advance(pool, range);
@@ -96,6 +100,7 @@ void dp_range_hold(devpool_pool *pool, dp_range *range, dp_state state, uint64_t
 
 void dp_lane_advance_held(devpool_pool *pool, dp_lane *lane)
 {
+    DP_NEEDS_BOTH(pool);
     if (lane->held_checked == lane->done)
         return;
     lane->held_checked = lane->done;
@@ -107,7 +112,7 @@ void dp_lane_advance_held(devpool_pool *pool, dp_lane *lane)
     }
 }
 
-static void stand_in(devpool_pool *pool, dp_range *range, const dp_lane *from, dp_lane *to,
+static bool stand_in(devpool_pool *pool, dp_range *range, const dp_lane *from, dp_lane *to,
                      uint64_t tick)
 {
     dp_use **link = &range->uses;
@@ -115,22 +120,25 @@ static void stand_in(devpool_pool *pool, dp_range *range, const dp_lane *from, d
         link = &(*link)->next;
     dp_use *use = *link;
     if (!use || use->stamp > tick)
-        return;
+        return false;
     *link = use->next;
     use->lane->holders--;
     dp_use_attach(range, use, to, false);
     for (use = range->uses; use; use = use->next) {
-        use->reuses = use->lane == to && !range->region->whole_size;
+        use->reuses = use->lane == to && !(range->flags & DP_WHOLE);
         if (use->lane == to)
-            stamp_use(pool, use, pool->clock, range->size);
+            stamp_use(pool, use, pool->order.clock, range->size);
     }
+    return true;
 }
 
-void dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick)
+bool dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick)
 {
+    DP_NEEDS_BOTH(pool);
     /* A range with a use on `from` may be waiting on any lane. */
     dp_range *all = NULL;
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+    bool any = false;
+    DP_EACH_LANE (lane, pool) {
         for (dp_range **link = &lane->held; *link && lane->kind != DP_LANE_GRAPH;) {
             dp_range *range = *link;
             if (range->state != DP_HELD) {
@@ -144,9 +152,10 @@ void dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t 
     }
     for (dp_range *range = all, *next; range; range = next) {
         next = range->next;
-        stand_in(pool, range, from, to, tick);
+        any |= stand_in(pool, range, from, to, tick);
         advance(pool, range);
     }
+    return any;
 }
 
 devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_stream stream)
@@ -162,13 +171,13 @@ devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_str
         return dp_fail_metadata();
 
     dp_lane *lane;
-    dp_latch_take(&pool->lock);
+    dp_pool_lock(pool);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {
-        dp_range *block = dp_index_find_inside(pool, (uintptr_t)ptr);
+        dp_range *block = dp_block_around(pool, ptr);
         if (!block) {
             status = dp_fail_pointer(pool, ptr);
-        } else if (lane != &pool->idle) {
+        } else if (lane != &pool->order.idle) {
             block->flags &= (uint16_t)~DP_GRAPH_BORN;
             dp_use_attach(block, use, lane->graph ? lane->graph : lane, false);
             use = NULL;
@@ -177,7 +186,7 @@ devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_str
         }
         lane->holders--;
     }
-    dp_latch_drop(&pool->lock);
+    dp_pool_unlock(pool);
     free(use);
     return status;
 }

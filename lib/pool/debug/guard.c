@@ -1,10 +1,7 @@
 /* Guard bytes around live blocks, and poison in freed ones. A freed block then sits in quarantine
  * until the pool wants its memory, so that a late write shows and can be blamed on it. */
-#include "pool/guard.h"
-
 #include "observe/frames.h"
-#include "pool/observed.h"
-#include "pool/shadow.h"
+#include "pool/block.h"
 #include <devpool/debug.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,28 +15,18 @@
 #define CARD_POISON_CHECKED (64 * DP_KIB)
 
 /* The bytes that differ from what was written, as offsets. Empty if there are none. */
-typedef dp_span damage;
+typedef dp_interval damage;
 
-void dp_guard_configure(devpool_pool *pool)
+size_t dp_guard_pad(const devpool_pool *pool)
 {
-    /* The sanitizer ends the process over addresses that it has no shadow for, which those of a
-     * registered context may be. */
-    if (pool->is_host && pool->device->kind != DP_DEVICE_CUSTOM && dp_shadow_exists())
-        pool->detour |= DP_DETOUR_SHADOWED;
-    if (!dp_option_get(DP_OPTION_GUARD)->number)
-        return;
-    if (pool->is_host || pool->device->kind == DP_DEVICE_CARD)
-        pool->detour |= DP_DETOUR_GUARD | DP_DETOUR_OBSERVED;
-    else
-        dp_log(DEVPOOL_LOG_WARNING, "%s has no guards (DEVPOOL_GUARD): its memory is out of reach",
-               pool->device->name);
+    return dp_max(DP_GUARD_BYTES, pool->alignment);
 }
 
 /* Work on such a stream would become part of a graph, or ruin one. */
 static bool may_be_capturing(const devpool_pool *pool, devpool_stream stream)
 {
     uint64_t id, capture;
-    return pool->has_streams && !dp_stream_is_none(stream) &&
+    return pool->order.has_streams && !dp_stream_is_none(stream) &&
            (DP_CALL(pool->device, stream_identify, stream, &id, &capture) != DEVPOOL_OK || capture);
 }
 
@@ -50,32 +37,12 @@ bool dp_guard_wanted(devpool_pool *pool, devpool_stream stream)
 
 /* Reaching the bytes. These are called with `slow` held and `lock` dropped. */
 
-static devpool_status own_stream(devpool_pool *pool, devpool_stream *stream)
-{
-    if (!pool->guard.stream)
-        DP_TRY(pool->device->runtime->stream_create(false, &pool->guard.stream));
-    *stream = pool->guard.stream;
-    return DEVPOOL_OK;
-}
-
-static devpool_status fill_card(devpool_pool *pool, void *to, size_t size, unsigned char byte,
-                                devpool_stream stream)
-{
-    const dp_runtime *runtime = pool->device->runtime;
-    if (!dp_stream_is_none(stream))
-        return runtime->fill(to, byte, size, stream);
-    DP_TRY(own_stream(pool, &stream));
-    DP_TRY(runtime->fill(to, byte, size, stream));
-    return runtime->stream_synchronize(stream);
-}
-
 /* In the order of `stream`; with none, and on the host, at once. */
 static devpool_status fill(devpool_pool *pool, uintptr_t address, size_t size, unsigned char byte,
                            devpool_stream stream)
 {
     if (!pool->is_host)
-        DP_RETURN_ON_CARD(pool->device->runtime, pool->device->card,
-                          fill_card(pool, (void *)address, size, byte, stream));
+        return pool->device->extras.fill(pool->device, (void *)address, byte, size, stream);
     dp_shadow_allow(pool, address, size);
     memset((void *)address, byte, size);
     dp_shadow_forbid(pool, address, size);
@@ -94,27 +61,24 @@ static damage compare(const unsigned char *bytes, size_t size, unsigned char byt
     return found;
 }
 
-static devpool_status compare_card(devpool_pool *pool, const void *from, size_t size,
-                                   unsigned char byte, damage *found)
+static devpool_status compare_on_gpu(const dp_device *device, const void *from, size_t size,
+                                     unsigned char byte, damage *found)
 {
-    const dp_runtime *runtime = pool->device->runtime;
-    devpool_stream stream;
-    if (!pool->guard.copy && !(pool->guard.copy = calloc(1, CARD_POISON_CHECKED)))
-        return dp_fail_metadata();
-    size = dp_min(size, CARD_POISON_CHECKED);
-    DP_TRY(own_stream(pool, &stream));
-    DP_TRY(runtime->copy(pool->guard.copy, from, size, stream));
-    DP_TRY(runtime->stream_synchronize(stream));
-    *found = compare(pool->guard.copy, size, byte);
-    return DEVPOOL_OK;
+    void *copy = calloc(1, size);
+    devpool_status status =
+        copy ? device->extras.read(device, copy, from, size) : dp_fail_metadata();
+    if (status == DEVPOOL_OK)
+        *found = compare(copy, size, byte);
+    free(copy);
+    return status;
 }
 
 static devpool_status find_damage(devpool_pool *pool, uintptr_t address, size_t size,
                                   unsigned char byte, damage *found)
 {
     if (!pool->is_host)
-        DP_RETURN_ON_CARD(pool->device->runtime, pool->device->card,
-                          compare_card(pool, (const void *)address, size, byte, found));
+        return compare_on_gpu(pool->device, (const void *)address,
+                              dp_min(size, CARD_POISON_CHECKED), byte, found);
     dp_shadow_allow(pool, address, size);
     *found = compare((const unsigned char *)address, size, byte);
     dp_shadow_forbid(pool, address, size);
@@ -136,15 +100,15 @@ static devpool_status inspect(devpool_pool *pool, suspect block, ptrdiff_t offse
     uintptr_t address = block.start + (uintptr_t)offset;
     damage found = {0, 0};
     DP_TRY(find_damage(pool, address, size, byte, &found));
-    if (!dp_span_size(found))
+    if (!dp_interval_size(found))
         return DEVPOOL_OK;
     dp_site_describe(block.site, origin, sizeof origin);
-    snprintf(pool->guard.latest, sizeof pool->guard.latest,
+    snprintf(pool->debug.latest, sizeof pool->debug.latest,
              "the block of %zu bytes at %p on %s was %s: offsets %td to %td have changed%s",
              block.size, (void *)block.start, pool->device->name, verdict,
              offset + (ptrdiff_t)found.start, offset + (ptrdiff_t)found.end - 1, origin);
-    pool->guard.found++;
-    dp_log(DEVPOOL_LOG_ERROR, "%s", pool->guard.latest);
+    pool->debug.found++;
+    dp_log(DEVPOOL_LOG_ERROR, "%s", pool->debug.latest);
     return fill(pool, address, size, byte, DEVPOOL_NO_STREAM);
 }
 
@@ -160,44 +124,41 @@ static devpool_status inspect_poison(devpool_pool *pool, const dp_range *freed)
     return inspect(pool, block, 0, block.size, POISON_BYTE, "written after it was freed");
 }
 
-static devpool_status write_guards(devpool_pool *pool, const dp_request *request)
+static devpool_status write_guards(devpool_pool *pool, suspect block, devpool_stream stream)
 {
-    uintptr_t start = (uintptr_t)request->result;
-    DP_TRY(fill(pool, start - DP_GUARD_BYTES, DP_GUARD_BYTES, GUARD_BYTE, request->stream));
-    return fill(pool, start + request->asked, DP_GUARD_BYTES, GUARD_BYTE, request->stream);
+    DP_TRY(fill(pool, block.start - DP_GUARD_BYTES, DP_GUARD_BYTES, GUARD_BYTE, stream));
+    return fill(pool, block.start + block.size, DP_GUARD_BYTES, GUARD_BYTE, stream);
 }
 
 /* The rest is called with both locks, or takes them. */
-
-static dp_range *live_at(devpool_pool *pool, const void *ptr)
-{
-    return *dp_index_find(pool, (uintptr_t)ptr);
-}
 
 static suspect suspect_of(const dp_range *block)
 {
     return (suspect){block->start, block->asked, dp_block_site(block)};
 }
 
-void dp_guard_arm(devpool_pool *pool, const dp_request *request)
+void dp_guard_arm(devpool_pool *pool, dp_range *block, devpool_stream stream)
 {
-    if (DP_UNLOCKED(pool, write_guards(pool, request)) == DEVPOOL_OK)
-        live_at(pool, request->result)->flags |= DP_GUARDED;
+    DP_NEEDS_BOTH(pool);
+    suspect s = suspect_of(block);
+    if (DP_UNLOCKED(pool, write_guards(pool, s, stream)) == DEVPOOL_OK)
+        block->flags |= DP_GUARDED;
 }
 
 static void release_oldest(devpool_pool *pool)
 {
-    dp_range *oldest = pool->guard.oldest;
+    dp_range *oldest = pool->debug.oldest;
     (void)DP_UNLOCKED(pool, inspect_poison(pool, oldest));
-    pool->guard.oldest = oldest->next;
-    pool->guard.bytes -= oldest->size;
-    pool->pending -= oldest->size;
-    dp_range_release(pool, &pool->idle, oldest, 0);
+    pool->debug.oldest = oldest->next;
+    pool->debug.bytes -= oldest->size;
+    pool->order.pending -= oldest->size;
+    dp_lane_put(pool, &pool->order.idle, oldest, 0);
 }
 
 void dp_guard_drain(devpool_pool *pool)
 {
-    while (pool->guard.oldest)
+    DP_NEEDS_BOTH(pool);
+    while (pool->debug.oldest)
         release_oldest(pool);
 }
 
@@ -207,11 +168,11 @@ static void quarantine(devpool_pool *pool, dp_range *range, const dp_site *site)
     range->state = DP_HELD;
     range->site = site;
     range->next = NULL;
-    *(pool->guard.oldest ? &pool->guard.newest->next : &pool->guard.oldest) = range;
-    pool->guard.newest = range;
-    pool->guard.bytes += range->size;
-    pool->pending += range->size;
-    while (pool->guard.bytes > QUARANTINE_BYTES)
+    *(pool->debug.oldest ? &pool->debug.newest->next : &pool->debug.oldest) = range;
+    pool->debug.newest = range;
+    pool->debug.bytes += range->size;
+    pool->order.pending += range->size;
+    while (pool->debug.bytes > QUARANTINE_BYTES)
         release_oldest(pool);
 }
 
@@ -230,7 +191,7 @@ static devpool_status wait_for_stream(const dp_device *device, devpool_stream st
 static bool wait_for_users(devpool_pool *pool, devpool_stream stream, bool others_too)
 {
     const dp_device *device = pool->device;
-    if (!pool->has_streams)
+    if (!pool->order.has_streams)
         return true;
     if (may_be_capturing(pool, stream))
         return false;
@@ -249,7 +210,7 @@ static bool belongs_to_graph(const dp_range *block)
 
 static bool check_and_free(devpool_pool *pool, void *ptr, devpool_stream stream, bool is_quiet)
 {
-    dp_range *block = live_at(pool, ptr);
+    dp_range *block = *dp_block_at(pool, ptr);
     if (!block || !(block->flags & DP_GUARDED))
         return false;
     suspect s = suspect_of(block);
@@ -262,17 +223,17 @@ static bool check_and_free(devpool_pool *pool, void *ptr, devpool_stream stream,
         return false;
     if (block->flags & DP_ON_LARGE_PAGES)
         pool->detour |= DP_DETOUR_LARGE_PAGES;
-    quarantine(pool, dp_block_close(pool, dp_index_find(pool, s.start), stream), s.site);
+    quarantine(pool, dp_block_end(pool, dp_index_find(&pool->index, s.start), stream), s.site);
     return true;
 }
 
 bool dp_guard_free(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
-    dp_latch_take(&pool->lock);
-    const dp_range *block = live_at(pool, ptr);
+    dp_pool_lock(pool);
+    const dp_range *block = *dp_block_at(pool, ptr);
     unsigned flags = block ? block->flags : 0;
-    bool others_too = flags & DP_HAS_USES || pool->confined;
-    dp_latch_drop(&pool->lock);
+    bool others_too = flags & DP_HAS_USES || pool->order.confined;
+    dp_pool_unlock(pool);
     if (!(flags & DP_GUARDED))
         return false;
     bool is_quiet = wait_for_users(pool, stream, others_too);
@@ -282,33 +243,18 @@ bool dp_guard_free(devpool_pool *pool, void *ptr, devpool_stream stream)
     return freed;
 }
 
-static devpool_status destroy_stream(const dp_device *device, devpool_stream stream)
-{
-    DP_RETURN_ON_CARD(device->runtime, device->card, device->runtime->stream_destroy(stream));
-}
-
-void dp_guard_destroy(devpool_pool *pool)
-{
-    if (pool->guard.stream)
-        (void)DP_UNLOCKED(pool, destroy_stream(pool->device, pool->guard.stream));
-    free(pool->guard.copy);
-    pool->guard.stream = pool->guard.copy = NULL;
-}
-
 /* The walk can go on from a guarded block after dropping the lock, since that stays live. */
 static devpool_status check_all(devpool_pool *pool)
 {
     uint64_t tick;
-    DP_TRY(dp_pool_synchronize(pool, &tick));
-    for (const dp_region *region = pool->regions; region; region = region->next) {
-        for (const dp_range *r = region->first.after; r != &region->last; r = r->after) {
-            if (r->state != DP_LIVE || !(r->flags & DP_GUARDED))
-                continue;
-            suspect s = suspect_of(r);
-            DP_TRY(DP_UNLOCKED(pool, inspect_guards(pool, s)));
-        }
+    DP_TRY(dp_wait_for_device(pool, &tick));
+    DP_EACH_RANGE (range, &pool->ranges) {
+        if (range->state != DP_LIVE || !(range->flags & DP_GUARDED))
+            continue;
+        suspect s = suspect_of(range);
+        DP_TRY(DP_UNLOCKED(pool, inspect_guards(pool, s)));
     }
-    for (const dp_range *freed = pool->guard.oldest; freed; freed = freed->next)
+    for (const dp_range *freed = pool->debug.oldest; freed; freed = freed->next)
         DP_TRY(DP_UNLOCKED(pool, inspect_poison(pool, freed)));
     return DEVPOOL_OK;
 }
@@ -325,8 +271,8 @@ devpool_status devpool_pool_check_guards(devpool_pool *pool, uint64_t *found)
                                                               : "set DEVPOOL_GUARD=on");
     dp_pool_enter(pool);
     devpool_status status = check_all(pool);
-    if (status == DEVPOOL_OK && (*found = pool->guard.found))
-        dp_set_error("%s", pool->guard.latest);
+    if (status == DEVPOOL_OK && (*found = pool->debug.found))
+        dp_set_error("%s", pool->debug.latest);
     dp_pool_leave(pool);
     return status;
 }

@@ -1,11 +1,11 @@
 /* Free ranges by size: two levels of buckets with bitmaps, so every step takes constant time. This
  * knows sizes and nothing else. */
-#ifndef DP_POOL_BUCKETS_H
-#define DP_POOL_BUCKETS_H
+#ifndef DP_POOL_RANGE_BUCKETS_H
+#define DP_POOL_RANGE_BUCKETS_H
 
 #include "core/lock.h"
 #include "core/size.h"
-#include "pool/range.h"
+#include "pool/range/range.h"
 
 #define DP_COLUMN_BITS 5
 #define DP_COLUMNS (1u << DP_COLUMN_BITS)

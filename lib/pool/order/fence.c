@@ -3,29 +3,29 @@
  * A fence takes its tick before its event is recorded. So every free stamped up to that tick had
  * returned, with its work queued, when the event was recorded. */
 #include "ctx/capture.h"
-#include "pool/pool.h"
+#include "pool/block.h"
 #include <stdlib.h>
 #include <string.h>
 
 static bool takes_fences(const dp_lane *lane)
 {
-    return lane->kind == DP_LANE_STREAM || lane->kind == DP_LANE_ORPHAN;
+    return lane->kind == DP_LANE_STREAM || lane->kind == DP_LANE_DEVICE_WIDE;
 }
 
 void dp_fence_drop(devpool_pool *pool, dp_fence *fence)
 {
     if (--fence->holders)
         return;
-    fence->next = pool->spare_fences;
-    pool->spare_fences = fence;
+    fence->next = pool->order.spare_fences;
+    pool->order.spare_fences = fence;
 }
 
 /* The caller holds the result. */
 static devpool_status record(devpool_pool *pool, devpool_stream stream, dp_fence **out)
 {
-    dp_fence *fence = pool->spare_fences;
+    dp_fence *fence = pool->order.spare_fences;
     if (fence) {
-        pool->spare_fences = fence->next;
+        pool->order.spare_fences = fence->next;
     } else {
         fence = calloc(1, sizeof *fence);
         devpool_status status =
@@ -37,7 +37,7 @@ static devpool_status record(devpool_pool *pool, devpool_stream stream, dp_fence
     }
     fence->holders = 1;
     fence->waiter = 0;
-    fence->tick = pool->clock++;
+    fence->tick = pool->order.clock++;
     devpool_status status = DP_CONTEXT(pool, event_record, fence->event, stream);
     if (status == DEVPOOL_OK)
         *out = fence;
@@ -48,8 +48,8 @@ static devpool_status record(devpool_pool *pool, devpool_stream stream, dp_fence
 
 static void note_fenced(dp_lane *lane, uint64_t tick)
 {
-    lane->fenced = dp_max(lane->fenced, tick);
-    if (lane->newest <= tick) {
+    lane->free.fenced = dp_max(lane->free.fenced, tick);
+    if (lane->free.newest <= tick) {
         lane->unfenced = 0;
         lane->due = false;
     }
@@ -59,7 +59,7 @@ static void note_fenced(dp_lane *lane, uint64_t tick)
  * host runs far ahead. */
 static void publish(devpool_pool *pool, dp_lane *lane, dp_fence *fence)
 {
-    if (fence->tick <= lane->fenced)
+    if (fence->tick <= lane->free.fenced)
         return;
     if (lane->fence_count == DP_LANE_FENCES)
         dp_fence_drop(pool, lane->fences[--lane->fence_count]);
@@ -81,12 +81,13 @@ static void complete(devpool_pool *pool, dp_lane *lane, uint64_t tick)
 
 devpool_status dp_lane_fence(devpool_pool *pool, dp_lane *lane, devpool_stream stream)
 {
+    DP_NEEDS_LOCK(pool);
     dp_fence *fence;
     lane->holders++;
     devpool_status status = record(pool, stream, &fence);
     lane->holders--;
     DP_TRY(status);
-    pool->events++;
+    pool->order.events++;
     publish(pool, lane, fence);
     dp_fence_drop(pool, fence);
     return DEVPOOL_OK;
@@ -94,10 +95,12 @@ devpool_status dp_lane_fence(devpool_pool *pool, dp_lane *lane, devpool_stream s
 
 void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane)
 {
+    DP_NEEDS_BOTH(pool);
     devpool_stream stream = lane->stream;
     uint64_t id, capture;
     /* A confined pool learns nothing from one stream's event, except of blocks marked for it. */
-    if (!lane->binds || lane->newest <= lane->fenced || (pool->confined && !lane->due))
+    if (!lane->binds || lane->free.newest <= lane->free.fenced ||
+        (pool->order.confined && !lane->due))
         return;
     if (lane->fence_count == DP_LANE_FENCES)
         dp_lane_poll(pool, lane);
@@ -109,65 +112,47 @@ void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane)
     }
 }
 
-bool dp_pool_fence_all(devpool_pool *pool)
+bool dp_fence_device(devpool_pool *pool)
 {
+    DP_NEEDS_BOTH(pool);
     dp_fence *fence;
     bool needed = false;
-    for (const dp_lane *lane = pool->lanes; lane; lane = lane->next) {
+    DP_EACH_LANE (lane, pool) {
         /* A destroyed graph keeps its memory until its launches, on whichever streams, have run. */
         bool launches = lane->kind == DP_LANE_GRAPH && lane->done != UINT64_MAX;
-        bool unsettled =
-            pool->confined && lane->kind == DP_LANE_STREAM && lane->newest > pool->orphans.fenced;
+        bool unsettled = pool->order.confined && lane->kind == DP_LANE_STREAM &&
+                         lane->free.newest > pool->order.device_wide.free.fenced;
         if (launches || unsettled)
-            pool->orphans.newest = pool->clock;
-        needed |= launches || unsettled || (takes_fences(lane) && lane->newest > lane->fenced);
+            pool->order.device_wide.free.newest = pool->order.clock;
+        needed |=
+            launches || unsettled || (takes_fences(lane) && lane->free.newest > lane->free.fenced);
     }
     if (!needed || record(pool, DEVPOOL_NO_STREAM, &fence) != DEVPOOL_OK)
         return false;
-    pool->device_events++;
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+    pool->order.device_events++;
+    DP_EACH_LANE (lane, pool)
         if (takes_fences(lane))
             publish(pool, lane, fence);
     dp_fence_drop(pool, fence);
     return true;
 }
 
-devpool_status dp_pool_synchronize(devpool_pool *pool, uint64_t *tick)
+devpool_status dp_wait_for_device(devpool_pool *pool, uint64_t *tick)
 {
+    DP_NEEDS_LOCK(pool);
     const dp_device *device = pool->device;
-    *tick = pool->clock++;
-    if (pool->has_streams) {
+    *tick = pool->order.clock++;
+    if (pool->order.has_streams) {
         devpool_status status =
             DP_UNLOCKED(pool, dp_device_explain(device, device->context.synchronize(device->state),
                                                 "synchronize"));
         /* Once the driver has shut down, no work runs. */
         DP_TRY(status == DEVPOOL_ERROR_NO_DEVICE ? DEVPOOL_OK : status);
     }
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+    DP_EACH_LANE (lane, pool)
         if (takes_fences(lane))
             complete(pool, lane, *tick);
     return DEVPOOL_OK;
-}
-
-static devpool_status ask_card(const dp_runtime *runtime, int card)
-{
-    size_t free_bytes, total_bytes;
-    DP_RETURN_ON_CARD(runtime, card, runtime->memory_info(&free_bytes, &total_bytes));
-}
-
-static devpool_status probe(const dp_device *device)
-{
-    int card = device->card;
-    if (device->kind == DP_DEVICE_PINNED)
-        DP_TRY(device->runtime->card_current(&card));
-    return device->runtime->card_active(card) ? ask_card(device->runtime, card) : DEVPOOL_OK;
-}
-
-devpool_status dp_pool_probe(devpool_pool *pool)
-{
-    bool failed =
-        pool->device->runtime && DP_UNLOCKED(pool, probe(pool->device)) == DEVPOOL_ERROR_DRIVER;
-    return failed ? DEVPOOL_ERROR_DRIVER : DEVPOOL_OK;
 }
 
 static bool query(devpool_pool *pool, dp_lane *lane, dp_fence *fence)
@@ -183,18 +168,20 @@ static bool query(devpool_pool *pool, dp_lane *lane, dp_fence *fence)
 
 void dp_lane_poll(devpool_pool *pool, dp_lane *lane)
 {
+    DP_NEEDS_BOTH(pool);
     if (!lane->fence_count || query(pool, lane, lane->fences[lane->fence_count - 1]))
         return;
     while (lane->fence_count > 1 && query(pool, lane, lane->fences[0]))
         continue;
 }
 
-bool dp_pool_wait_one(devpool_pool *pool, uint64_t horizon)
+bool dp_wait_for_a_lane(devpool_pool *pool, uint64_t horizon)
 {
+    DP_NEEDS_BOTH(pool);
     dp_lane *first = NULL;
     dp_fence *fence = NULL;
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next) {
-        if (!lane->fence_count || lane->done + 1 >= horizon || lane->newest <= lane->done)
+    DP_EACH_LANE (lane, pool) {
+        if (!lane->fence_count || lane->done + 1 >= horizon || lane->free.newest <= lane->done)
             continue;
         dp_fence *last = lane->fences[lane->fence_count - 1];
         if (!fence || last->tick < fence->tick) {
@@ -206,7 +193,7 @@ bool dp_pool_wait_one(devpool_pool *pool, uint64_t horizon)
         return false;
     first->holders++;
     fence->holders++;
-    pool->host_waits++;
+    pool->order.host_waits++;
     /* Whoever is holding the stream up may need the slow path first. */
     dp_pool_leave(pool);
     devpool_status status = DP_CALL(pool->device, event_synchronize, fence->event);
@@ -221,12 +208,12 @@ bool dp_pool_wait_one(devpool_pool *pool, uint64_t horizon)
 void dp_fences_destroy(devpool_pool *pool)
 {
     const dp_device *device = pool->device;
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+    DP_EACH_LANE (lane, pool)
         if (takes_fences(lane))
-            complete(pool, lane, pool->clock - 1);
-    while (pool->spare_fences) {
-        dp_fence *fence = pool->spare_fences;
-        pool->spare_fences = fence->next;
+            complete(pool, lane, pool->order.clock - 1);
+    while (pool->order.spare_fences) {
+        dp_fence *fence = pool->order.spare_fences;
+        pool->order.spare_fences = fence->next;
         (void)DP_UNLOCKED(pool,
                           (device->context.event_destroy(device->state, fence->event), DEVPOOL_OK));
         free(fence);

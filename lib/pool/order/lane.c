@@ -1,6 +1,6 @@
 /* Which lane a stream has, and how long lanes last. */
 #include "ctx/capture.h"
-#include "pool/stash.h"
+#include "pool/block.h"
 #include <stdlib.h>
 
 /* Past this many lanes, those of raw streams are given up: their streams may be long gone. */
@@ -8,55 +8,76 @@
 /* The same in a confined pool, where a stream that does come back would have to grow again. */
 #define MANY_CONFINED_LANES 1024
 
-void dp_lane_init(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind)
+static void init_lane(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind)
 {
     lane->kind = kind;
     lane->id = DP_NO_LANE_ID;
-    lane->serial = ++pool->lanes_made;
-    if (kind == DP_LANE_IDLE || kind == DP_LANE_HOLES)
+    lane->serial = ++pool->order.lanes_made;
+    if (kind == DP_LANE_IDLE)
         return;
-    lane->next = pool->lanes;
-    pool->lanes = lane;
-    pool->lane_count++;
+    lane->next = pool->order.lanes;
+    pool->order.lanes = lane;
+    pool->order.lane_count++;
 }
 
 static dp_lane *new_lane(devpool_pool *pool, dp_lane_kind kind)
 {
     dp_lane *lane = calloc(1, sizeof *lane);
     if (lane)
-        dp_lane_init(pool, lane, kind);
+        init_lane(pool, lane, kind);
     return lane;
 }
 
-dp_lane *dp_lane_new(devpool_pool *pool, dp_lane_kind kind, uint64_t id)
+static dp_lane *new_with_id(devpool_pool *pool, dp_lane_kind kind, uint64_t id)
 {
     dp_lane *lane = new_lane(pool, kind);
     if (lane) {
         lane->id = id;
-        lane->next_by_id = pool->by_id[dp_lane_slot(id)];
-        pool->by_id[dp_lane_slot(id)] = lane;
+        lane->next_by_id = pool->order.by_id[dp_lane_slot(id)];
+        pool->order.by_id[dp_lane_slot(id)] = lane;
     }
     return lane;
+}
+
+devpool_status dp_order_init(devpool_pool *pool)
+{
+    const devpool_context *context = &pool->device->context;
+    dp_stream_order *order = &pool->order;
+    order->has_streams = context->stream_identify != NULL;
+    order->presumes = order->has_streams && !pool->is_host && context->stream_capture;
+    /* What no fence covers cannot be given back while the program makes no calls. */
+    order->most_unfenced =
+        dp_counter_of_group(pool->backing.counter) ? DP_LARGE_SIZE - 1 : SIZE_MAX;
+    order->clock = 1;
+    init_lane(pool, &order->idle, DP_LANE_IDLE);
+    init_lane(pool, &order->device_wide, DP_LANE_DEVICE_WIDE);
+    if (!order->has_streams || pool->is_host || !(context->flags & DEVPOOL_CONTEXT_LEGACY_STREAM))
+        return DEVPOOL_OK;
+    if (!(order->legacy = new_with_id(pool, DP_LANE_STREAM, DP_LEGACY_LANE_ID)))
+        return dp_fail_metadata();
+    dp_lane_bind(pool, order->legacy, NULL);
+    return DEVPOOL_OK;
 }
 
 void dp_lane_bind(devpool_pool *pool, dp_lane *lane, devpool_stream stream)
 {
     if (lane->binds++)
         return;
-    dp_stash_close(pool, lane);
+    dp_stream_cache_close(pool, lane);
     lane->stream = stream;
-    lane->next_bound = dp_bound_chain(pool, stream);
-    pool->bound[dp_lane_slot((uintptr_t)stream)] = lane;
+    lane->next_bound = dp_bound_chain(&pool->order, stream);
+    pool->order.bound[dp_lane_slot((uintptr_t)stream)] = lane;
 }
 
 void dp_lane_unbind(devpool_pool *pool, dp_lane *lane)
 {
+    DP_NEEDS_BOTH(pool);
     if (--lane->binds)
         return;
-    dp_stash_close(pool, lane);
-    dp_lane *earlier = dp_bound_chain(pool, lane->stream);
+    dp_stream_cache_close(pool, lane);
+    dp_lane *earlier = dp_bound_chain(&pool->order, lane->stream);
     if (earlier == lane) {
-        pool->bound[dp_lane_slot((uintptr_t)lane->stream)] = lane->next_bound;
+        pool->order.bound[dp_lane_slot((uintptr_t)lane->stream)] = lane->next_bound;
         return;
     }
     while (earlier->next_bound != lane)
@@ -69,14 +90,14 @@ static devpool_status graph_of(devpool_pool *pool, devpool_stream stream, uint64
 {
     const dp_device *device = pool->device;
     void *hold;
-    if ((*graph = dp_lane_by_id(pool, DP_LANE_GRAPH, capture)))
+    if ((*graph = dp_lane_by_id(&pool->order, DP_LANE_GRAPH, capture)))
         return DEVPOOL_OK;
     if (!device->context.graph_hold)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
                        "the stream is capturing, and the context of %s cannot follow graphs",
                        device->name);
     DP_TRY(DP_CONTEXT(pool, graph_hold, stream, &hold));
-    if (!(*graph = dp_lane_new(pool, DP_LANE_GRAPH, capture))) {
+    if (!(*graph = new_with_id(pool, DP_LANE_GRAPH, capture))) {
         (void)DP_UNLOCKED(pool, (device->context.graph_release(device->state, hold), DEVPOOL_OK));
         return dp_fail_metadata();
     }
@@ -91,7 +112,7 @@ static devpool_status branch_of(devpool_pool *pool, devpool_stream stream, uint6
     uint64_t thread = stream == DEVPOOL_STREAM_PER_THREAD ? (uintptr_t)pthread_self() : 0;
     dp_lane *graph;
     DP_TRY(graph_of(pool, stream, capture, &graph));
-    dp_lane *branch = pool->lanes;
+    dp_lane *branch = pool->order.lanes;
     while (branch && (branch->graph != graph || branch->stream != stream || branch->id != thread))
         branch = branch->next;
     if (!branch) {
@@ -109,26 +130,26 @@ static devpool_status branch_of(devpool_pool *pool, devpool_stream stream, uint6
 static devpool_status find_lane(devpool_pool *pool, devpool_stream stream, dp_lane **lane)
 {
     uint64_t id, capture;
-    *lane = &pool->idle;
-    if (!pool->has_streams || dp_stream_is_none(stream))
+    *lane = &pool->order.idle;
+    if (!pool->order.has_streams || dp_stream_is_none(stream))
         return DEVPOOL_OK;
-    *lane = pool->legacy;
+    *lane = pool->order.legacy;
     if (*lane && (!stream || stream == DEVPOOL_STREAM_LEGACY))
         return DEVPOOL_OK;
-    if (!dp_captures_announced && (*lane = dp_lane_if_bound(pool, stream)))
+    if (!dp_captures_announced && (*lane = dp_lane_if_bound(&pool->order, stream)))
         return DEVPOOL_OK;
 
     DP_TRY(DP_CONTEXT(pool, stream_identify, stream, &id, &capture));
     if (capture) {
-        dp_latch_drop(&pool->lock);
+        dp_pool_unlock(pool);
         dp_pool_enter(pool);
         devpool_status status = branch_of(pool, stream, capture, lane);
-        pthread_mutex_unlock(&pool->slow);
+        dp_pool_drop_slow(pool);
         return status;
     }
-    if ((*lane = dp_lane_by_id(pool, DP_LANE_STREAM, id)))
+    if ((*lane = dp_lane_by_id(&pool->order, DP_LANE_STREAM, id)))
         return DEVPOOL_OK;
-    if (!(*lane = dp_lane_new(pool, DP_LANE_STREAM, id)))
+    if (!(*lane = new_with_id(pool, DP_LANE_STREAM, id)))
         return dp_fail_metadata();
     (*lane)->stream = stream;
     return DEVPOOL_OK;
@@ -136,18 +157,19 @@ static devpool_status find_lane(devpool_pool *pool, devpool_stream stream, dp_la
 
 devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_lane **out)
 {
+    DP_NEEDS_LOCK(pool);
     dp_lane *lane;
     DP_TRY(find_lane(pool, stream, &lane));
     lane->holders++;
-    if (lane->kind == DP_LANE_STREAM && pool->last_stream != lane->serial) {
-        pool->has_many_streams |= pool->last_stream != 0;
-        pool->last_stream = lane->serial;
+    if (lane->kind == DP_LANE_STREAM && pool->order.last_stream != lane->serial) {
+        pool->order.has_many_streams |= pool->order.last_stream != 0;
+        pool->order.last_stream = lane->serial;
     }
     /* Programs that make a stream for every task may never miss in the buckets. */
-    if (pool->lane_count > pool->prune_at && pthread_mutex_trylock(&pool->slow) == 0) {
-        dp_pool_collect(pool, NULL, DP_ALL_TIERS);
-        pool->prune_at = pool->lane_count + MANY_LANES;
-        pthread_mutex_unlock(&pool->slow);
+    if (pool->order.lane_count > pool->order.prune_at && dp_pool_try_slow(pool)) {
+        dp_lanes_collect(pool, NULL, DP_ALL_TIERS, false);
+        pool->order.prune_at = pool->order.lane_count + MANY_LANES;
+        dp_pool_drop_slow(pool);
     }
     *out = lane;
     return DEVPOOL_OK;
@@ -159,23 +181,24 @@ static bool is_spent(const dp_lane *lane, bool crowded)
         return false;
     if (lane->kind == DP_LANE_STREAM)
         return crowded && !lane->fence_count;
-    return lane->kind != DP_LANE_ORPHAN && (lane->graph ? lane->graph : lane)->done == UINT64_MAX;
+    return lane->kind != DP_LANE_DEVICE_WIDE &&
+           (lane->graph ? lane->graph : lane)->done == UINT64_MAX;
 }
 
 static void delete_lane(devpool_pool *pool, dp_lane *lane)
 {
     const dp_device *device = pool->device;
-    dp_lane **link = &pool->lanes;
+    dp_lane **link = &pool->order.lanes;
     while (*link != lane)
         link = &(*link)->next;
     *link = lane->next;
-    pool->lane_count--;
-    link = &pool->by_id[dp_lane_slot(lane->id)];
+    pool->order.lane_count--;
+    link = &pool->order.by_id[dp_lane_slot(lane->id)];
     while (*link && *link != lane)
         link = &(*link)->next_by_id;
     if (*link)
         *link = lane->next_by_id;
-    link = &pool->by_handle[dp_lane_slot((uintptr_t)lane->stream)];
+    link = &pool->order.by_handle[dp_lane_slot((uintptr_t)lane->stream)];
     if (*link == lane)
         *link = NULL;
     if (lane->graph)
@@ -188,22 +211,25 @@ static void delete_lane(devpool_pool *pool, dp_lane *lane)
 
 static bool is_empty(const dp_lane *lane)
 {
-    return !lane->buckets[DP_SMALL].rows && !lane->buckets[DP_LARGE].rows;
+    return !lane->free.buckets[DP_SMALL].rows && !lane->free.buckets[DP_LARGE].rows;
 }
 
 void dp_lanes_prune(devpool_pool *pool, bool all)
 {
+    DP_NEEDS_BOTH(pool);
     /* A branch is newer than its graph, so it goes first. A lane that has freed nothing for a
      * long time is taken to be gone; if its stream does come back, it gets a new one. */
-    bool crowded = all || pool->lane_count > (pool->confined ? MANY_CONFINED_LANES : MANY_LANES);
-    for (dp_lane *lane = pool->lanes, *next; lane; lane = next) {
+    bool crowded =
+        all || pool->order.lane_count > (pool->order.confined ? MANY_CONFINED_LANES : MANY_LANES);
+    for (dp_lane *lane = pool->order.lanes, *next; lane; lane = next) {
         next = lane->next;
-        bool quiet = all || lane->newest + DP_LONG_SILENCE / 4 < pool->clock;
+        bool quiet = all || lane->free.newest + DP_LONG_SILENCE / 4 < pool->order.clock;
         if (!is_spent(lane, crowded && quiet))
             continue;
-        dp_lane_transfer(pool, lane, &pool->idle,
-                         lane->graph ? UINT64_MAX : dp_lane_settled(pool, lane), DP_ALL_TIERS);
-        dp_lane_transfer(pool, lane, &pool->orphans, UINT64_MAX, DP_ALL_TIERS);
+        dp_lane_transfer(pool, lane, &pool->order.idle,
+                         lane->graph ? UINT64_MAX : dp_lane_settled(&pool->order, lane),
+                         DP_ALL_TIERS);
+        dp_lane_transfer(pool, lane, &pool->order.device_wide, UINT64_MAX, DP_ALL_TIERS);
         if (is_empty(lane))
             delete_lane(pool, lane);
     }

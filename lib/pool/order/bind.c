@@ -1,14 +1,14 @@
 /* What a stream's owner tells the pool: bound streams and announced captures. */
 #include "ctx/capture.h"
 #include "ctx/queue.h"
-#include "pool/stash.h"
+#include "pool/block.h"
 
 /* Binding changes nothing where frees are fenced at once or need no fence, or for the legacy
  * stream, which is always bound. */
 static bool binding_matters(const devpool_pool *pool, devpool_stream stream)
 {
-    return pool->has_streams && !pool->is_host &&
-           !(pool->legacy && (!stream || stream == DEVPOOL_STREAM_LEGACY));
+    return pool->order.has_streams && !pool->is_host &&
+           !(pool->order.legacy && (!stream || stream == DEVPOOL_STREAM_LEGACY));
 }
 
 devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream stream)
@@ -20,7 +20,7 @@ devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream strea
     if (!binding_matters(pool, stream))
         return DEVPOOL_OK;
     dp_lane *lane;
-    dp_latch_take(&pool->lock);
+    dp_pool_lock(pool);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {
         lane->holders--;
@@ -29,19 +29,19 @@ devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_stream strea
         else
             status = dp_fail(DEVPOOL_ERROR_CAPTURE, "a capturing stream cannot be bound");
     }
-    dp_latch_drop(&pool->lock);
+    dp_pool_unlock(pool);
     return status;
 }
 
 static devpool_status unbind(devpool_pool *pool, devpool_stream stream)
 {
     uint64_t id, capture = 0;
-    dp_lane *lane = dp_lane_if_bound(pool, stream);
+    dp_lane *lane = dp_lane_if_bound(&pool->order, stream);
     if (!lane)
         return dp_fail(DEVPOOL_ERROR_INVALID, "stream %p is not bound to this pool", stream);
     if (lane->binds == 1)
-        dp_stash_close(pool, lane);
-    if (lane->binds == 1 && lane->newest > lane->fenced) {
+        dp_stream_cache_close(pool, lane);
+    if (lane->binds == 1 && lane->free.newest > lane->free.fenced) {
         DP_TRY(DP_CONTEXT(pool, stream_identify, stream, &id, &capture));
         if (capture)
             return dp_fail(DEVPOOL_ERROR_CAPTURE, "a capturing stream cannot be unbound");
@@ -67,7 +67,7 @@ devpool_status devpool_pool_confine(devpool_pool *pool)
 {
     DP_TRY(dp_pool_usable(pool));
     dp_pool_enter(pool);
-    pool->confined = pool->has_streams && !pool->is_host;
+    pool->order.confined = pool->order.has_streams && !pool->is_host;
     dp_pool_leave(pool);
     return DEVPOOL_OK;
 }
@@ -78,8 +78,8 @@ static void fence_bound_streams(devpool_pool *pool, void *arg)
     if (pool->detour & DP_DETOUR_FORKED)
         return;
     dp_pool_enter(pool);
-    dp_stashes_stop(pool);
-    for (dp_lane *lane = pool->lanes; lane; lane = lane->next)
+    dp_stream_caches_stop(pool);
+    DP_EACH_LANE (lane, pool)
         dp_lane_fence_late(pool, lane);
     dp_pool_leave(pool);
 }

@@ -1,0 +1,8 @@
+lib_libinternal_la_SOURCES += \
+	lib/backing/backing.c \
+	lib/backing/backing.h \
+	lib/backing/fill.c \
+	lib/backing/map.c \
+	lib/backing/page.h \
+	lib/backing/pages.c \
+	lib/backing/segments.c

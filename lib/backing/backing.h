@@ -1,0 +1,177 @@
+/* Backing: a pool's addresses, the memory behind them, and the charge for that memory.
+ *
+ * Addresses come in spans. A segment is a span that the device gives backed, and takes back whole.
+ * A span of pages starts empty; pages are mapped into it, and can move or go one by one.
+ *
+ * Most of these functions call the driver, and none knows of the pool's locks. Calls that concern
+ * pages must come one at a time. Segments are independent, so calls on them need no lock. */
+#ifndef DP_BACKING_BACKING_H
+#define DP_BACKING_BACKING_H
+
+#include "core/error.h"
+#include "limit/counter.h"
+#include <devpool/pool.h>
+#include <stdatomic.h>
+
+typedef struct dp_backing dp_backing;
+typedef struct dp_backing_kind dp_backing_kind;
+typedef struct dp_page dp_page;
+
+/* Gives segments in place of the device's context. */
+typedef struct dp_source {
+    devpool_status (*take)(struct dp_source *source, void *arg, size_t size, void **ptr);
+    /* NULL if only the source's owner gives them back. */
+    void (*give_back)(struct dp_source *source, void *ptr);
+    /* If set, the owner has charged for the memory, and is told when a segment is gone. */
+    void (*ended)(struct dp_source *source, size_t size);
+} dp_source;
+
+typedef struct dp_span {
+    uintptr_t start;
+    size_t size;
+    size_t backed;  /* from the start: all of a segment, none of the others */
+    size_t granule; /* the least that it can give back */
+    dp_backing *backing;
+    const dp_backing_kind *kind;
+    atomic_bool in_map;
+
+    size_t charged;    /* of a segment */
+    dp_source *source; /* of a segment, or NULL */
+    dp_page **slots;   /* for each granule, the page whose mapping starts there */
+    struct dp_span *next_paged;
+
+    unsigned arena; /* the pool's: which streams grow here; 0 for a whole block */
+} dp_span;
+
+/* Spans by address. Starts zeroed. */
+typedef struct dp_span_map {
+    void *tree;
+} dp_span_map;
+
+struct dp_backing {
+    dp_device *device;
+    dp_counter *counter;
+    const dp_backing_kind *kind; /* the one that it prefers */
+    dp_span_map *map;            /* or NULL */
+    size_t alignment, granule, device_bytes;
+    bool one_page_size;
+    _Atomic size_t reserved, peak_reserved;
+    _Atomic uint64_t driver_calls, page_moves;
+
+    dp_span *paged_spans;
+    dp_page *loose_pages; /* mapped nowhere, and ready to be released */
+    size_t large_pages;   /* how many are larger than the granule */
+    uint64_t peers;
+};
+
+/* What a block needs of the backing, and what came of asking. */
+typedef struct dp_need {
+    size_t size;
+    bool is_small;
+    bool is_exact; /* nothing beyond `size` would be used */
+    bool is_plain; /* it must be a segment */
+    bool is_first; /* its addresses are those where most of the pool will grow */
+    bool may_move; /* idle pages may make up for what cannot be charged */
+    dp_source *source;
+    void *source_arg;
+
+    dp_counter *refuser;    /* NULL if it was the device */
+    dp_backing *overlapped; /* had a span where the new one lies: see dp_span_map_add */
+    size_t gpu_room;        /* what the GPU really gave when it last refused */
+    size_t gpu_left;        /* free on the GPU after the last growth; SIZE_MAX if unknown */
+} dp_need;
+
+/* The least that can be given back or moved: a page, or a whole segment. */
+typedef struct dp_piece {
+    uintptr_t start;
+    size_t size;
+    bool suits_any; /* it can be mapped wherever memory is missing */
+} dp_piece;
+
+/* A piece as another process can open it. */
+typedef struct dp_exported_piece {
+    uintptr_t start;
+    size_t size;
+    int fd; /* of a page; -1 for a segment */
+    dp_ipc_handle segment;
+} dp_exported_piece;
+
+struct dp_backing_kind {
+    const char *name;
+    /* Fills in a span that has at least the need's size. */
+    devpool_status (*open)(dp_span *span, dp_need *need);
+    /* The first piece that lies whole between two addresses. Calls no driver. */
+    bool (*find_piece)(const dp_span *span, uintptr_t from, uintptr_t end, dp_piece *piece);
+    /* Takes the memory away from some pieces, which no work may use any more. */
+    devpool_status (*vacate)(dp_span *span, uintptr_t start, size_t size);
+    /* Gives back the addresses of a span that has no memory. */
+    devpool_status (*close)(dp_span *span);
+    devpool_status (*export_piece)(const dp_span *span, uintptr_t address, dp_exported_piece *out);
+};
+
+extern const dp_backing_kind dp_pages, dp_segments;
+
+/* backing.c */
+/* `device` and `alignment` are set. Starts no driver. */
+devpool_status dp_backing_init(dp_backing *backing, const devpool_pool_options *options);
+/* A span of the preferred kind, or a segment if the device has no addresses to give. */
+devpool_status dp_span_open(dp_backing *backing, dp_need *need, dp_span **out);
+/* The caller frees the record. A segment that is still backed is taken to be gone by other means.
+ */
+devpool_status dp_span_close(dp_span *span);
+/* Undoes the opening of a span that there is no host memory to keep, and fails with that. */
+devpool_status dp_span_abandon(dp_span *span);
+/* What a segment of this size is charged. */
+size_t dp_footprint(const dp_backing *backing, size_t size);
+/* The first counts bytes that the counter has been charged; the second releases that charge too. */
+void dp_backing_add(dp_backing *backing, size_t bytes);
+void dp_backing_subtract(dp_backing *backing, size_t bytes);
+
+/* Calls a function of the context that takes, maps or returns memory. */
+#define DP_MEMORY_CALL(backing, ...)                                                               \
+    ((void)(backing)->driver_calls++, DP_CALL((backing)->device, __VA_ARGS__))
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): `piece` is being declared */
+#define DP_EACH_PIECE(piece, span, from, end)                                                      \
+    for (dp_piece piece = {.start = (from)};                                                       \
+         (span)->kind->find_piece(span, piece.start + piece.size, end, &piece);)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* map.c. These take a lock of their own, which comes after all others. */
+/* Spans that overlap the new one leave the map: their memory went in some way that was not seen. */
+bool dp_span_map_add(dp_span *span, dp_backing **overlapped);
+void dp_span_map_remove(dp_span *span);
+/* The backing of the span around an address, or NULL; and, if asked for, where that span starts. */
+dp_backing *dp_span_map_find(dp_span_map *map, uintptr_t address, uintptr_t *start);
+
+/* pages.c */
+/* Releases the pages that are mapped nowhere. What fails stays for the next time. */
+devpool_status dp_pages_release_loose(dp_backing *backing);
+devpool_status dp_backing_grant_peer(dp_backing *backing, const dp_device *peer);
+/* The host memory that a span's records take. */
+size_t dp_span_metadata(const dp_span *span);
+
+/* Backing the holes of a span: begin, plan each hole from its start to its end, map, and end. */
+typedef struct dp_fill {
+    dp_span *span;
+    dp_need *need;
+    bool is_fine;   /* memory is short, and all pages have the smallest size */
+    size_t charged; /* and not yet turned into pages */
+    size_t unplanned, largest_new, largest_moved;
+    struct dp_placement *placements;
+    size_t placement_count;
+} dp_fill;
+
+/* Charges for as many of the missing bytes as the limits and the GPU have room for. */
+devpool_status dp_fill_begin(dp_fill *fill, dp_span *span, dp_need *need, size_t missing);
+/* Both plan pages from `*at` towards `end`, and advance `*at`; they call no driver. The second
+ * takes a run of idle pages in `from`, between the two addresses in `run`, and narrows those to it.
+ */
+void dp_fill_plan_new(dp_fill *fill, uintptr_t *at, uintptr_t end);
+bool dp_fill_plan_move(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span *from,
+                       uintptr_t run[2]);
+/* A moved page is then mapped at both its addresses. After a failure, vacate the holes. */
+devpool_status dp_fill_map(dp_fill *fill);
+void dp_fill_end(dp_fill *fill);
+
+#endif

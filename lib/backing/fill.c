@@ -1,0 +1,164 @@
+/* Backing holes: with new pages as far as they can be charged, and else with idle pages that move.
+ */
+#include "backing/page.h"
+#include <stdlib.h>
+
+#define LARGEST_PAGE (32 * DP_MIB)
+
+typedef struct dp_placement {
+    uintptr_t address;
+    size_t size;
+    dp_page *page; /* NULL for a page that is yet to be made */
+} placement;
+
+/* Each page costs the same to map, and small ones strand little around live blocks. Under a limit,
+ * large pages from before it are not passed on, but released and replaced. */
+static void choose_page_sizes(dp_fill *fill, size_t missing, size_t gpu_free)
+{
+    const dp_backing *backing = fill->span->backing;
+    size_t granule = backing->granule, half_block = dp_round_up(fill->need->size / 2, granule);
+    size_t most = dp_max(dp_min(LARGEST_PAGE, backing->device_bytes / 1024), granule);
+    bool limited = dp_counter_room(backing->counter).limit;
+    bool is_short = limited || dp_excess(gpu_free, missing) < backing->device_bytes / 8;
+    fill->is_fine = is_short && !backing->large_pages;
+    fill->largest_new = backing->one_page_size || is_short
+                            ? granule
+                            : dp_min((size_t)1 << dp_log2(most), half_block);
+    fill->largest_moved = limited || fill->need->is_small ? granule : half_block;
+}
+
+devpool_status dp_fill_begin(dp_fill *fill, dp_span *span, dp_need *need, size_t missing)
+{
+    dp_backing *backing = span->backing;
+    size_t granule = backing->granule, free_bytes = 0, total_bytes;
+    *fill = (dp_fill){.span = span, .need = need};
+    need->refuser = NULL;
+    fill->charged = dp_counter_charge(backing->counter, missing, need->may_move ? granule : missing,
+                                      &need->refuser);
+    if (fill->charged)
+        DP_TRY(DP_CALL(backing->device, memory_info, &free_bytes, &total_bytes));
+    size_t room = dp_round_down(dp_min(free_bytes, need->gpu_room), granule);
+    if (room < fill->charged) {
+        dp_counter_release(backing->counter, fill->charged - room);
+        fill->charged = room;
+        need->refuser = NULL;
+    }
+    if (fill->charged < missing && !need->may_move)
+        return DEVPOOL_ERROR_OUT_OF_MEMORY;
+    need->gpu_left = fill->charged ? free_bytes - fill->charged : SIZE_MAX;
+    fill->unplanned = fill->charged;
+    choose_page_sizes(fill, missing, free_bytes);
+    fill->placements = calloc(missing / granule, sizeof *fill->placements);
+    return fill->placements ? DEVPOOL_OK : dp_fail_metadata();
+}
+
+void dp_fill_plan_new(dp_fill *fill, uintptr_t *at, uintptr_t end)
+{
+    while (*at < end && fill->unplanned) {
+        size_t size = dp_min(fill->largest_new, dp_min(end - *at, fill->unplanned));
+        fill->placements[fill->placement_count++] = (placement){*at, size, NULL};
+        *at += size;
+        fill->unplanned -= size;
+    }
+}
+
+bool dp_fill_plan_move(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span *from,
+                       uintptr_t run[2])
+{
+    uintptr_t first = run[0], last = run[1];
+    if (from->kind != &dp_pages)
+        return false;
+    /* The last pages go, so that the rest stays in one piece with the block before it. */
+    if (!from->backing->large_pages) {
+        size_t top = dp_round_down(last - from->start, from->granule);
+        first = dp_max(first, from->start + dp_excess(top, end - *at));
+    }
+    run[1] = 0;
+    DP_EACH_PIECE (page, from, first, last) {
+        bool fits = page.size <= dp_min(fill->largest_moved, end - *at);
+        if (!fits && (run[1] || *at == end))
+            break;
+        if (!fits)
+            continue;
+        fill->placements[fill->placement_count++] =
+            (placement){*at, page.size, *dp_page_slot(from, page.start)};
+        *at += page.size;
+        run[0] = run[1] ? run[0] : page.start;
+        run[1] = page.start + page.size;
+    }
+    return run[1] != 0;
+}
+
+static devpool_status make_page(dp_fill *fill, size_t size, dp_page **out)
+{
+    dp_backing *backing = fill->span->backing;
+    dp_page *page = calloc(1, sizeof *page);
+    devpool_status status =
+        page ? DP_MEMORY_CALL(backing, page_create, size, &page->handle) : dp_fail_metadata();
+    if (status != DEVPOOL_OK) {
+        free(page);
+        return status;
+    }
+    page->size = size;
+    backing->large_pages += size > backing->granule;
+    dp_backing_add(backing, size);
+    fill->charged -= size;
+    *out = page;
+    return DEVPOOL_OK;
+}
+
+static devpool_status map_page(const dp_span *span, uintptr_t address, dp_page *page)
+{
+    devpool_status status =
+        DP_MEMORY_CALL(span->backing, page_map, (void *)address, page->size, page->handle);
+    if (status == DEVPOOL_OK) {
+        page->mappings++;
+        *dp_page_slot(span, address) = page;
+    } else if (!page->mappings) {
+        dp_page_loosen(span->backing, page);
+    }
+    return status;
+}
+
+static devpool_status enable(dp_backing *backing, uintptr_t start, uintptr_t end)
+{
+    const dp_device *device = backing->device;
+    DP_TRY(DP_MEMORY_CALL(backing, page_enable, (void *)start, end - start));
+    for (uint64_t peers = backing->peers; peers; peers &= peers - 1)
+        DP_TRY(device->extras.page_access(device, (void *)start, end - start,
+                                          __builtin_ctzll(peers), true));
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_fill_map(dp_fill *fill)
+{
+    dp_backing *backing = fill->span->backing;
+    const placement *first = fill->placements, *end = first + fill->placement_count;
+    size_t made = 0, moves = 0;
+    for (const placement *p = first; p < end; p++) {
+        dp_page *page = p->page;
+        devpool_status status = page ? DEVPOOL_OK : make_page(fill, p->size, &page);
+        if (status == DEVPOOL_ERROR_OUT_OF_MEMORY) { /* the GPU had less than it said */
+            fill->need->gpu_room = made;
+            fill->need->refuser = NULL;
+        }
+        DP_TRY(status);
+        DP_TRY(map_page(fill->span, p->address, page));
+        made += p->page ? 0 : p->size;
+        moves += p->page != NULL;
+    }
+    for (const placement *p = first; p < end; p++) {
+        if (p + 1 < end && p[1].address == p->address + p->size)
+            continue;
+        DP_TRY(enable(backing, first->address, p->address + p->size));
+        first = p + 1;
+    }
+    backing->page_moves += moves;
+    return DEVPOOL_OK;
+}
+
+void dp_fill_end(dp_fill *fill)
+{
+    dp_counter_release(fill->span->backing->counter, fill->charged);
+    free(fill->placements);
+}

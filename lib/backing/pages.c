@@ -1,0 +1,147 @@
+/* Spans of reserved addresses, and the pages that are mapped in them. */
+#include "backing/page.h"
+#include <stdlib.h>
+
+/* Moves leave holes and vacated addresses behind, so large blocks get room to spare. */
+#define ADDRESSES_PER_BYTE 4
+#define MOST_SLOTS ((size_t)1 << 20)
+
+static devpool_status reserve_addresses(dp_span *span, dp_need *need)
+{
+    dp_backing *backing = span->backing;
+    size_t granule = backing->granule, least = dp_round_up(need->size, granule);
+    size_t size = backing->device_bytes * (need->is_first ? ADDRESSES_PER_BYTE : 1);
+    void *address;
+    for (size = dp_min(size, MOST_SLOTS * granule);; size /= 4) {
+        size = dp_max(least, dp_round_down(size, granule));
+        devpool_status status = DP_MEMORY_CALL(backing, address_reserve, size, &address);
+        if (status == DEVPOOL_OK)
+            break;
+        if (size == least)
+            return status;
+    }
+    if (!(span->slots = calloc(size / granule, sizeof(dp_page *)))) {
+        (void)DP_MEMORY_CALL(backing, address_free, address, size);
+        return dp_fail_metadata();
+    }
+    span->start = (uintptr_t)address;
+    span->size = size;
+    span->granule = granule;
+    span->next_paged = backing->paged_spans;
+    backing->paged_spans = span;
+    return DEVPOOL_OK;
+}
+
+static devpool_status free_addresses(dp_span *span)
+{
+    DP_TRY(DP_MEMORY_CALL(span->backing, address_free, (void *)span->start, span->size));
+    dp_span **link = &span->backing->paged_spans;
+    while (*link != span)
+        link = &(*link)->next_paged;
+    *link = span->next_paged;
+    free(span->slots);
+    return DEVPOOL_OK;
+}
+
+static bool find_page(const dp_span *span, uintptr_t from, uintptr_t end, dp_piece *piece)
+{
+    uintptr_t at = span->start + dp_round_up(from - span->start, span->granule);
+    for (; at + span->granule <= end; at += span->granule) {
+        const dp_page *page = *dp_page_slot(span, at);
+        if (page) {
+            *piece = (dp_piece){at, page->size, page->size == span->granule};
+            return at + page->size <= end;
+        }
+    }
+    return false;
+}
+
+/* The addresses are mapped from their start, and only partly if filling them failed. */
+static devpool_status unmap(dp_span *span, uintptr_t start, size_t size)
+{
+    uintptr_t end = start;
+    while (end < start + size && *dp_page_slot(span, end))
+        end += (*dp_page_slot(span, end))->size;
+    if (end > start)
+        DP_TRY(DP_MEMORY_CALL(span->backing, page_unmap, (void *)start, end - start));
+    for (uintptr_t at = start; at < end;) {
+        dp_page *page = *dp_page_slot(span, at);
+        *dp_page_slot(span, at) = NULL;
+        at += page->size;
+        if (--page->mappings == 0)
+            dp_page_loosen(span->backing, page);
+    }
+    return DEVPOOL_OK;
+}
+
+static devpool_status export_page(const dp_span *span, uintptr_t address, dp_exported_piece *out)
+{
+    const dp_device *device = span->backing->device;
+    dp_page **slot = dp_page_slot(span, address);
+    while (!*slot)
+        slot--;
+    *out = (dp_exported_piece){.start = span->start + (size_t)(slot - span->slots) * span->granule,
+                               .size = (*slot)->size,
+                               .fd = -1};
+    devpool_status status = device->extras.page_export(device, (*slot)->handle, &out->fd);
+    return status == DEVPOOL_OK
+               ? status
+               : dp_fail(status, "%s; try DEVPOOL_GPU_BACKING=segments", devpool_last_error());
+}
+
+const dp_backing_kind dp_pages = {"pages", reserve_addresses, find_page,
+                                  unmap,   free_addresses,    export_page};
+
+devpool_status dp_pages_release_loose(dp_backing *backing)
+{
+    while (backing->loose_pages) {
+        dp_page *page = backing->loose_pages;
+        DP_TRY(DP_MEMORY_CALL(backing, page_release, page->handle));
+        backing->loose_pages = page->next;
+        backing->large_pages -= page->size > backing->granule;
+        dp_backing_subtract(backing, page->size);
+        free(page);
+    }
+    return DEVPOOL_OK;
+}
+
+/* Goes on after a failure, so that taking access away again reaches every page. */
+static devpool_status set_access_everywhere(const dp_backing *backing, int peer, bool allow)
+{
+    const dp_device *device = backing->device;
+    devpool_status result = DEVPOOL_OK;
+    for (const dp_span *span = backing->paged_spans; span; span = span->next_paged) {
+        DP_EACH_PIECE (page, span, span->start, span->start + span->size) {
+            devpool_status status =
+                device->extras.page_access(device, (void *)page.start, page.size, peer, allow);
+            result = status == DEVPOOL_OK ? result : status;
+        }
+    }
+    return result;
+}
+
+devpool_status dp_backing_grant_peer(dp_backing *backing, const dp_device *peer)
+{
+    const dp_device *device = backing->device;
+    if (!device->extras.admit_peer)
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", peer->name,
+                       device->name);
+    DP_TRY(device->extras.admit_peer(device, peer));
+    uint64_t bit = 1ull << peer->card;
+    if (peer == device || backing->peers & bit)
+        return DEVPOOL_OK;
+    devpool_status status = set_access_everywhere(backing, peer->card, true);
+    if (status == DEVPOOL_OK)
+        backing->peers |= bit;
+    else
+        set_access_everywhere(backing, peer->card, false);
+    return status;
+}
+
+size_t dp_span_metadata(const dp_span *span)
+{
+    size_t bytes = sizeof *span, slots = span->slots ? span->size / span->granule : 0;
+    for (size_t i = 0; i < slots; i++)
+        bytes += sizeof(dp_page *) + (span->slots[i] ? sizeof(dp_page) : 0);
+    return bytes;
+}

@@ -1,0 +1,57 @@
+/* What happens when a limit or a device refuses memory. Every request that is short takes the same
+ * steps, whether it is a pool's or a charge from elsewhere. */
+#ifndef DP_LIMIT_PRESSURE_H
+#define DP_LIMIT_PRESSURE_H
+
+#include "limit/reclaim.h"
+
+/* The steps that a pool takes with its own memory. */
+typedef enum dp_own_step {
+    DP_TAKE_FITTING,
+    DP_MOVE_PAGES,
+    DP_TAKE_ANY,
+    DP_RELEASE_UNMOVABLE,
+    DP_WAIT_FOR_STREAMS,
+    DP_FENCE_DEVICE,
+    DP_WAIT_FOR_DEVICE,
+    DP_LAST_OWN,
+    DP_OWN_STEPS
+} dp_own_step;
+
+typedef struct dp_shortage dp_shortage;
+
+/* A step gives true if the request is now worth another try. */
+typedef bool dp_step(dp_shortage *shortage);
+
+typedef struct dp_own_steps {
+    dp_step *steps[DP_OWN_STEPS];
+    /* The pool's locks are dropped around all other steps. */
+    void (*set_locked)(dp_shortage *shortage, bool locked);
+} dp_own_steps;
+
+/* One request's way through the steps. */
+struct dp_shortage {
+    dp_counter *counter;
+    size_t bytes;             /* to be charged */
+    size_t missing;           /* what caches and reclaimers are asked for */
+    dp_counter *refuser;      /* of the latest try; NULL if it was the device */
+    const dp_own_steps *own;  /* NULL for a request that every cache treats alike */
+    const dp_trimmable *self; /* with `own`: the cache that is not trimmed */
+
+    /* These start at zero. */
+    bool has_failed; /* set by an own step: nothing can help any more */
+    unsigned reached, asks, reclaims;
+    uint64_t began, deadline; /* of waiting */
+};
+
+/* Takes steps until one may have helped. False if none is left. May block. */
+bool dp_relieve(dp_shortage *shortage);
+
+/* The same for a plain charge or allocation, which `refuser` has just refused. */
+bool dp_relieve_refusal(dp_shortage *shortage, dp_counter *refuser);
+
+/* Whether a request is larger than a limit, which is then `*refuser`, or than its GPU. No step is
+ * worth taking for it. */
+bool dp_can_never_fit(dp_counter *counter, size_t bytes, dp_counter **refuser);
+
+#endif
