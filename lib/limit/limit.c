@@ -9,7 +9,8 @@
 
 static void (*start_hook)(void);
 
-devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *what)
+devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *what,
+                               dp_counter **refused_by)
 {
     dp_shortage shortage = {.counter = counter, .bytes = bytes};
     dp_counter *refuser;
@@ -17,10 +18,21 @@ devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *wh
     for (bool tries = !refuser; tries; tries = dp_relieve_refusal(&shortage, refuser))
         if (dp_counter_charge(counter, bytes, bytes, &refuser) == bytes)
             return DEVPOOL_OK;
+    *refused_by = refuser;
     char reason[DP_REASON_MAX];
     dp_counter_describe(refuser, reason, sizeof reason);
     return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "%s%s cannot be charged to %s: refused by %s",
                    dp_size_format(bytes).text, what, counter->name, reason);
+}
+
+/* For a charge that is no pool's, which would log the refusal itself. */
+static devpool_status take_or_log(dp_counter *counter, size_t bytes, const char *what)
+{
+    dp_counter *refuser;
+    devpool_status status = dp_counter_take(counter, bytes, what, &refuser);
+    if (status != DEVPOOL_OK)
+        dp_counter_refused(counter, bytes, refuser);
+    return status;
 }
 
 /* Of threads that start at once, one does this and the others go ahead. */
@@ -31,7 +43,7 @@ static devpool_status charge_context(dp_counter *counter)
         return DEVPOOL_OK;
     devpool_status status = dp_context_size(counter->device, &bytes);
     if (status == DEVPOOL_OK && bytes)
-        status = dp_counter_take(counter, bytes, " for the context (DEVPOOL_CONTEXT_CHARGE)");
+        status = take_or_log(counter, bytes, " for the context (DEVPOOL_CONTEXT_CHARGE)");
     dp_counter_end_context(counter, status == DEVPOOL_OK, bytes);
     return status;
 }
@@ -106,7 +118,7 @@ devpool_status devpool_limit_charge(const char *scope, size_t bytes)
     dp_counter *counter;
     DP_TRY(own_counter(scope, &counter));
     DP_TRY(dp_counter_start(counter));
-    DP_TRY(dp_counter_take(counter, bytes, ""));
+    DP_TRY(take_or_log(counter, bytes, ""));
     dp_counter_note_outside(counter, bytes);
     return DEVPOOL_OK;
 }

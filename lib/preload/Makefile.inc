@@ -1,12 +1,12 @@
 if HAVE_SHIM
 lib_libinternal_la_SOURCES += \
 	lib/preload/accounts.c \
+	lib/preload/accounts.h \
 	lib/preload/arrays.c \
 	lib/preload/blocks.c \
-	lib/preload/cache.c \
 	lib/preload/captures.c \
 	lib/preload/contexts.c \
-	lib/preload/holdings.h \
+	lib/preload/driver_pools.c \
 	lib/preload/hooks.h \
 	lib/preload/info.c \
 	lib/preload/lookup.c \
@@ -14,8 +14,7 @@ lib_libinternal_la_SOURCES += \
 	lib/preload/ordered.c \
 	lib/preload/physical.c \
 	lib/preload/plain.c \
-	lib/preload/pointers.c \
-	lib/preload/reservoirs.c
+	lib/preload/pointers.c
 
 # It finds the library beside itself, wherever the prefix is moved to. As an RPATH, that also wins
 # over an older library in LD_LIBRARY_PATH.

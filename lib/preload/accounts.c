@@ -1,78 +1,61 @@
-/* Accounts: charging them, and what happens when memory is short. */
-#include "core/error.h"
+/* Accounts: opening them, and how they give memory back. */
+#include "preload/accounts.h"
+
+#include "ctx/capture.h"
 #include "limit/limit.h"
-#include "observe/trace.h"
-#include "preload/holdings.h"
 #include <stdlib.h>
 #include <string.h>
 
-/* A cache keeps at most this share of its device. */
-#define CACHED_SHARE 8
+/* With less than this share of the card free, the driver needs it for code, stacks and graphs. */
+#define CROWDED_SHARE 32
 
-pthread_mutex_t dp_holdings_lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_rwlock_t dp_lifetimes = PTHREAD_RWLOCK_INITIALIZER;
+dp_span_map dp_account_spans;
 
 static pthread_mutex_t opening_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(dp_account *) accounts[1 + DP_MAX_CARDS]; /* the host's first */
 
-static size_t reserved_of(const dp_account *account)
+static void release_cached(const dp_account *account, size_t bytes)
 {
-    pthread_mutex_lock(&dp_holdings_lock);
-    size_t bytes = account->stats.reserved_bytes;
-    pthread_mutex_unlock(&dp_holdings_lock);
-    return bytes;
+    pthread_rwlock_rdlock(&dp_lifetimes);
+    dp_wholes_release(account->pool, bytes);
+    pthread_rwlock_unlock(&dp_lifetimes);
 }
 
-static size_t trim(dp_trimmable *cache, size_t bytes, dp_effort effort)
+static size_t trim(dp_trimmable *trimmable, size_t bytes, dp_effort effort)
 {
-    dp_account *account = (dp_account *)cache;
+    const dp_account *account = (dp_account *)trimmable;
+    const dp_backing *backing = dp_pool_backing(account->pool);
     if (!dp_hooks_active())
         return 0;
-    size_t before = reserved_of(account);
-    dp_reservoirs_settle(account);
-    dp_cache_trim(account, dp_excess(bytes, dp_excess(before, reserved_of(account))));
-    if (dp_excess(before, reserved_of(account)) < bytes)
-        dp_reservoirs_trim(account, effort);
-    return dp_excess(before, reserved_of(account));
+    size_t before = backing->reserved, goal = dp_excess(before, bytes);
+    dp_driver_pools_settle(account);
+    release_cached(account, dp_excess(backing->reserved, goal));
+    if (backing->reserved > goal)
+        dp_driver_pools_trim(account, effort);
+    return dp_excess(before, backing->reserved);
 }
 
-static void limit_changed(dp_trimmable *cache)
+static void limit_changed(dp_trimmable *trimmable)
 {
-    size_t excess = dp_counter_room(cache->counter).excess;
-    if (excess)
-        trim(cache, excess, DP_EFFORT_READY);
-    ((dp_account *)cache)->over_limit = dp_counter_room(cache->counter).excess > 0;
-}
-
-static void observe(dp_subject *subject)
-{
-    ((dp_account *)((char *)subject - offsetof(dp_account, subject)))->observed = true;
+    trim(trimmable, dp_counter_room(trimmable->counter).excess, DP_EFFORT_READY);
 }
 
 static devpool_status set_up(dp_account *account, int card)
 {
     dp_device *device;
-    size_t total;
     DP_TRY(card == DP_ON_HOST ? dp_device_get("pinned", &device)
                               : dp_device_of_card(&dp_gpu_runtime, card, &device));
-    DP_TRY(dp_device_total(device, &total));
-    DP_TRY(dp_counter_of_device(device, &account->cache.counter));
+    devpool_pool_options options = {.struct_size = sizeof options,
+                                    .backing = DEVPOOL_BACKING_SEGMENTS};
+    DP_TRY(dp_pool_create(device, &options, DP_POOL_OF_SHIM, &dp_account_spans, &account->pool));
     const dp_option *policy =
         dp_option_get((card == DP_ON_HOST ? DP_OPTION_PINNED : DP_OPTION_GPU) + DP_POLICY);
     account->caches = DEVPOOL_POLICY_SPLIT + policy->number != DEVPOOL_POLICY_UNPOOLED;
-    account->most_cached = total / CACHED_SHARE;
     account->card = card;
-    TAILQ_INIT(&account->live);
-    TAILQ_INIT(&account->cached);
-    account->cache.trim = trim;
-    account->cache.limit_changed = limit_changed;
-    account->subject = (dp_subject){.device = device,
-                                    .counter = account->cache.counter,
-                                    .measure = dp_account_measure,
-                                    .observe = observe};
-    DP_TRY(dp_trimmable_add(&account->cache));
-    dp_subject_add(&account->subject);
-    return DEVPOOL_OK;
+    account->trimmable =
+        (dp_trimmable){dp_pool_backing(account->pool)->counter, trim, limit_changed};
+    return dp_trimmable_add(&account->trimmable);
 }
 
 /* CUDA's errors carry no text, so the cause goes to the log. */
@@ -126,56 +109,27 @@ int dp_card_of_location(CUmemLocation location)
     return card;
 }
 
-void dp_account_add(dp_account *account, size_t bytes)
+bool dp_account_charge(dp_account *account, size_t bytes, dp_counter **refuser)
 {
-    devpool_pool_stats *stats = &account->stats;
-    stats->reserved_bytes += bytes;
-    stats->peak_reserved_bytes = dp_max(stats->peak_reserved_bytes, stats->reserved_bytes);
-    account->peak_in_use =
-        dp_max(account->peak_in_use, stats->reserved_bytes - account->cached_bytes);
-}
-
-void dp_account_release(dp_account *account, size_t bytes)
-{
-    account->stats.reserved_bytes -= bytes;
-    dp_counter_release(account->cache.counter, bytes);
-    if (account->over_limit)
-        account->over_limit = dp_counter_room(account->cache.counter).excess > 0;
-}
-
-CUresult dp_account_charge(dp_account *account, size_t bytes)
-{
-    if (bytes > DP_LARGEST_REQUEST)
-        return dp_fail(CUDA_ERROR_OUT_OF_MEMORY, "no device has %s", dp_size_format(bytes).text);
-    if (dp_counter_take(account->cache.counter, bytes, "") != DEVPOOL_OK)
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    dp_cache_make_way(account, bytes);
-    return CUDA_SUCCESS;
-}
-
-bool dp_account_relieve(dp_account *account, CUresult result, size_t bytes, dp_shortage *shortage)
-{
-    if (result != CUDA_ERROR_OUT_OF_MEMORY)
+    if (dp_counter_take(account->trimmable.counter, bytes, "", refuser) != DEVPOOL_OK)
         return false;
-    shortage->counter = account->cache.counter;
-    shortage->bytes = bytes;
-    if ((account->card == DP_ON_HOST || bytes <= account->subject.device->info.total_bytes) &&
-        dp_relieve_refusal(shortage, NULL))
-        return true;
-    dp_set_error("%s was refused by the driver, not by a limit", dp_size_format(bytes).text);
-    return false;
+    dp_backing_add(dp_pool_backing(account->pool), bytes);
+    dp_account_make_way(account, bytes);
+    return true;
 }
 
-CUresult dp_account_refuse(dp_account *account, CUresult result, size_t asked, CUstream stream)
+/* Only the current card can be asked. */
+void dp_account_make_way(dp_account *account, size_t bytes)
 {
-    if (result != CUDA_ERROR_OUT_OF_MEMORY)
-        return result;
-    pthread_mutex_lock(&dp_holdings_lock);
-    account->stats.failures++;
-    if (account->subject.trace)
-        dp_trace_add(account->subject.trace, DP_ACTION_FAILURE, 0, asked, stream);
-    pthread_mutex_unlock(&dp_holdings_lock);
-    dp_set_error("%s is out of memory: %s", account->subject.device->name, devpool_last_error());
-    dp_subject_refused(&account->subject, asked, dp_counter_room(account->cache.counter).tightest);
-    return result;
+    CUdevice card;
+    size_t free_bytes, total_bytes;
+    if (dp_captures_announced || !account->caches || account->card == DP_ON_HOST)
+        return;
+    CUstreamCaptureMode mode = dp_relax();
+    if (dp_cu.CtxGetDevice(&card) == CUDA_SUCCESS && card == account->card &&
+        dp_cu.MemGetInfo(&free_bytes, &total_bytes) == CUDA_SUCCESS)
+        account->crowded = dp_excess(free_bytes, bytes) < total_bytes / CROWDED_SHARE;
+    dp_unrelax(mode);
+    if (account->crowded)
+        release_cached(account, SIZE_MAX);
 }

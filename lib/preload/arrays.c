@@ -1,5 +1,7 @@
 /* Arrays, which are counted. */
-#include "preload/holdings.h"
+#include "preload/accounts.h"
+#include <search.h>
+#include <stdlib.h>
 
 /* For when the driver does not say: the tiles that arrays are laid out in. */
 #define TILE_ROW_BYTES 64
@@ -62,75 +64,111 @@ static size_t size_of(shape s, int card)
     return needs.size ? needs.size : estimate(s);
 }
 
-/* Leaves `block` NULL for an array that takes no memory, or that the driver will refuse. */
-static CUresult prepare(shape s, void *caller, dp_held **block)
+/* The made-up address of an array's block. */
+typedef struct array {
+    void *handle;
+    uintptr_t block;
+} array;
+
+static pthread_mutex_t arrays_lock = PTHREAD_MUTEX_INITIALIZER;
+static void *arrays; /* a search tree */
+
+static int compare(const void *first, const void *second)
 {
-    dp_held model = {.kind = DP_BLOCK_ARRAY};
+    uintptr_t a = (uintptr_t)((const array *)first)->handle,
+              b = (uintptr_t)((const array *)second)->handle;
+    return (a > b) - (a < b);
+}
+
+/* Gives a handle a block, or with 0 none, and returns the one that it had. Without host memory, a
+ * block stays charged until its context ends. */
+static uintptr_t exchange(void *handle, uintptr_t block)
+{
+    pthread_mutex_lock(&arrays_lock);
+    array **found = tfind(&(array){handle, 0}, &arrays, compare), *entry = found ? *found : NULL;
+    uintptr_t earlier = entry ? entry->block : 0;
+    if (entry)
+        tdelete(entry, &arrays, compare);
+    if (block && (entry || (entry = malloc(sizeof *entry))))
+        *entry = (array){handle, block};
+    if (!block || !entry || !tsearch(entry, &arrays, compare))
+        free(entry);
+    pthread_mutex_unlock(&arrays_lock);
+    return earlier;
+}
+
+typedef struct creation {
+    void *handle; /* its place */
+    const CUDA_ARRAY_DESCRIPTOR *flat;
+    const CUDA_ARRAY3D_DESCRIPTOR *deep;
+    const unsigned *levels; /* of a mipmapped array */
+} creation;
+
+static CUresult call_driver(dp_allocation *a)
+{
+    const creation *c = a->arg;
+    return c->levels ? dp_next.MipmappedArrayCreate(c->handle, c->deep, *c->levels)
+           : c->deep ? dp_next.Array3DCreate_v2(c->handle, c->deep)
+                     : dp_next.ArrayCreate_v2(c->handle, c->flat);
+}
+
+static CUresult create(creation c, void *caller)
+{
+    dp_allocation a = {.caller = caller, .call = call_driver, .arg = &c};
+    shape s = {.levels = c.levels ? *c.levels : 1};
+    dp_cuda_context *context;
     bool is_own;
     int card;
-    if (s.size.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) ||
-        !dp_hooks_active() || !dp_context_current(&model.context, &card, &is_own) ||
-        !(model.asked = model.size = size_of(s, card)))
-        return CUDA_SUCCESS;
-    CUresult result = dp_account_open(card, &model.account);
-    if (result != CUDA_SUCCESS)
-        return result;
-    const dp_device *device = model.account->subject.device;
-    model.charged = device->context.footprint(device->state, model.size);
-    model.site = dp_account_site(model.account, caller);
-    return dp_held_prepare(&model, block);
+    if (c.deep)
+        s.size = *c.deep;
+    else if (c.flat)
+        s.size = (CUDA_ARRAY3D_DESCRIPTOR){c.flat->Width,  c.flat->Height,      0,
+                                           c.flat->Format, c.flat->NumChannels, 0};
+    /* Such an array takes no memory, or the driver will refuse it. */
+    if (!c.handle || !(c.deep || c.flat) ||
+        s.size.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) ||
+        !dp_hooks_active() || !dp_cuda_context_current(&context, &card, &is_own) ||
+        !(a.asked = a.size = size_of(s, card)))
+        return call_driver(&a);
+    CUresult result = dp_origin_of(card, context, DP_BLOCK_ARRAY, 0, &a.origin);
+    /* If the handle has a block already, that array went in some way that no hook saw. */
+    if (result == CUDA_SUCCESS && (result = dp_allocate(&a)) == CUDA_SUCCESS)
+        dp_free_through(exchange(*(void **)c.handle, a.address), NULL, NULL, NULL);
+    return result;
 }
 
-#define CREATE(handle, description, shape, call)                                                   \
-    dp_held *block = NULL;                                                                         \
-    dp_shortage shortage = {0};                                                                    \
-    CUresult result =                                                                              \
-        (handle) && (description) ? prepare(shape, DP_CALLER, &block) : CUDA_SUCCESS;              \
-    if (result != CUDA_SUCCESS || !block)                                                          \
-        return result ? result : (call);                                                           \
-    do                                                                                             \
-        result = (call);                                                                           \
-    while (dp_account_relieve(block->account, result, block->charged, &shortage));                 \
-    return dp_held_commit(block, result, result ? 0 : (uintptr_t)(*(handle)), NULL)
-
-static shape flat(const CUDA_ARRAY_DESCRIPTOR *d)
+CUresult dp_hook_ArrayCreate_v2(CUarray *handle, const CUDA_ARRAY_DESCRIPTOR *d)
 {
-    return (shape){{.Width = d->Width,
-                    .Height = d->Height,
-                    .Format = d->Format,
-                    .NumChannels = d->NumChannels},
-                   1};
+    return create((creation){handle, d, NULL, NULL}, DP_CALLER);
 }
 
-CUresult dp_hook_ArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *d)
+CUresult dp_hook_Array3DCreate_v2(CUarray *handle, const CUDA_ARRAY3D_DESCRIPTOR *d)
 {
-    CREATE(array, d, flat(d), dp_next.ArrayCreate_v2(array, d));
+    return create((creation){handle, NULL, d, NULL}, DP_CALLER);
 }
 
-CUresult dp_hook_Array3DCreate_v2(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *d)
-{
-    CREATE(array, d, ((shape){*d, 1}), dp_next.Array3DCreate_v2(array, d));
-}
-
-CUresult dp_hook_MipmappedArrayCreate(CUmipmappedArray *array, const CUDA_ARRAY3D_DESCRIPTOR *d,
+CUresult dp_hook_MipmappedArrayCreate(CUmipmappedArray *handle, const CUDA_ARRAY3D_DESCRIPTOR *d,
                                       unsigned levels)
 {
-    CREATE(array, d, ((shape){*d, levels}), dp_next.MipmappedArrayCreate(array, d, levels));
+    return create((creation){handle, NULL, d, &levels}, DP_CALLER);
 }
 
-static dp_held *withdraw(const void *array)
+/* The handle is forgotten first, since a new array may have it at once. */
+static CUresult destroy(CUresult (*call)(void *), void *handle)
 {
-    return dp_hooks_active() ? dp_held_withdraw(DP_BLOCK_ARRAY, (uintptr_t)array, NULL) : NULL;
+    uintptr_t block = dp_hooks_active() ? exchange(handle, 0) : 0;
+    CUresult result = block ? dp_free_through(block, NULL, call, handle) : call(handle);
+    if (block && result != CUDA_SUCCESS)
+        exchange(handle, block);
+    return result;
 }
 
-CUresult dp_hook_ArrayDestroy(CUarray array)
+CUresult dp_hook_ArrayDestroy(CUarray handle)
 {
-    dp_held *block = withdraw(array);
-    return dp_held_finish(block, dp_next.ArrayDestroy(array));
+    return destroy((CUresult(*)(void *))dp_next.ArrayDestroy, handle);
 }
 
-CUresult dp_hook_MipmappedArrayDestroy(CUmipmappedArray array)
+CUresult dp_hook_MipmappedArrayDestroy(CUmipmappedArray handle)
 {
-    dp_held *block = withdraw(array);
-    return dp_held_finish(block, dp_next.MipmappedArrayDestroy(array));
+    return destroy((CUresult(*)(void *))dp_next.MipmappedArrayDestroy, handle);
 }

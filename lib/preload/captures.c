@@ -1,6 +1,6 @@
 /* Announcing the program's graph captures, since waiting for a context would ruin them. */
 #include "ctx/capture.h"
-#include "preload/holdings.h"
+#include "preload/accounts.h"
 #include <stdlib.h>
 
 typedef struct capture {
@@ -97,7 +97,7 @@ static void note_end(CUstream stream, CUcontext context)
     bool was_last = ended && !captures;
     pthread_mutex_unlock(&captures_lock);
     if (was_last && !context)
-        dp_reservoirs_end_captures();
+        dp_driver_pools_end_captures();
 }
 
 void dp_captures_forget(CUcontext context)

@@ -2,7 +2,7 @@
  *
  * Primary contexts and those from cuCtxCreate have records, since their ends are seen. */
 #include "ctx/capture.h"
-#include "preload/holdings.h"
+#include "preload/accounts.h"
 #include <stdlib.h>
 
 /* What a context is likely to need, for making room when the driver refuses one. */
@@ -10,24 +10,24 @@
 
 /* Guards the making of records, and the two arrays. Records are read without it. */
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic(dp_context *) contexts;
-static dp_context *primaries[DP_MAX_CARDS];
+static _Atomic(dp_cuda_context *) contexts;
+static dp_cuda_context *primaries[DP_MAX_CARDS];
 /* Only retaining tells a primary context's handle. The reference is given up as soon as the program
  * gives one up, so the context never outlasts the program's use of it. */
 static bool retained[DP_MAX_CARDS];
 
-static dp_context *find(CUcontext handle)
+static dp_cuda_context *find(CUcontext handle)
 {
-    dp_context *context = contexts;
+    dp_cuda_context *context = contexts;
     while (context && context->handle != handle)
         context = context->next;
     return context;
 }
 
 /* Needs contexts_lock. NULL without memory. */
-static dp_context *add(CUcontext handle, int card)
+static dp_cuda_context *add(CUcontext handle, int card)
 {
-    dp_context *context = find(NULL);
+    dp_cuda_context *context = find(NULL);
     if (!context && (context = calloc(1, sizeof *context))) {
         context->next = contexts;
         contexts = context;
@@ -49,7 +49,7 @@ static bool is_active(int card)
 }
 
 /* NULL if the card has no primary context now. */
-static dp_context *primary_of(int card)
+static dp_cuda_context *primary_of(int card)
 {
     CUcontext handle;
     pthread_mutex_lock(&contexts_lock);
@@ -60,41 +60,19 @@ static dp_context *primary_of(int card)
         retained[card] = true;
         primaries[card] = add(handle, card);
     }
-    dp_context *context = primaries[card];
+    dp_cuda_context *context = primaries[card];
     pthread_mutex_unlock(&contexts_lock);
     return context;
 }
 
-/* cudart ends its context at exit. Blocks that are live then stay on the books, as leaks. */
-static void drop_blocks(struct dp_held_list *list, const dp_context *context)
-{
-    for (dp_held *block = TAILQ_FIRST(list), *next; block; block = next) {
-        next = TAILQ_NEXT(block, in_account);
-        if (block->context != context)
-            continue;
-        if (block->is_live && dp_hooks_exiting())
-            block->reusable = false;
-        else
-            dp_held_drop(block);
-    }
-}
-
 /* Needs dp_lifetimes, for writing. */
-static void forget(dp_context *context)
+static void forget(dp_cuda_context *context)
 {
     if (!context)
         return;
     dp_captures_forget(context->handle);
+    dp_blocks_forget(context);
     pthread_mutex_lock(&contexts_lock);
-    pthread_mutex_lock(&dp_holdings_lock);
-    for (int card = DP_ON_HOST; card < dp_hooks_cards(); card++) {
-        dp_account *account = dp_account_if_open(card);
-        if (account) {
-            drop_blocks(&account->live, context);
-            drop_blocks(&account->cached, context);
-        }
-    }
-    pthread_mutex_unlock(&dp_holdings_lock);
     if (primaries[context->card] == context)
         primaries[context->card] = NULL;
     context->handle = NULL;
@@ -102,7 +80,7 @@ static void forget(dp_context *context)
 }
 
 /* A context can be reset by a path that no hook sees. Its handle then stays, but its id changes. */
-static bool is_stale(dp_context *context, CUcontext handle)
+static bool is_stale(dp_cuda_context *context, CUcontext handle)
 {
     unsigned long long id, known = 0;
     if (dp_captures_announced || dp_next.CtxGetId(handle, &id) != CUDA_SUCCESS)
@@ -117,7 +95,7 @@ static bool is_stale(dp_context *context, CUcontext handle)
     return true;
 }
 
-bool dp_context_current(dp_context **context, int *card, bool *is_own)
+bool dp_cuda_context_current(dp_cuda_context **context, int *card, bool *is_own)
 {
     CUcontext handle;
     if (dp_cu.CtxGetCurrent(&handle) != CUDA_SUCCESS || !handle)
@@ -135,7 +113,7 @@ bool dp_context_current(dp_context **context, int *card, bool *is_own)
     return true;
 }
 
-bool dp_context_enter(const dp_context *context, bool *pushed)
+bool dp_cuda_context_enter(const dp_cuda_context *context, bool *pushed)
 {
     CUcontext handle = context->handle, current;
     if (!handle || dp_cu.CtxGetCurrent(&current) != CUDA_SUCCESS)
@@ -144,31 +122,31 @@ bool dp_context_enter(const dp_context *context, bool *pushed)
     return !*pushed || dp_cu.CtxPushCurrent(handle) == CUDA_SUCCESS;
 }
 
-void dp_context_leave(bool pushed)
+void dp_cuda_context_leave(bool pushed)
 {
     CUcontext popped;
     if (pushed)
         dp_cu.CtxPopCurrent(&popped);
 }
 
-static bool wait_for(const dp_context *context)
+static bool wait_for(const dp_cuda_context *context)
 {
     bool pushed;
-    if (!dp_context_enter(context, &pushed))
+    if (!dp_cuda_context_enter(context, &pushed))
         return false;
     CUresult result = dp_cu.CtxSynchronize();
-    dp_context_leave(pushed);
+    dp_cuda_context_leave(pushed);
     return result == CUDA_SUCCESS;
 }
 
-bool dp_contexts_wait(const dp_context *owner)
+bool dp_cuda_contexts_wait(const dp_cuda_context *owner)
 {
     for (int card = 0; !owner && card < dp_hooks_cards(); card++)
         primary_of(card);
     if (!dp_capture_suspend())
         return false;
     bool waited = true;
-    for (const dp_context *context = contexts; context && waited; context = context->next)
+    for (const dp_cuda_context *context = contexts; context && waited; context = context->next)
         if (context == owner || (context->handle && (!owner || context->reaches_peers)))
             waited = wait_for(context);
     dp_capture_resume();
@@ -177,10 +155,10 @@ bool dp_contexts_wait(const dp_context *owner)
 
 CUresult dp_hook_CtxEnablePeerAccess(CUcontext peer, unsigned flags)
 {
-    dp_context *context;
+    dp_cuda_context *context;
     int card;
     bool is_own;
-    if (dp_hooks_active() && dp_context_current(&context, &card, &is_own) && context)
+    if (dp_hooks_active() && dp_cuda_context_current(&context, &card, &is_own) && context)
         context->reaches_peers = true;
     return dp_next.CtxEnablePeerAccess(peer, flags);
 }
@@ -200,7 +178,7 @@ static bool note_creation(CUresult result, const CUcontext *handle, CUdevice car
     }
     const dp_account *account = dp_account_if_open(card);
     return result == CUDA_ERROR_OUT_OF_MEMORY && account &&
-           dp_trim_caches(account->cache.counter, NULL, CONTEXT_BYTES, DP_EFFORT_WAIT);
+           dp_trim_caches(account->trimmable.counter, NULL, CONTEXT_BYTES, DP_EFFORT_WAIT);
 }
 
 #define CREATE(call)                                                                               \
@@ -281,7 +259,7 @@ static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice card, bool rese
     if (!resets && result == CUDA_SUCCESS)
         let_go(card);
     pthread_mutex_lock(&contexts_lock);
-    dp_context *context = primaries[card];
+    dp_cuda_context *context = primaries[card];
     pthread_mutex_unlock(&contexts_lock);
     if (context && ((resets && result == CUDA_SUCCESS) || !is_active(card)))
         forget(context);

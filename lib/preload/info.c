@@ -1,7 +1,7 @@
 /* The card's size, as CUDA and NVML tell it: the limit, with what is cached counted as free. */
 #include "limit/context.h"
 #include "limit/limit.h"
-#include "preload/holdings.h"
+#include "preload/accounts.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,11 +22,8 @@ static allowance allowance_on(int card)
     dp_device *device;
     dp_counter *counter;
     if (account) {
-        counter = account->cache.counter;
-        a.idle = dp_reservoirs_settle(account);
-        pthread_mutex_lock(&dp_holdings_lock);
-        a.idle += account->cached_bytes;
-        pthread_mutex_unlock(&dp_holdings_lock);
+        counter = account->trimmable.counter;
+        a.idle = dp_driver_pools_settle(account) + dp_wholes_cached(account->pool);
     } else if (dp_device_of_card(&dp_gpu_runtime, card, &device) == DEVPOOL_OK &&
                dp_counter_of_device(device, &counter) == DEVPOOL_OK) {
         dp_counter_join(counter);
@@ -53,10 +50,10 @@ CUresult dp_hook_MemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
     size_t card_free, card_total;
     dp_account *account;
-    dp_context *context;
+    dp_cuda_context *context;
     bool is_own;
     int card;
-    if (!dp_hooks_active() || !dp_context_current(&context, &card, &is_own))
+    if (!dp_hooks_active() || !dp_cuda_context_current(&context, &card, &is_own))
         return dp_next.MemGetInfo_v2(free_bytes, total_bytes);
     dp_account_open(card, &account); /* which may charge the context */
     allowance a = allowance_on(card);

@@ -77,7 +77,7 @@
       (CUgraphNode *, CUgraph, const CUgraphNode *, const void *, size_t, void *)) \
     DP_BOTH_FORMS(X, GraphLaunch, GraphLaunch, 10000, (CUgraphExec, CUstream)) \
     DP_BOTH_FORMS(X, GraphUpload, GraphUpload, 11010, (CUgraphExec, CUstream)) \
-    /* reservoirs.c */ \
+    /* driver_pools.c */ \
     DP_ONE_FORM(X, MemPoolCreate, 11020, (CUmemoryPool *, const CUmemPoolProps *)) \
     DP_ONE_FORM(X, MemPoolDestroy, 11020, (CUmemoryPool)) \
     DP_ONE_FORM(X, DeviceGetMemPool, 11020, (CUmemoryPool *, CUdevice)) \

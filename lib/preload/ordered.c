@@ -1,6 +1,6 @@
 /* Stream-ordered allocations, and those of graphs. The driver serves them; they are counted. */
-#include "core/error.h"
-#include "preload/holdings.h"
+#include "limit/limit.h"
+#include "preload/accounts.h"
 
 typedef struct request {
     CUdeviceptr *address;
@@ -36,54 +36,66 @@ static CUresult from_driver(const request *r)
 
 /* How far a pool grows is known only afterwards. If that is too far, the block goes back, and the
  * stream is waited for so that the pool can shrink. That may have freed enough for a second try. */
-static CUresult within_limit(const request *r, const dp_held *model)
+static CUresult within_limit(dp_allocation *a, dp_driver_pool *pool)
 {
+    const request *r = a->arg;
     for (int tries = 0; tries < 2; tries++) {
-        dp_shortage shortage = {0};
-        CUresult result;
-        do
-            result = from_driver(r);
-        while (dp_account_relieve(model->account, result, r->size, &shortage));
-        if (result != CUDA_SUCCESS || model->reservoir->of_graphs ||
-            dp_reservoir_cover(model->reservoir, false))
+        CUresult result = from_driver(r);
+        if (result != CUDA_SUCCESS || pool->of_graphs ||
+            dp_driver_pool_cover(pool, false, &a->refuser)) {
+            a->refuser = NULL;
             return result;
+        }
         CUstreamCaptureMode mode = dp_relax();
         dp_next.MemFreeAsync(*r->address, r->stream);
         dp_cu.StreamSynchronize(r->stream);
-        dp_next.MemPoolTrimTo(model->reservoir->handle, 0);
+        dp_next.MemPoolTrimTo(pool->handle, 0);
         dp_unrelax(mode);
-        *r->address = 0;
     }
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
+static CUresult call_driver(dp_allocation *a)
+{
+    dp_driver_pool *pool = (dp_driver_pool *)a->origin;
+    if (!dp_driver_pool_promise(pool, a->size, &a->refuser))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    CUresult result = within_limit(a, pool);
+    a->address = *((const request *)a->arg)->address;
+    if (result != CUDA_SUCCESS) {
+        dp_driver_pool_return(&a->origin->source, a->size);
+        dp_driver_pools_settle(a->origin->account);
+    }
+    return result;
+}
+
 static CUresult allocate(request r)
 {
-    dp_held model = {.kind = DP_BLOCK_ORDERED, .asked = r.size, .size = r.size}, *block;
-    CUmemoryPool pool = r.pool;
+    dp_allocation a = {.asked = r.size,
+                       .size = r.size,
+                       .stream = r.stream,
+                       .caller = r.caller,
+                       .call = call_driver,
+                       .arg = &r};
+    CUmemoryPool handle = r.pool;
+    dp_account *account;
     bool capturing;
     int card;
     if (!r.address || !r.size || !dp_hooks_active() || !locate(r.stream, &card, &capturing) ||
-        (!pool && !capturing && dp_next.DeviceGetMemPool(&pool, card) != CUDA_SUCCESS))
+        (!handle && !capturing && dp_next.DeviceGetMemPool(&handle, card) != CUDA_SUCCESS))
         return from_driver(&r);
-    *r.address = 0; /* what a refusal leaves */
-    model.reservoir = pool ? dp_reservoir_of(pool, card) : NULL;
+    dp_driver_pool *pool = handle ? dp_driver_pool_of(handle, card) : NULL;
     if (capturing) {
         graphs_allocate = true;
-        bool named = model.reservoir && model.reservoir->card != DP_ON_HOST;
-        model.reservoir = dp_reservoir_of(NULL, named ? model.reservoir->card : card);
+        pool = dp_driver_pool_of(NULL, pool && pool->card != DP_ON_HOST ? pool->card : card);
     }
-    CUresult result = model.reservoir ? dp_account_open(model.reservoir->card, &model.account)
-                                      : CUDA_ERROR_OUT_OF_MEMORY;
-    if (result != CUDA_SUCCESS)
-        return result;
-    model.site = dp_account_site(model.account, r.caller);
-    if ((result = dp_held_prepare(&model, &block)) != CUDA_SUCCESS)
-        return result;
-    result = within_limit(&r, &model);
-    dp_held_commit(block, result, result ? 0 : *r.address, r.stream);
-    if (result != CUDA_SUCCESS)
-        dp_reservoirs_settle(model.account);
+    CUresult result = pool ? dp_account_open(pool->card, &account) : CUDA_ERROR_OUT_OF_MEMORY;
+    if (result == CUDA_SUCCESS) {
+        a.origin = &pool->origin;
+        a.origin->account = account;
+        result = dp_allocate(&a);
+    }
+    *r.address = a.address;
     return result;
 }
 
@@ -111,15 +123,18 @@ CUresult dp_hook_MemAllocFromPoolAsync_ptsz(CUdeviceptr *address, size_t size, C
                 : dp_next.MemAllocFromPoolAsync_ptsz(address, size, pool, stream);
 }
 
+static CUresult free_in_order(void *arg)
+{
+    const request *r = arg;
+    return dp_next.MemFreeAsync(*r->address, r->stream);
+}
+
 /* It also takes a block from cudaMalloc, which then does not come back to the cache. */
 CUresult dp_hook_MemFreeAsync(CUdeviceptr address, CUstream stream)
 {
-    if (!address || !dp_hooks_active())
-        return dp_next.MemFreeAsync(address, stream);
-    dp_held *block = dp_held_withdraw(DP_BLOCK_ORDERED, address, stream);
-    if (!block && dp_cache_holds(address))
-        return CUDA_ERROR_INVALID_VALUE;
-    return dp_held_finish(block, dp_next.MemFreeAsync(address, stream));
+    request r = {.address = &address, .stream = stream};
+    return address && dp_hooks_active() ? dp_free_through(address, stream, free_in_order, &r)
+                                        : free_in_order(&r);
 }
 
 CUresult dp_hook_MemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)
@@ -138,9 +153,14 @@ static CUresult admit(const CUDA_MEM_ALLOC_NODE_PARAMS *node)
     CUresult result = dp_account_open(card, &account);
     if (result != CUDA_SUCCESS)
         return result;
-    if ((result = dp_account_charge(account, node->bytesize)) == CUDA_SUCCESS)
-        dp_counter_release(account->cache.counter, node->bytesize);
-    return dp_account_refuse(account, result, node->bytesize, NULL);
+    dp_counter *refuser = NULL;
+    if (node->bytesize > DP_LARGEST_REQUEST ||
+        dp_counter_take(account->trimmable.counter, node->bytesize, "", &refuser) != DEVPOOL_OK) {
+        dp_pool_refuse(account->pool, node->bytesize, NULL, refuser);
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
+    dp_counter_release(account->trimmable.counter, node->bytesize);
+    return CUDA_SUCCESS;
 }
 
 /* CUgraphNodeParams, which CUDA 12.0 lacks, as far as an allocation's node goes. */
@@ -181,12 +201,13 @@ CUresult dp_hook_GraphAddNode_v2(CUgraphNode *node, CUgraph graph, const CUgraph
 static CUresult count_graphs(CUresult result, CUstream stream)
 {
     dp_account *account;
-    dp_reservoir *graphs;
+    dp_driver_pool *graphs;
+    dp_counter *refuser;
     bool capturing;
     int card;
     if (result == CUDA_SUCCESS && graphs_allocate && dp_hooks_active() &&
         locate(stream, &card, &capturing) && dp_account_open(card, &account) == CUDA_SUCCESS &&
-        (graphs = dp_reservoir_of(NULL, card)) && !dp_reservoir_cover(graphs, true))
+        (graphs = dp_driver_pool_of(NULL, card)) && !dp_driver_pool_cover(graphs, true, &refuser))
         dp_log(DEVPOOL_LOG_WARNING, "a graph's own allocations have passed the limit: %s",
                devpool_last_error());
     return result;

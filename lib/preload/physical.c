@@ -1,11 +1,11 @@
 /* Memory from cuMemCreate. It lives until every handle to it is released and every mapping of it is
  * gone, and belongs to no context. */
-#include "preload/holdings.h"
+#include "preload/accounts.h"
 #include <search.h>
 #include <stdlib.h>
 
 typedef struct memory {
-    dp_held *block;
+    uintptr_t block; /* its made-up address */
     size_t references;
 } memory;
 
@@ -17,7 +17,7 @@ typedef struct reference {
 } reference;
 
 /* Held across the driver's calls that end a reference, since it may reuse the handle or the address
- * at once. Comes before dp_holdings. */
+ * at once. Comes before the pools' locks. */
 static pthread_mutex_t references_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *handles, *mappings; /* search trees */
 
@@ -55,36 +55,42 @@ static void drop(void **tree, reference *r)
         free(r);
     }
     if (!--target->references) {
-        dp_held_finish(target->block, CUDA_SUCCESS);
+        dp_free_through(target->block, NULL, NULL, NULL);
         free(target);
     }
+}
+
+typedef struct creation {
+    CUmemGenericAllocationHandle *handle;
+    const CUmemAllocationProp *properties;
+    unsigned long long flags;
+} creation;
+
+static CUresult create(dp_allocation *a)
+{
+    const creation *c = a->arg;
+    return dp_next.MemCreate(c->handle, a->size, c->properties, c->flags);
 }
 
 CUresult dp_hook_MemCreate(CUmemGenericAllocationHandle *handle, size_t size,
                            const CUmemAllocationProp *properties, unsigned long long flags)
 {
-    dp_held model = {.kind = DP_BLOCK_PHYSICAL, .asked = size, .size = size, .charged = size};
-    dp_shortage shortage = {0};
-    dp_held *block;
+    dp_allocation a = {.asked = size,
+                       .size = size,
+                       .caller = DP_CALLER,
+                       .call = create,
+                       .arg = &(creation){handle, properties, flags}};
     if (!handle || !size || !properties || !dp_hooks_active())
-        return dp_next.MemCreate(handle, size, properties, flags);
-    CUresult result = dp_account_open(dp_card_of_location(properties->location), &model.account);
-    if (result != CUDA_SUCCESS)
-        return result;
-    model.site = dp_account_site(model.account, DP_CALLER);
-    if ((result = dp_held_prepare(&model, &block)) != CUDA_SUCCESS)
-        return result;
+        return create(&a);
     memory *made = malloc(sizeof *made);
-    do
-        result =
-            made ? dp_next.MemCreate(handle, size, properties, flags) : CUDA_ERROR_OUT_OF_MEMORY;
-    while (dp_account_relieve(model.account, result, size, &shortage));
-    dp_held_commit(block, result, 0, NULL);
-    if (result != CUDA_SUCCESS || !made) {
+    CUresult result = made ? dp_origin_of(dp_card_of_location(properties->location), NULL,
+                                          DP_BLOCK_PHYSICAL, 0, &a.origin)
+                           : CUDA_ERROR_OUT_OF_MEMORY;
+    if (result != CUDA_SUCCESS || (result = dp_allocate(&a)) != CUDA_SUCCESS) {
         free(made);
         return result;
     }
-    *made = (memory){block, 0};
+    *made = (memory){a.address, 0};
     pthread_mutex_lock(&references_lock);
     add(&handles, *handle, *handle, made);
     pthread_mutex_unlock(&references_lock); /* NOLINT(clang-analyzer-unix.Malloc): see add */

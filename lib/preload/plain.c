@@ -1,8 +1,18 @@
 /* cudaMalloc, its pitched, pinned and managed kin, and their frees. */
-#include "preload/holdings.h"
+#include "preload/accounts.h"
+#include <string.h>
 
 /* In place of cuMemHostAlloc's flags. */
 #define BY_ALLOC_HOST (1u << 31)
+
+/* The driver gives larger allocations whole chunks, so rounding up to those costs nothing. Smaller
+ * ones are rounded up by at most an eighth, so that similar sizes share cached blocks. */
+static size_t rounded(size_t asked)
+{
+    const size_t chunk = 2 * DP_MIB;
+    return dp_round_up(asked,
+                       asked > chunk / 2 ? chunk : dp_max(((size_t)1 << dp_log2(asked)) / 8, 512));
+}
 
 static CUresult from_driver(dp_block_kind kind, unsigned flags, size_t size, void *out)
 {
@@ -14,59 +24,32 @@ static CUresult from_driver(dp_block_kind kind, unsigned flags, size_t size, voi
                                   : dp_next.MemHostAlloc(out, size, flags);
 }
 
-static uintptr_t address_at(dp_block_kind kind, const void *out)
+/* Addresses and pointers are both 64 bits wide wherever the shim runs. */
+static CUresult call_driver(dp_allocation *a)
 {
-    return kind == DP_BLOCK_PINNED ? (uintptr_t)(*(void *const *)out) : *(const CUdeviceptr *)out;
+    return from_driver(a->origin->kind, a->origin->flags, a->size, &a->address);
 }
 
-static CUresult give(dp_block_kind kind, void *out, uintptr_t address, CUresult result)
-{
-    if (kind == DP_BLOCK_PINNED)
-        *(void **)out = (void *)address;
-    else
-        *(CUdeviceptr *)out = address;
-    return result;
-}
-
-/* A refusal nulls the pointer, as the driver's does: programs test the one or the other. */
-static DP_NOINLINE CUresult grow(dp_held *model, void *out)
-{
-    const dp_device *device = model->account->subject.device;
-    dp_shortage shortage = {0};
-    dp_held *block;
-    model->charged = model->size;
-    if (device->context.footprint && model->size <= DP_LARGEST_REQUEST)
-        model->charged = device->context.footprint(device->state, model->size);
-    CUresult result = dp_held_prepare(model, &block);
-    if (result != CUDA_SUCCESS)
-        return give(model->kind, out, 0, result);
-    do
-        result = from_driver(model->kind, model->flags, model->size, out);
-    while (dp_account_relieve(model->account, result, model->charged, &shortage));
-    uintptr_t address = result ? 0 : address_at(model->kind, out);
-    return give(model->kind, out, address, dp_held_commit(block, result, address, NULL));
-}
-
-/* `out` is a CUdeviceptr's place, or for pinned memory a pointer's. */
+/* `out` is a CUdeviceptr's place, or for pinned memory a pointer's. A refusal nulls it, as the
+ * driver's does: programs test the one or the other. */
 static CUresult allocate(dp_block_kind kind, unsigned flags, size_t asked, void *out, void *caller)
 {
-    dp_held model = {.kind = kind, .flags = flags, .asked = asked, .size = asked};
+    dp_allocation a = {.asked = asked, .caller = caller, .call = call_driver};
+    dp_cuda_context *context;
     int card;
     if (!asked || !out || !dp_hooks_active() ||
-        !dp_context_current(&model.context, &card, &model.reusable))
+        !dp_cuda_context_current(&context, &card, &a.is_reusable))
         return from_driver(kind, flags, asked, out);
-    CUresult result = dp_account_open(kind == DP_BLOCK_PINNED ? DP_ON_HOST : card, &model.account);
-    if (result != CUDA_SUCCESS)
-        return give(kind, out, 0, result);
-    model.site = dp_account_site(model.account, caller);
-    model.reusable &=
-        kind != DP_BLOCK_MANAGED && model.account->caches && asked <= DP_LARGEST_REQUEST;
-    if (!model.reusable)
-        return grow(&model, out);
-
-    model.size = dp_cache_round(asked);
-    uintptr_t address = dp_cache_take(&model);
-    return address ? give(kind, out, address, CUDA_SUCCESS) : grow(&model, out);
+    CUresult result =
+        dp_origin_of(kind == DP_BLOCK_PINNED ? DP_ON_HOST : card, context, kind, flags, &a.origin);
+    if (result == CUDA_SUCCESS) {
+        a.is_reusable &=
+            kind != DP_BLOCK_MANAGED && a.origin->account->caches && asked <= DP_LARGEST_REQUEST;
+        a.size = a.is_reusable ? rounded(asked) : asked;
+        result = dp_allocate(&a);
+    }
+    memcpy(out, &a.address, sizeof a.address);
+    return result;
 }
 
 CUresult dp_hook_MemAlloc_v2(CUdeviceptr *address, size_t size)
@@ -111,12 +94,12 @@ CUresult dp_hook_MemAllocManaged(CUdeviceptr *address, size_t size, unsigned fla
 
 CUresult dp_hook_MemFree_v2(CUdeviceptr address)
 {
-    return address && dp_hooks_active() ? dp_cache_free(DP_BLOCK_DEVICE, address)
+    return address && dp_hooks_active() ? dp_free(DP_BLOCK_DEVICE, address)
                                         : dp_next.MemFree_v2(address);
 }
 
 CUresult dp_hook_MemFreeHost(void *ptr)
 {
-    return ptr && dp_hooks_active() ? dp_cache_free(DP_BLOCK_PINNED, (uintptr_t)ptr)
+    return ptr && dp_hooks_active() ? dp_free(DP_BLOCK_PINNED, (uintptr_t)ptr)
                                     : dp_next.MemFreeHost(ptr);
 }

@@ -1,19 +1,20 @@
 /* Questions about a pointer, and calls that leave a mark on its allocation. The driver knows a
  * block by its rounded size, and a cached one as live; the program is told neither. */
-#include "preload/holdings.h"
+#include "preload/accounts.h"
+
+static devpool_pool *pool_around(CUdeviceptr address, void **start)
+{
+    return dp_hooks_active() ? dp_pool_around(&dp_account_spans, (void *)address, start) : NULL;
+}
 
 /* What the program asked for, or 0 if the block is not one that the cache rounds or keeps. */
 static size_t asked_at(CUdeviceptr address, bool *is_freed)
 {
-    *is_freed = false;
-    if (!dp_hooks_active())
-        return 0;
-    pthread_mutex_lock(&dp_holdings_lock);
-    const dp_held *block = dp_held_find(DP_BLOCK_DEVICE, address);
-    size_t asked = block && block->size != block->asked ? block->asked : 0;
-    *is_freed = block && !block->is_live;
-    pthread_mutex_unlock(&dp_holdings_lock);
-    return asked;
+    void *start;
+    dp_whole_block block = {0};
+    devpool_pool *pool = pool_around(address, &start);
+    *is_freed = pool && !dp_whole_find(pool, start, &block);
+    return block.size != block.asked ? block.asked : 0;
 }
 
 /* The driver says of this, too, that it belongs to no allocation. */
@@ -60,13 +61,10 @@ CUresult dp_hook_PointerGetAttributes(unsigned count, CUpointer_attribute *attri
 /* A later allocation must have neither this one's handles nor its settings, so it is not cached. */
 static CUresult mark(CUresult result, CUdeviceptr address)
 {
-    if (result != CUDA_SUCCESS || !dp_hooks_active())
-        return result;
-    pthread_mutex_lock(&dp_holdings_lock);
-    dp_held *block = dp_held_find(DP_BLOCK_DEVICE, address);
-    if (block)
-        block->reusable = false;
-    pthread_mutex_unlock(&dp_holdings_lock);
+    void *start;
+    devpool_pool *pool = result == CUDA_SUCCESS ? pool_around(address, &start) : NULL;
+    if (pool)
+        dp_whole_forbid_reuse(pool, start);
     return result;
 }
 

@@ -6,6 +6,7 @@
 #include "support.h"
 #include <inttypes.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 

@@ -1,67 +1,72 @@
 /* The driver's own pools. They grow by whole chunks and shrink when the program synchronises, so
  * their charge follows what they say they have reserved. It never falls below what is live. */
-#include "core/error.h"
-#include "preload/holdings.h"
+#include "preload/accounts.h"
 #include <stdlib.h>
 
-static _Atomic(dp_reservoir *) reservoirs;
+/* Guards their records, and is never held across a driver call. */
+static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic(dp_driver_pool *) driver_pools;
 
-static bool is_match(const dp_reservoir *r, CUmemoryPool handle, int card)
+static bool is_match(const dp_driver_pool *r, CUmemoryPool handle, int card)
 {
     return handle ? r->handle == handle : r->of_graphs && r->card == card;
 }
 
-dp_reservoir *dp_reservoir_of(CUmemoryPool handle, int card)
+dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int card)
 {
-    dp_reservoir *r, *spare = NULL;
-    pthread_mutex_lock(&dp_holdings_lock);
-    for (r = reservoirs; r && !is_match(r, handle, card); r = r->next)
+    dp_driver_pool *r, *spare = NULL;
+    pthread_mutex_lock(&pools_lock);
+    for (r = driver_pools; r && !is_match(r, handle, card); r = r->next)
         if (!r->handle && !r->of_graphs && !r->live && !r->charged)
             spare = r;
     if (!r && !spare && (spare = calloc(1, sizeof *spare))) {
-        spare->next = reservoirs;
-        reservoirs = spare;
+        dp_origin_init(&spare->origin, DP_BLOCK_ORDERED);
+        spare->next = driver_pools;
+        driver_pools = spare;
     }
     if (!r && (r = spare)) {
         r->handle = handle;
         r->of_graphs = !handle;
         r->card = card;
     }
-    pthread_mutex_unlock(&dp_holdings_lock);
+    pthread_mutex_unlock(&pools_lock);
     return r;
 }
 
-static dp_reservoir copy_of(const dp_reservoir *r)
+static dp_driver_pool copy_of(const dp_driver_pool *r)
 {
-    pthread_mutex_lock(&dp_holdings_lock);
-    dp_reservoir copy = *r;
-    pthread_mutex_unlock(&dp_holdings_lock);
+    pthread_mutex_lock(&pools_lock);
+    dp_driver_pool copy = {.handle = r->handle,
+                           .of_graphs = r->of_graphs,
+                           .card = r->card,
+                           .live = r->live,
+                           .charged = r->charged};
+    pthread_mutex_unlock(&pools_lock);
     return copy;
 }
 
-/* Needs dp_holdings. */
-static void lower(dp_reservoir *r, size_t reserved)
+/* Needs pools_lock. */
+static void lower(dp_driver_pool *r, size_t reserved)
 {
     size_t surplus = dp_excess(r->charged, dp_max(reserved, r->live));
     r->charged -= surplus;
     if (surplus)
-        dp_account_release(dp_account_if_open(r->card), surplus);
+        dp_backing_subtract(dp_pool_backing(dp_account_if_open(r->card)->pool), surplus);
 }
 
-static void raise_by(dp_reservoir *r, size_t bytes)
+static void raise_by(dp_driver_pool *r, size_t bytes)
 {
-    pthread_mutex_lock(&dp_holdings_lock);
+    pthread_mutex_lock(&pools_lock);
     r->charged += bytes;
-    dp_account_add(dp_account_if_open(r->card), bytes);
-    pthread_mutex_unlock(&dp_holdings_lock);
+    pthread_mutex_unlock(&pools_lock);
 }
 
 /* Lowers the charge to what is reserved, or gives what is missing from it. The pool must be kept
  * from being destroyed. One that cannot tell is charged what is live. */
-static size_t settle(dp_reservoir *r)
+static size_t settle(dp_driver_pool *r)
 {
     cuuint64_t reserved = 0;
-    dp_reservoir before = copy_of(r);
+    dp_driver_pool before = copy_of(r);
     CUstreamCaptureMode mode = dp_relax();
     if (before.of_graphs)
         dp_next.DeviceGetGraphMemAttribute(before.card, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
@@ -69,17 +74,17 @@ static size_t settle(dp_reservoir *r)
     else if (before.handle)
         dp_next.MemPoolGetAttribute(before.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
     dp_unrelax(mode);
-    pthread_mutex_lock(&dp_holdings_lock);
+    pthread_mutex_lock(&pools_lock);
     if (r->charged <= before.charged) /* else another thread has seen it grow since */
         lower(r, reserved);
     size_t missing = dp_excess(reserved, r->charged);
-    pthread_mutex_unlock(&dp_holdings_lock);
+    pthread_mutex_unlock(&pools_lock);
     return missing;
 }
 
-static void shrink(dp_reservoir *r)
+static void shrink(dp_driver_pool *r)
 {
-    dp_reservoir now = copy_of(r);
+    dp_driver_pool now = copy_of(r);
     CUstreamCaptureMode mode = dp_relax();
     if (now.of_graphs)
         dp_next.DeviceGraphMemTrim(now.card);
@@ -88,61 +93,55 @@ static void shrink(dp_reservoir *r)
     dp_unrelax(mode);
 }
 
-void dp_reservoir_return(dp_reservoir *r, size_t bytes)
+void dp_driver_pool_return(dp_source *source, size_t bytes)
 {
+    dp_driver_pool *r = (dp_driver_pool *)source;
+    pthread_mutex_lock(&pools_lock);
     r->live -= bytes;
     if (!r->handle && !r->of_graphs)
         lower(r, 0);
+    pthread_mutex_unlock(&pools_lock);
 }
 
-CUresult dp_reservoir_promise(dp_reservoir *r, size_t bytes)
+bool dp_driver_pool_promise(dp_driver_pool *r, size_t bytes, dp_counter **refuser)
 {
-    dp_account *account = dp_account_if_open(r->card);
-    if (bytes > DP_LARGEST_REQUEST)
-        return dp_account_charge(account, bytes);
-    pthread_mutex_lock(&dp_holdings_lock);
+    pthread_mutex_lock(&pools_lock);
     r->live += bytes;
     size_t missing = dp_min(bytes, dp_excess(r->live, r->charged));
-    pthread_mutex_unlock(&dp_holdings_lock);
-    CUresult result = missing ? dp_account_charge(account, missing) : CUDA_SUCCESS;
-    if (result != CUDA_SUCCESS) {
-        pthread_mutex_lock(&dp_holdings_lock);
-        r->live -= bytes;
-        pthread_mutex_unlock(&dp_holdings_lock);
-    } else if (missing) {
-        raise_by(r, missing);
-    }
-    return result;
-}
-
-bool dp_reservoir_cover(dp_reservoir *r, bool force)
-{
-    dp_account *account = dp_account_if_open(r->card);
-    dp_counter *counter = account->cache.counter, *refuser;
-    size_t missing = settle(r);
-    if (!missing)
-        return true;
-    bool fits = dp_counter_charge(counter, missing, missing, &refuser) == missing;
-    if (!fits) {
-        shrink(r);
-        missing = settle(r);
-        fits = !missing || dp_account_charge(account, missing) == CUDA_SUCCESS;
-    }
-    if (!fits && force) {
-        dp_counter_force(counter, missing);
-        account->over_limit = true;
-    }
-    if (fits || force)
+    pthread_mutex_unlock(&pools_lock);
+    bool fits = !missing || dp_account_charge(dp_account_if_open(r->card), missing, refuser);
+    if (!fits)
+        dp_driver_pool_return(&r->origin.source, bytes);
+    else if (missing)
         raise_by(r, missing);
     return fits;
 }
 
-size_t dp_reservoirs_settle(const dp_account *account)
+bool dp_driver_pool_cover(dp_driver_pool *r, bool force, dp_counter **refuser)
+{
+    dp_account *account = dp_account_if_open(r->card);
+    dp_counter *counter = account->trimmable.counter;
+    size_t missing = settle(r);
+    if (missing && missing > dp_counter_room(counter).room) {
+        shrink(r);
+        missing = settle(r);
+    }
+    bool fits = !missing || dp_account_charge(account, missing, refuser);
+    if (!fits && force) {
+        dp_counter_force(counter, missing);
+        dp_backing_add(dp_pool_backing(account->pool), missing);
+    }
+    if (missing && (fits || force))
+        raise_by(r, missing);
+    return fits;
+}
+
+size_t dp_driver_pools_settle(const dp_account *account)
 {
     size_t idle = 0;
     pthread_rwlock_rdlock(&dp_lifetimes);
-    for (dp_reservoir *r = reservoirs; r; r = r->next) {
-        dp_reservoir now = copy_of(r);
+    for (dp_driver_pool *r = driver_pools; r; r = r->next) {
+        dp_driver_pool now = copy_of(r);
         if (now.card != account->card || now.charged <= now.live)
             continue;
         settle(r);
@@ -154,16 +153,16 @@ size_t dp_reservoirs_settle(const dp_account *account)
 }
 
 /* A pool gives back only what the host has seen freed, hence the wait. */
-void dp_reservoirs_trim(const dp_account *account, dp_effort effort)
+void dp_driver_pools_trim(const dp_account *account, dp_effort effort)
 {
     bool waits = effort == DP_EFFORT_ALL;
     pthread_rwlock_rdlock(&dp_lifetimes);
-    for (dp_reservoir *r = reservoirs; r; r = r->next) {
-        dp_reservoir now = copy_of(r);
+    for (dp_driver_pool *r = driver_pools; r; r = r->next) {
+        dp_driver_pool now = copy_of(r);
         if (now.card != account->card || now.charged <= now.live)
             continue;
         if (waits)
-            dp_contexts_wait(NULL);
+            dp_cuda_contexts_wait(NULL);
         waits = false;
         shrink(r);
         settle(r);
@@ -171,20 +170,14 @@ void dp_reservoirs_trim(const dp_account *account, dp_effort effort)
     pthread_rwlock_unlock(&dp_lifetimes);
 }
 
-void dp_reservoirs_end_captures(void)
+void dp_driver_pools_end_captures(void)
 {
-    for (dp_reservoir *r = reservoirs; r; r = r->next) {
-        pthread_mutex_lock(&dp_holdings_lock);
-        dp_account *account = r->of_graphs && r->charged ? dp_account_if_open(r->card) : NULL;
-        for (dp_held *block = account ? TAILQ_FIRST(&account->live) : NULL, *next; block;
-             block = next) {
-            next = TAILQ_NEXT(block, in_account);
-            if (block->reservoir == r)
-                dp_held_drop(block);
-        }
-        pthread_mutex_unlock(&dp_holdings_lock);
-        if (account)
-            settle(r);
+    for (dp_driver_pool *r = driver_pools; r; r = r->next) {
+        dp_driver_pool now = copy_of(r);
+        if (!now.of_graphs || !now.charged)
+            continue;
+        dp_wholes_forget(dp_account_if_open(now.card)->pool, &r->origin.source, true);
+        settle(r);
     }
 }
 
@@ -192,7 +185,7 @@ void dp_reservoirs_end_captures(void)
 static CUresult note(CUresult result, const CUmemoryPool *handle, const CUmemLocation *location)
 {
     if (result == CUDA_SUCCESS && *handle && dp_hooks_active())
-        dp_reservoir_of(*handle, dp_card_of_location(*location));
+        dp_driver_pool_of(*handle, dp_card_of_location(*location));
     return result;
 }
 
@@ -233,22 +226,22 @@ CUresult dp_hook_MemPoolDestroy(CUmemoryPool handle)
         return dp_next.MemPoolDestroy(handle);
     pthread_rwlock_wrlock(&dp_lifetimes);
     /* The handle is forgotten first, since a new pool may have it at once. */
-    pthread_mutex_lock(&dp_holdings_lock);
-    dp_reservoir *r = reservoirs;
+    pthread_mutex_lock(&pools_lock);
+    dp_driver_pool *r = driver_pools;
     while (r && r->handle != handle)
         r = r->next;
     if (r) {
         r->handle = NULL;
         r->live++; /* keeps the record from being reused meanwhile */
     }
-    pthread_mutex_unlock(&dp_holdings_lock);
+    pthread_mutex_unlock(&pools_lock);
     CUresult result = dp_next.MemPoolDestroy(handle);
-    pthread_mutex_lock(&dp_holdings_lock);
     if (r) {
+        pthread_mutex_lock(&pools_lock);
         r->handle = result == CUDA_SUCCESS ? NULL : handle;
-        dp_reservoir_return(r, 1);
+        pthread_mutex_unlock(&pools_lock);
+        dp_driver_pool_return(&r->origin.source, 1);
     }
-    pthread_mutex_unlock(&dp_holdings_lock);
     pthread_rwlock_unlock(&dp_lifetimes);
     return result;
 }
