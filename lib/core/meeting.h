@@ -68,9 +68,10 @@ dp_meeting_state dp_meeting_check(const dp_meeting *file);
 uint32_t dp_meeting_version(const dp_meeting *file);
 bool dp_meeting_write_header(const dp_meeting *file);
 
+#define DP_RECORD_OVERHEAD 16
+
 /* Records carry their length and a checksum, so a torn or damaged one is never taken as read. The
  * caller frees the result, which has a NUL after it; NULL if there is no good record. */
-#define DP_RECORD_OVERHEAD 16
 bool dp_record_write(const dp_meeting *file, off_t at, const void *bytes, size_t size);
 void *dp_record_read(const dp_meeting *file, off_t at, size_t most, size_t *size);
 /* The same for a record whose size is known. Writes `bytes` only on success. */

@@ -255,7 +255,8 @@ void dp_member_look_for_room(dp_member *m, size_t bytes)
     pthread_mutex_unlock(&members_lock);
 }
 
-/* A file that the process has a seat in must not be opened and closed beside it. */
+/* Opening and closing a file that the process has a seat in would drop the lock that has its pid.
+ */
 dp_standing dp_member_peek(const char *group, const char *scope, size_t named_limit)
 {
     dp_member visitor = {.named = named_limit, .seen.limit = named_limit};
