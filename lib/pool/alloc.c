@@ -14,15 +14,6 @@
 #include "observe/trace.h"
 #include "pool/block.h"
 
-/* Has the loader choose a copy with the shifts and bit counts of newer processors. It does so
- * before a sanitizer has started. */
-#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 &&                                 \
-    !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) && !defined(NO_CLONES)
-#define FOR_EACH_CPU __attribute__((target_clones("arch=x86-64-v3", "default")))
-#else
-#define FOR_EACH_CPU DP_NOINLINE
-#endif
-
 /* Why a call must leave the fast path, if it must. */
 DP_INLINE unsigned detour_of(const devpool_pool *pool)
 {
@@ -96,31 +87,26 @@ DP_INLINE dp_lane *lock_lane_quickly(devpool_pool *pool, devpool_stream stream)
 /* Allocating. */
 
 /* A hit. The pool is locked, and this unlocks it. */
-static FOR_EACH_CPU devpool_status alloc_on(devpool_pool *pool, size_t asked, devpool_stream stream,
-                                            void **ptr, dp_lane *lane, const dp_site *site)
+static DP_NOINLINE devpool_status alloc_on(devpool_pool *pool, size_t asked, devpool_stream stream,
+                                           void **ptr, dp_lane *lane)
 {
     dp_range *block = dp_block_carve(pool, lane, dp_round_up(asked, pool->alignment));
     if (dp_unlikely(!block)) {
         dp_pool_unlock(pool);
-        return dp_alloc_slow(pool, asked, 1, stream, site, ptr);
+        return dp_alloc_slow(pool, asked, 1, stream, ptr);
     }
     *ptr = (void *)block->start;
-    dp_block_begin(pool, block, asked, lane->id, site, stream);
+    dp_block_begin(pool, block, asked, lane->id);
     dp_pool_unlock(pool);
     return DEVPOOL_OK;
 }
 
-static DP_NOINLINE devpool_status alloc_at(devpool_pool *pool, size_t size, devpool_stream stream,
-                                           void **ptr, const dp_site *site)
+DP_NOINLINE devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream,
+                                           void **ptr)
 {
     dp_lane *lane = lock_lane(pool, stream);
-    return dp_likely(lane) ? alloc_on(pool, size, stream, ptr, lane, site)
-                           : dp_alloc_slow(pool, size, 1, stream, site, ptr);
-}
-
-devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream, void **ptr)
-{
-    return alloc_at(pool, size, stream, ptr, NULL);
+    return dp_likely(lane) ? alloc_on(pool, size, stream, ptr, lane)
+                           : dp_alloc_slow(pool, size, 1, stream, ptr);
 }
 
 DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr)
@@ -129,15 +115,23 @@ DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr)
            size - 1 < atomic_load_explicit(&pool->largest_fast, memory_order_relaxed);
 }
 
+/* Nobody else knows of a new block until this returns, so it is noted in a step of its own. */
 static DP_NOINLINE devpool_status alloc_detour(devpool_pool *pool, size_t size, size_t alignment,
                                                devpool_stream stream, void **ptr)
 {
-    if (!pool)
-        return dp_pool_usable(pool);
+    DP_TRY(dp_pool_usable(pool));
     const dp_site *site = dp_pool_site(pool, __builtin_return_address(0), true);
-    return alignment == 1 && is_plain(pool, size, ptr) && is_only_observed(pool)
-               ? alloc_at(pool, size, stream, ptr, site)
-               : dp_alloc_slow(pool, size, alignment, stream, site, ptr);
+    DP_TRY(alignment == 1 && is_plain(pool, size, ptr) && is_only_observed(pool)
+               ? dp_alloc_shared(pool, size, stream, ptr)
+               : dp_alloc_slow(pool, size, alignment, stream, ptr));
+    if (size && pool->detour & DP_DETOUR_OBSERVED) {
+        dp_pool_lock(pool);
+        dp_range *block = *dp_block_at(pool, *ptr);
+        if (block) /* unless a stray free has hit it */
+            dp_block_observe(pool, block, site, stream);
+        dp_pool_unlock(pool);
+    }
+    return DEVPOOL_OK;
 }
 
 devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_stream stream,
@@ -148,8 +142,8 @@ devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_strea
         return detour == DP_DETOUR_STREAM_CACHES ? dp_stream_cache_alloc(pool, size, stream, ptr)
                                                  : alloc_detour(pool, size, 1, stream, ptr);
     dp_lane *lane = lock_lane_quickly(pool, stream);
-    return lane ? alloc_on(pool, size, stream, ptr, lane, NULL)
-                : alloc_at(pool, size, stream, ptr, NULL);
+    return lane ? alloc_on(pool, size, stream, ptr, lane)
+                : dp_alloc_shared(pool, size, stream, ptr);
 }
 
 devpool_status devpool_pool_alloc_aligned(devpool_pool *pool, size_t size, size_t alignment,
@@ -186,34 +180,63 @@ static DP_NOINLINE devpool_status fence(devpool_pool *pool, dp_lane *lane, devpo
     return DEVPOOL_OK;
 }
 
-/* The pool is locked, and this unlocks it. It goes on to dp_free_shared at most once.
- * NOLINTNEXTLINE(misc-no-recursion) */
-static FOR_EACH_CPU devpool_status free_on(devpool_pool *pool, void *ptr, devpool_stream stream,
-                                           dp_lane *lane, bool presumed)
+/* Where a block that the fast path may free is linked; or NULL, with the pool unlocked. */
+DP_INLINE dp_range **find_plain(devpool_pool *pool, void *ptr)
 {
     dp_range **link = dp_block_at(pool, ptr);
-    if (dp_unlikely(!*link || (*link)->flags & ~DP_OBSERVED || lane == &pool->order.idle)) {
-        dp_pool_unlock(pool);
+    if (dp_likely(*link && !(*link)->flags))
+        return link;
+    dp_pool_unlock(pool);
+    return NULL;
+}
+
+/* For these three the pool is locked, and they unlock it. */
+static DP_NOINLINE devpool_status free_on_bound(devpool_pool *pool, void *ptr,
+                                                devpool_stream stream, dp_lane *lane)
+{
+    dp_range **link = find_plain(pool, ptr);
+    if (!link)
         return dp_free_slow(pool, ptr, stream);
-    }
-    size_t size = (*link)->size;
-    size_t batch = lane->binds ? 0 : dp_lane_batch(&pool->order, lane, size, dp_reserved(pool));
+    dp_range_free(&pool->ranges, &lane->free, dp_block_remove(pool, link), ++pool->order.clock);
+    dp_pool_unlock(pool);
+    return DEVPOOL_OK;
+}
+
+/* It goes on to dp_free_shared at most once. NOLINTNEXTLINE(misc-no-recursion) */
+static DP_NOINLINE devpool_status free_on_raw(devpool_pool *pool, void *ptr, devpool_stream stream,
+                                              dp_lane *lane, bool presumed)
+{
+    dp_range **link = find_plain(pool, ptr);
+    if (!link)
+        return dp_free_slow(pool, ptr, stream);
+    size_t size = (*link)->size, batch = dp_lane_batch(&pool->order, lane, size, dp_reserved(pool));
     if (dp_unlikely(presumed && lane->unfenced + size > batch)) {
         dp_pool_unlock(pool);
         return dp_free_shared(pool, ptr, stream);
     }
-    dp_block_free_on(pool, lane, dp_block_end(pool, link, stream));
-    if (!lane->binds && dp_unlikely(dp_lane_should_fence(lane, size, batch)))
+    dp_block_free_on(pool, lane, dp_block_remove(pool, link));
+    if (dp_unlikely(dp_lane_should_fence(lane, size, batch)))
         return fence(pool, lane, stream, presumed);
     dp_pool_unlock(pool);
     return DEVPOOL_OK;
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion) */
+static devpool_status free_on(devpool_pool *pool, void *ptr, devpool_stream stream, dp_lane *lane)
+{
+    if (lane->binds)
+        return free_on_bound(pool, ptr, stream, lane);
+    if (lane != &pool->order.idle)
+        return free_on_raw(pool, ptr, stream, lane, false);
+    dp_pool_unlock(pool);
+    return dp_free_slow(pool, ptr, stream);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion) */
 DP_NOINLINE devpool_status dp_free_shared(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
     dp_lane *lane = lock_lane(pool, stream);
-    return lane ? free_on(pool, ptr, stream, lane, false) : dp_free_slow(pool, ptr, stream);
+    return lane ? free_on(pool, ptr, stream, lane) : dp_free_slow(pool, ptr, stream);
 }
 
 static DP_NOINLINE devpool_status free_presuming(devpool_pool *pool, void *ptr,
@@ -228,7 +251,7 @@ static DP_NOINLINE devpool_status free_presuming(devpool_pool *pool, void *ptr,
     dp_pool_lock(pool);
     dp_lane *lane = pool->order.by_handle[dp_lane_slot((uintptr_t)stream)];
     if (dp_likely(lane && lane->stream == stream))
-        return free_on(pool, ptr, stream, lane, true);
+        return free_on_raw(pool, ptr, stream, lane, true);
     dp_pool_unlock(pool);
     return dp_free_shared(pool, ptr, stream);
 }
@@ -237,8 +260,12 @@ static DP_NOINLINE devpool_status free_detour(devpool_pool *pool, void *ptr, dev
 {
     if (!pool || !ptr)
         return dp_pool_usable(pool);
+    dp_lane *lane = is_only_observed(pool) ? lock_lane(pool, stream) : NULL;
+    dp_range *block = lane && lane != &pool->order.idle ? *dp_block_at(pool, ptr) : NULL;
+    if (block && block->flags == DP_OBSERVED)
+        dp_block_unobserve(pool, block, stream);
     devpool_status status =
-        (is_only_observed(pool) ? dp_free_shared : dp_free_slow)(pool, ptr, stream);
+        lane ? free_on(pool, ptr, stream, lane) : dp_free_slow(pool, ptr, stream);
     dp_trace_relieve(pool->subject.trace);
     return status;
 }
@@ -250,5 +277,5 @@ devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream s
         return detour == DP_DETOUR_STREAM_CACHES ? dp_stream_cache_free(pool, ptr, stream)
                                                  : free_detour(pool, ptr, stream);
     dp_lane *lane = lock_lane_quickly(pool, stream);
-    return lane ? free_on(pool, ptr, stream, lane, false) : free_presuming(pool, ptr, stream);
+    return lane ? free_on_bound(pool, ptr, stream, lane) : free_presuming(pool, ptr, stream);
 }

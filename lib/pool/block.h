@@ -65,23 +65,29 @@ DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked,
     pool->counts.peak_live = dp_max(pool->counts.peak_live, pool->counts.live);
 }
 
-DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner,
-                              const dp_site *site, devpool_stream stream)
+DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner)
 {
     dp_block_enter(pool, block, asked, owner);
     dp_tally_allocation(pool->counts.tallies, asked);
-    if (dp_unlikely(atomic_load_explicit(&pool->detour, memory_order_relaxed) & DP_DETOUR_OBSERVED))
-        dp_block_observe(pool, block, site, stream);
 }
 
-/* Gives the block's range, which the caller must put somewhere. */
-DP_INLINE dp_range *dp_block_end(devpool_pool *pool, dp_range **link, devpool_stream stream)
+/* Both give the block's range, which the caller must put somewhere. The first is for a block that
+ * is not observed. */
+DP_INLINE dp_range *dp_block_remove(devpool_pool *pool, dp_range **link)
 {
     dp_range *block = dp_index_remove(&pool->index, link);
     dp_tally_free(pool->counts.tallies, block->asked);
     pool->counts.live -= block->asked;
-    if (dp_unlikely(block->flags & DP_OBSERVED))
+    return block;
+}
+
+static inline dp_range *dp_block_end(devpool_pool *pool, dp_range **link, devpool_stream stream)
+{
+    dp_range *block = dp_block_remove(pool, link);
+    if (block->flags & DP_OBSERVED)
         dp_block_unobserve(pool, block, stream);
+    if (block->flags & DP_PADDED)
+        dp_range_unpad(&pool->ranges, block);
     return block;
 }
 

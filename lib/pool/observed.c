@@ -59,8 +59,6 @@ void dp_block_unobserve(devpool_pool *pool, dp_range *block, devpool_stream stre
     block->flags &= (uint16_t)~DP_OBSERVED;
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_FREE, block->start, block->asked, stream);
-    if (block->flags & DP_PADDED)
-        dp_range_unpad(&pool->ranges, block);
 }
 
 static devpool_status retag(devpool_pool *pool, const void *ptr, uint16_t tag)

@@ -64,7 +64,7 @@ static const char *check_range(devpool_pool *pool, const dp_range *range, totals
         sum->live_blocks++;
         sum->live += range->asked;
     } else if (range->state == DP_PAD) {
-        REQUIRE(range->after->state == DP_LIVE && range->after->flags & DP_OBSERVED);
+        REQUIRE(range->after->state == DP_LIVE);
     } else {
         sum->waiting_ranges++;
         sum->pending += range->state == DP_HELD ? range->size : 0;
