@@ -6,9 +6,9 @@
  * Each row is printed once it is known; with --json, as an object on a line of its own. */
 #include "cli/json.h"
 #include "core/lock.h"
-#include "ctx/workload.h"
 #include "pool/pool.h"
 #include "replay/tail.h"
+#include "workload/workload.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,10 +3,10 @@
  * first line of output describes the device. */
 #include "cli/command.h"
 #include "cli/message.h"
-#include "ctx/workload.h"
 #include "peers/peer.h"
 #include "replay/summary.h"
 #include "threads.h"
+#include "workload/workload.h"
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,8 +3,9 @@ check_LTLIBRARIES += tests/libsupport.la
 tests_libsupport_la_SOURCES = tests/mutant.c tests/mutant.h tests/support.c tests/support.h
 tests_libsupport_la_CPPFLAGS = $(test_cppflags)
 
-test_cppflags = $(AM_CPPFLAGS) $(CHECK_CFLAGS) -I$(top_srcdir)/tests
-test_ldadd = tests/libsupport.la lib/libworkload.la lib/libinternal.la $(CHECK_LIBS)
+test_cppflags = $(AM_CPPFLAGS) $(CHECK_CFLAGS) -I$(top_srcdir)/tests -I$(top_srcdir)/tools
+test_ldadd = tests/libsupport.la tools/libworkload.la lib/libchecker.la lib/libinternal.la \
+	$(CHECK_LIBS)
 
 # These run a second time on a real card, if there is one.
 gpu_test_programs = tests/test_contexts tests/test_graphs tests/test_limits tests/test_malloc \

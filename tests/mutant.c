@@ -1,6 +1,6 @@
 #include "mutant.h"
 
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include "support.h"
 
 static devpool_context real;

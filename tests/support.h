@@ -5,8 +5,8 @@
 #define TESTS_SUPPORT_H
 
 #include "core/size.h"
-#include "ctx/sim/control.h"
-#include "ctx/workload.h"
+#include "ctx/runtime/sim/control.h"
+#include "workload/workload.h"
 #include <check.h>
 #include <devpool/devpool.h>
 #include <stdlib.h>

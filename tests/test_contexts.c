@@ -1,5 +1,5 @@
 /* One suite over every context. */
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include "support.h"
 #include <pthread.h>
 #include <sys/mman.h>

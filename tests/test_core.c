@@ -1,6 +1,6 @@
 /* Sizes, variables, the log hook, the host's memory, and the buckets. */
 #include "core/error.h"
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include "pool/range/buckets.h"
 #include "support.h"
 #include <ftw.h>

@@ -1,5 +1,5 @@
 /* Fails every driver call and every metadata allocation in turn: once, and from then on. */
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "support.h"
 
 /* Linked with --wrap=calloc. NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*) */

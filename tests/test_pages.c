@@ -1,5 +1,5 @@
 /* Mapping and moving pages. */
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include "support.h"
 
 START_TEST(a_move_does_not_wait_for_a_stalled_stream)

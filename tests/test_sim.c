@@ -1,5 +1,5 @@
 /* The simulated device must catch what it is there to catch. */
-#include "ctx/sim/sim.h"
+#include "ctx/runtime/sim/sim.h"
 #include "mutant.h"
 #include "support.h"
 

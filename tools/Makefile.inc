@@ -1,5 +1,6 @@
 tool_cppflags = $(AM_CPPFLAGS) -I$(top_srcdir)/tools -I$(top_builddir) $(TOOL_CFLAGS)
-tool_ldadd = tools/libtools.la lib/libworkload.la lib/libinternal.la $(TOOL_LIBS)
+tool_ldadd = tools/libtools.la tools/libworkload.la lib/libchecker.la lib/libinternal.la \
+	$(TOOL_LIBS)
 
 # What the command shares with the benchmark.
 noinst_LTLIBRARIES += tools/libtools.la
@@ -82,3 +83,4 @@ CLEANFILES += tools/report/page.inc devpool.1 completions/devpool completions/_d
 
 include tools/plan/Makefile.inc
 include tools/run/Makefile.inc
+include tools/workload/Makefile.inc

@@ -24,19 +24,7 @@ lib_libinternal_la_SOURCES += \
 	lib/buffer/transfer.c \
 	lib/buffer/type.c \
 	lib/buffer/type.h \
-	lib/buffer/workspace.c \
-	lib/ctx/active.c \
-	lib/ctx/callback.c \
-	lib/ctx/event.c \
-	lib/ctx/gpu.c \
-	lib/ctx/mark.c \
-	lib/ctx/queue.c \
-	lib/ctx/queue.h
-
-if HAVE_HIP
-lib_libinternal_la_SOURCES += lib/ctx/hip.c
-AM_CPPFLAGS += $(HIP_CPPFLAGS)
-endif
+	lib/buffer/workspace.c
 
 EXTRA_DIST += bench/buffers.cu examples/out_of_core.cu
 if HAVE_NVCC

@@ -1,7 +1,7 @@
 /* Acquire and release, and the explicit style. With nothing to copy and no other queue to follow,
  * neither records an event. */
 #include "buffer/storage.h"
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 
 /* One access, once its arguments have been checked. */
 typedef struct request {

@@ -1,6 +1,6 @@
 /* Getting blocks, and giving them back without waiting where a pool allows it. */
 #include "buffer/storage.h"
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "pool/pool.h"
 #include <stdlib.h>
 #include <string.h>

@@ -5,7 +5,7 @@
 #include "buffer/state.h"
 #include "core/error.h"
 #include "core/lock.h"
-#include "ctx/queue.h"
+#include "ctx/queue/queue.h"
 
 /* Makes a growing array hold at least `count` items. */
 devpool_status dp_array_grow(void *items, size_t *capacity, size_t count, size_t item_size);

@@ -2,7 +2,7 @@
  * used, on its queue. A graph's end is reported where CUDA may not be called, so ending a loan only
  * lowers a count, and the storage notices later. */
 #include "buffer/storage.h"
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include <stdlib.h>
 
 static bool has_ended(const dp_loan *loan)

@@ -2,7 +2,7 @@
 #ifndef DP_LIMIT_CONTEXT_H
 #define DP_LIMIT_CONTEXT_H
 
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include "limit/ledger.h"
 
 typedef struct dp_uuid_text {

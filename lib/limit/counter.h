@@ -2,7 +2,7 @@
 #ifndef DP_LIMIT_COUNTER_H
 #define DP_LIMIT_COUNTER_H
 
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include <devpool/limit.h>
 
 /* One scope. Counters are never destroyed; their figures are read through dp_counter_read. In a

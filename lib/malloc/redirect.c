@@ -1,7 +1,7 @@
 /* The library's side of the redirect header. */
 #include "core/error.h"
-#include "ctx/capture.h"
-#include "ctx/device.h"
+#include "ctx/device/device.h"
+#include "ctx/runtime/capture.h"
 #include <devpool/malloc.h>
 #include <devpool/pool.h>
 #include <devpool/redirect.h>

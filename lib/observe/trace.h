@@ -2,7 +2,7 @@
 #ifndef DP_OBSERVE_TRACE_H
 #define DP_OBSERVE_TRACE_H
 
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 
 typedef struct dp_trace dp_trace;
 

@@ -2,7 +2,7 @@
 #ifndef DP_OBSERVE_TRANSFERS_H
 #define DP_OBSERVE_TRANSFERS_H
 
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 
 /* Only `spills` and `spilled_bytes` tell a spill apart: the copy that it makes is a copy too. */
 typedef struct dp_transfers {

@@ -39,4 +39,6 @@ lib_libinternal_la_SOURCES += \
 	lib/pool/trim.c \
 	lib/pool/whole.c
 
-lib_libworkload_la_SOURCES += lib/pool/debug/check.c
+# Only the tests and the benchmarks link the invariant checker.
+noinst_LTLIBRARIES += lib/libchecker.la
+lib_libchecker_la_SOURCES = lib/pool/debug/check.c

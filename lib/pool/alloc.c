@@ -10,7 +10,7 @@
 #pragma GCC optimize("no-tree-slp-vectorize")
 #endif
 
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "observe/trace.h"
 #include "pool/block.h"
 

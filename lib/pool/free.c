@@ -1,6 +1,6 @@
 /* Frees that the fast path leaves: without a stream, in a capture, of blocks with further uses, on
  * host pools, and all that go wrong. */
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "pool/block.h"
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* Accounts: opening them, and how they give memory back. */
 #include "preload/accounts.h"
 
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "limit/limit.h"
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* The program's allocations and frees, as whole blocks of its accounts. */
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "preload/accounts.h"
 #include <stdlib.h>
 

@@ -1,5 +1,5 @@
 /* Announcing the program's graph captures, since waiting for a context would ruin them. */
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "preload/accounts.h"
 #include <stdlib.h>
 

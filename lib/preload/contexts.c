@@ -1,7 +1,7 @@
 /* CUDA contexts: which one owns a block, waiting for them, and what their end takes with it.
  *
  * Primary contexts and those from cuCtxCreate have records, since their ends are seen. */
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "preload/accounts.h"
 #include <stdlib.h>
 

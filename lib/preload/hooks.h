@@ -3,7 +3,7 @@
 #ifndef DP_PRELOAD_HOOKS_H
 #define DP_PRELOAD_HOOKS_H
 
-#include "ctx/cuda_driver.h"
+#include "ctx/runtime/cuda_driver.h"
 #include "preload/names.h"
 
 /* What the hooks call besides dp_cu: a symbol without "cu", and its parameters. */

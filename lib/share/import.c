@@ -1,8 +1,8 @@
 /* The importer's side of sharing. */
 #include "core/error.h"
 #include "core/lock.h"
-#include "ctx/capture.h"
-#include "ctx/device.h"
+#include "ctx/device/device.h"
+#include "ctx/runtime/capture.h"
 #include "share/share.h"
 #include <stdlib.h>
 #include <string.h>

@@ -6,7 +6,7 @@
 #ifndef DP_POOL_SHARE_H
 #define DP_POOL_SHARE_H
 
-#include "ctx/runtime.h"
+#include "ctx/runtime/runtime.h"
 #include <devpool/share.h>
 #include <sys/socket.h>
 #include <sys/un.h>

@@ -1,6 +1,6 @@
 /* Dual buffers: what is copied, who waits, and what is refused. */
 #include "buffer/fixture.h"
-#include "ctx/queue.h"
+#include "ctx/queue/queue.h"
 #include <stdio.h>
 
 /* deeplearning4j/deeplearning4j#9472 */

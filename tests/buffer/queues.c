@@ -1,6 +1,6 @@
 /* Queues, events, callbacks and plain copies. */
 #include "buffer/fixture.h"
-#include "ctx/queue.h"
+#include "ctx/queue/queue.h"
 #include "observe/transfers.h"
 #include <pthread.h>
 #include <sys/wait.h>

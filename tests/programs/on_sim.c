@@ -2,7 +2,7 @@
  *
  * Runs a program of generator.py on the simulated card, through the calls that the PyTorch adapter
  * makes, and prints how it ended. */
-#include "ctx/sim/sim.h"
+#include "ctx/runtime/sim/sim.h"
 #include "pool/pool.h"
 #include "rules.h"
 #include "support.h"

@@ -1,6 +1,6 @@
 #include "rules.h"
 
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include "mutant.h"
 #include "support.h"
 #include <string.h>

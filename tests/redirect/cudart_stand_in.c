@@ -1,6 +1,6 @@
 #include "cudart_stand_in.h"
 
-#include "ctx/sim/sim.h"
+#include "ctx/runtime/sim/sim.h"
 #include <cuda_runtime_api.h>
 
 #define CARDS 2

@@ -1,7 +1,7 @@
 #include "cli/json.h"
 #include "cli/message.h"
 #include "commands/commands.h"
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include <string.h>
 
 enum {

@@ -2,8 +2,8 @@
 #ifndef TOOLS_REPLAY_PASS_H
 #define TOOLS_REPLAY_PASS_H
 
-#include "ctx/workload.h"
 #include "replay/replay.h"
+#include "workload/workload.h"
 
 typedef struct replayer {
     const replay_options *options;

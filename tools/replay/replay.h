@@ -3,7 +3,7 @@
 #define TOOLS_REPLAY_REPLAY_H
 
 #include "core/error.h"
-#include "ctx/device.h"
+#include "ctx/device/device.h"
 #include "replay/allocator.h"
 #include "replay/tail.h"
 #include "trace/trace.h"

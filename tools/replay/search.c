@@ -1,5 +1,5 @@
 #include "replay/search.h"
-#include "ctx/sim/control.h"
+#include "ctx/runtime/sim/control.h"
 #include <stdlib.h>
 
 #define LASTING_PASSES 10

@@ -1,6 +1,6 @@
 /* What a stream's owner tells the pool: bound streams and announced captures. */
-#include "ctx/capture.h"
-#include "ctx/queue.h"
+#include "ctx/queue/queue.h"
+#include "ctx/runtime/capture.h"
 #include "pool/block.h"
 
 /* Binding changes nothing where frees are fenced at once or need no fence, or for the legacy

@@ -2,7 +2,7 @@
  *
  * A fence takes its tick before its event is recorded. So every free stamped up to that tick had
  * returned, with its work queued, when the event was recorded. */
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "pool/block.h"
 #include <stdlib.h>
 #include <string.h>

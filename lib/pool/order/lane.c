@@ -1,5 +1,5 @@
 /* Which lane a stream has, and how long lanes last. */
-#include "ctx/capture.h"
+#include "ctx/runtime/capture.h"
 #include "pool/block.h"
 #include <stdlib.h>
 

@@ -1,0 +1,94 @@
+/* The devices of a process. They are made on first use and never destroyed. */
+#ifndef DP_CTX_DEVICE_DEVICE_H
+#define DP_CTX_DEVICE_DEVICE_H
+
+#include "core/options.h"
+#include "ctx/runtime/runtime.h"
+
+typedef enum dp_device_kind {
+    DP_DEVICE_CPU,
+    DP_DEVICE_PINNED,
+    DP_DEVICE_CARD,
+    DP_DEVICE_CUSTOM
+} dp_device_kind;
+
+typedef struct dp_device dp_device;
+
+/* What the built-in contexts can do beyond devpool_context. Each member may be missing. */
+typedef struct dp_context_extras {
+    size_t alignment; /* that programs expect of the runtime's own allocations */
+    /* Fails with DRIVER if the GPU has failed for good. */
+    devpool_status (*probe)(const dp_device *device);
+    /* In the order of `stream`; with none, at once. */
+    devpool_status (*fill)(const dp_device *device, void *to, unsigned char byte, size_t size,
+                           devpool_stream stream);
+    devpool_status (*read)(const dp_device *device, void *to, const void *from, size_t size);
+    /* Lets a GPU reach the plain allocations. Pages also need `page_access`. */
+    devpool_status (*admit_peer)(const dp_device *device, const dp_device *peer);
+    devpool_status (*page_access)(const dp_device *device, void *address, size_t size, int peer,
+                                  bool allow);
+    devpool_status (*page_export)(const dp_device *device, uint64_t page, int *fd);
+    devpool_status (*ipc_export)(const dp_device *device, void *ptr, dp_ipc_handle *handle);
+} dp_context_extras;
+
+struct dp_device {
+    struct dp_device *next;
+    char name[32]; /* in its usual spelling */
+    dp_device_kind kind;
+    devpool_context context;
+    dp_context_extras extras;
+    void *state;
+    const dp_runtime *runtime; /* of a card, or of pinned memory that is really page-locked */
+    int card;
+    dp_card_info info;
+};
+
+dp_context_extras dp_extras_of(const dp_device *device);
+
+/* Takes names in any letter case, with blanks around them; "gpu" and "sim" mean card 0, and
+ * "cuda:N" means "gpu:N". Errors: NO_DEVICE, CONFIG, FORKED. */
+devpool_status dp_device_get(const char *name, dp_device **device);
+devpool_status dp_device_of_card(const dp_runtime *runtime, int card, dp_device **device);
+
+/* Calls a function of the device's context. Users' contexts set no message, so one is made. */
+#define DP_CALL(device, function, ...)                                                             \
+    dp_device_explain(device, (device)->context.function((device)->state, __VA_ARGS__), #function)
+devpool_status dp_device_explain(const dp_device *device, devpool_status status, const char *call);
+
+/* The device's size. Creates no CUDA context. */
+devpool_status dp_device_total(const dp_device *device, size_t *total_bytes);
+
+devpool_status dp_fail_forked(void);
+/* Fails with FORKED if the device did not survive a fork. */
+devpool_status dp_device_usable(const dp_device *device);
+
+/* Starts a runtime and counts its cards. Fails with FORKED in the child of a process that had
+ * started it. */
+devpool_status dp_runtime_start(const dp_runtime *runtime, int *cards);
+
+/* The runtime behind pinned memory and the cudaMalloc-style calls: DEVPOOL_RUNTIME. */
+const dp_runtime *dp_default_runtime(void);
+
+/* "jemalloc (prefixed)", "jemalloc (in the process)" or "libc". */
+const char *dp_cpu_allocator_name(void);
+
+/* The host's memory, or its cgroup's if that is less. */
+devpool_status dp_host_memory(size_t *free_bytes, size_t *total_bytes);
+
+/* The same, with /proc and /sys looked for under `root`. */
+devpool_status dp_host_memory_under(const char *root, size_t *free_bytes, size_t *total_bytes);
+
+#define DP_HUGE_PAGE (2 * DP_MIB)
+/* MADV_POPULATE_WRITE of Linux 5.14, which older headers lack. */
+#define DP_POPULATE_WRITE 23
+
+/* Brings in the pages of a new mapping on several cores, if there are some. Contents stay. No
+ * thread touches the area once this returns. */
+void dp_prefault(void *area, size_t size);
+
+/* Each fills in a zeroed device; a card's has its runtime and number set. */
+devpool_status dp_cpu_init(dp_device *device);
+devpool_status dp_pinned_init(dp_device *device);
+devpool_status dp_card_init(dp_device *device);
+
+#endif

@@ -1,0 +1,318 @@
+/* The pinned context: page-locked memory that every card can copy from. */
+#include "core/error.h"
+#include "core/lock.h"
+#include "ctx/device/device.h"
+#include "ctx/runtime/capture.h"
+#include <devpool/share.h>
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* A private mapping takes huge pages, which are several times as fast to lock. But a fork would
+ * copy every locked page of it at once, so a child does not get it. */
+typedef enum area_kind {
+    PRIVATE,
+    SHARED,
+    FROM_DRIVER /* because it could not be registered */
+} area_kind;
+
+typedef struct area {
+    void *start;
+    size_t size;
+    area_kind kind;
+} area;
+
+/* An event can be recorded only on its own card's streams, so there is one for each card. */
+typedef struct any_card_event {
+    uint64_t recorded; /* a bit for each card */
+    void *events[DP_MAX_CARDS];
+} any_card_event;
+
+static const dp_runtime *runtime;
+static int cards;
+static atomic_int home = -1; /* the card that was current at first use: no other is touched */
+
+static _Atomic area_kind wanted = PRIVATE;
+DP_FORK_SAFE_MUTEX(areas_lock, DP_LAYER_CTX_LEAF);
+static void *areas; /* a search tree */
+
+#define ON_CARD(name, parameters, call)                                                            \
+    static devpool_status name parameters                                                          \
+    {                                                                                              \
+        DP_RETURN_ON_CARD(runtime, card, call);                                                    \
+    }
+
+static size_t pinned_footprint(void *state, size_t size)
+{
+    (void)state;
+    return dp_round_up(size, (size_t)sysconf(_SC_PAGESIZE));
+}
+
+void devpool_share_pinned(void)
+{
+    wanted = SHARED;
+}
+
+static int compare(const void *left, const void *right)
+{
+    const area *a = left, *b = right;
+    return ((uintptr_t)a->start > (uintptr_t)b->start) -
+           ((uintptr_t)a->start < (uintptr_t)b->start);
+}
+
+/* A child that touches what it did not inherit must fault, not reach whatever it maps there later.
+ */
+static void fence_off(const void *node, VISIT visit, int depth)
+{
+    const area *a = *(const area *const *)node;
+    (void)depth;
+    if (a->kind == PRIVATE && (visit == postorder || visit == leaf))
+        (void)mmap(a->start, a->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
+                   0);
+}
+
+static void after_fork_in_child(void)
+{
+    twalk(areas, fence_off);
+}
+
+__attribute__((constructor(DP_LAYER_CTX))) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}
+
+/* Locking huge pages takes far fewer page-table walks than the driver's own allocation. */
+static void *map_huge(size_t size, area_kind kind)
+{
+    size_t slack = size >= DP_HUGE_PAGE ? DP_HUGE_PAGE : 0;
+    char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE,
+                       (kind == SHARED ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    if (kind == PRIVATE)
+        madvise(start, size + slack, MADV_DONTFORK);
+    if (!slack)
+        return start;
+    size_t lead = dp_round_up((uintptr_t)start, DP_HUGE_PAGE) - (uintptr_t)start;
+    if (lead)
+        munmap(start, lead);
+    munmap(start + lead + size, slack - lead);
+    madvise(start + lead, size, MADV_HUGEPAGE);
+    return start + lead;
+}
+
+static devpool_status lock_area(area *a)
+{
+    a->start = map_huge(a->size, a->kind);
+    if (a->start && runtime != &dp_sim_runtime) /* which needs no real memory */
+        dp_prefault(a->start, a->size);
+    if (a->start && runtime->host_register(a->start, a->size) == DEVPOOL_OK)
+        return DEVPOOL_OK;
+    if (a->start)
+        munmap(a->start, a->size);
+    a->kind = FROM_DRIVER;
+    return runtime->host_alloc(a->size, &a->start);
+}
+
+static devpool_status unlock_area(const area *a)
+{
+    if (a->kind == FROM_DRIVER)
+        return runtime->host_free(a->start);
+    DP_TRY(runtime->host_unregister(a->start));
+    munmap(a->start, a->size);
+    return DEVPOOL_OK;
+}
+
+static devpool_status allocate(size_t size, void **ptr)
+{
+    area *a = calloc(1, sizeof *a);
+    if (!a)
+        return dp_fail_metadata();
+    *a = (area){.size = size, .kind = wanted};
+    devpool_status status = lock_area(a);
+    pthread_mutex_lock(&areas_lock);
+    if (status == DEVPOOL_OK && !tsearch(a, &areas, compare)) {
+        unlock_area(a);
+        status = dp_fail_metadata();
+    }
+    pthread_mutex_unlock(&areas_lock);
+    if (status == DEVPOOL_OK)
+        *ptr = a->start;
+    else
+        free(a);
+    return status;
+}
+
+static devpool_status give_back(void *ptr)
+{
+    pthread_mutex_lock(&areas_lock);
+    area *a = *(area **)tfind(&(area){.start = ptr}, &areas, compare);
+    devpool_status status = unlock_area(a);
+    if (status == DEVPOOL_OK) {
+        tdelete(a, &areas, compare);
+        free(a);
+    }
+    pthread_mutex_unlock(&areas_lock);
+    return status;
+}
+
+static devpool_status pinned_allocate(void *state, size_t size, void **ptr)
+{
+    /* Locked pages cannot be reclaimed: going past what is free would get the process killed. */
+    size_t free_bytes, total_bytes;
+    if (size > DP_HUGE_PAGE && dp_host_memory(&free_bytes, &total_bytes) == DEVPOOL_OK &&
+        size > free_bytes)
+        return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "the host has %s free",
+                       dp_size_format(free_bytes).text);
+    int card, none = -1;
+    DP_TRY(runtime->card_current(&card));
+    atomic_compare_exchange_strong(&home, &none, card);
+    DP_RETURN_ON_CARD(runtime, home, allocate(pinned_footprint(state, size), ptr));
+}
+
+static devpool_status pinned_free(void *state, void *ptr, size_t size)
+{
+    (void)state, (void)size;
+    DP_RETURN_ON_CARD(runtime, home, give_back(ptr));
+}
+
+static devpool_status card_of(devpool_stream stream, int *card)
+{
+    return dp_stream_is_default(stream) || cards == 1 ? runtime->card_current(card)
+                                                      : runtime->stream_card(stream, card);
+}
+
+static devpool_status pinned_identify(void *state, devpool_stream stream, uint64_t *id,
+                                      uint64_t *capture)
+{
+    int card;
+    (void)state;
+    if (!dp_stream_is_default(stream))
+        return runtime->stream_identify(stream, id, capture);
+    DP_TRY(runtime->card_current(&card));
+    DP_RETURN_ON_CARD(runtime, card, runtime->stream_identify(stream, id, capture));
+}
+
+static devpool_status pinned_event_create(void *state, void **event)
+{
+    (void)state;
+    *event = calloc(1, sizeof(any_card_event));
+    return *event ? DEVPOOL_OK : dp_fail_metadata();
+}
+
+/* clang-format off */
+ON_CARD(create_on, (int card, void **event), runtime->event_create(event))
+ON_CARD(destroy_on, (int card, void *event), runtime->event_destroy(event))
+ON_CARD(record_on, (int card, void *event, devpool_stream stream),
+        runtime->event_record(event, stream))
+ON_CARD(query_on, (int card, void *event, bool *done), runtime->event_query(event, done))
+ON_CARD(synchronize_on, (int card, void *event), runtime->event_synchronize(event))
+/* clang-format on */
+
+static void pinned_event_destroy(void *state, void *arg)
+{
+    any_card_event *event = arg;
+    (void)state;
+    for (int card = 0; card < cards; card++)
+        if (event->events[card])
+            destroy_on(card, event->events[card]);
+    free(event);
+}
+
+static devpool_status record(any_card_event *event, int card, devpool_stream stream)
+{
+    if (!event->events[card])
+        DP_TRY(create_on(card, &event->events[card]));
+    event->recorded |= 1ull << card;
+    return stream == DEVPOOL_NO_STREAM ? dp_card_fence_all(runtime, card, event->events[card])
+                                       : record_on(card, event->events[card], stream);
+}
+
+static devpool_status pinned_event_record(void *state, void *arg, devpool_stream stream)
+{
+    any_card_event *event = arg;
+    int card;
+    (void)state;
+    event->recorded = 0;
+    if (stream != DEVPOOL_NO_STREAM) {
+        DP_TRY(card_of(stream, &card));
+        return record(event, card, stream);
+    }
+    for (card = 0; card < cards; card++)
+        if (runtime->card_active(card))
+            DP_TRY(record(event, card, stream));
+    return DEVPOOL_OK;
+}
+
+static devpool_status pinned_event_query(void *state, void *arg, bool *done)
+{
+    const any_card_event *event = arg;
+    (void)state;
+    *done = true;
+    for (int card = 0; card < cards && *done; card++)
+        if (event->recorded >> card & 1)
+            DP_TRY(query_on(card, event->events[card], done));
+    return DEVPOOL_OK;
+}
+
+static devpool_status pinned_event_synchronize(void *state, void *arg)
+{
+    const any_card_event *event = arg;
+    (void)state;
+    for (int card = 0; card < cards; card++)
+        if (event->recorded >> card & 1)
+            DP_TRY(synchronize_on(card, event->events[card]));
+    return DEVPOOL_OK;
+}
+
+static devpool_status pinned_synchronize(void *state)
+{
+    (void)state;
+    for (int card = 0; card < cards; card++)
+        if (runtime->card_active(card))
+            DP_TRY(dp_card_fence_all(runtime, card, NULL));
+    return DEVPOOL_OK;
+}
+
+static devpool_status pinned_graph_hold(void *state, devpool_stream stream, void **hold)
+{
+    int card;
+    (void)state;
+    DP_TRY(runtime->card_current(&card));
+    return dp_graph_hold(runtime, card, stream, hold);
+}
+
+devpool_status dp_pinned_init(dp_device *device)
+{
+    devpool_status status = dp_runtime_start(dp_default_runtime(), &cards);
+    if (status != DEVPOOL_OK && status != DEVPOOL_ERROR_NO_DEVICE)
+        return status;
+    DP_TRY(dp_cpu_init(device));
+    device->kind = DP_DEVICE_PINNED;
+    snprintf(device->info.description, sizeof device->info.description, "%s",
+             status == DEVPOOL_OK ? "page-locked host memory"
+                                  : "ordinary host memory, for lack of a GPU");
+    if (status != DEVPOOL_OK)
+        return DEVPOOL_OK;
+
+    device->runtime = runtime = dp_default_runtime();
+    devpool_context *context = &device->context;
+    context->alignment = 256;
+    context->allocate = pinned_allocate;
+    context->free = pinned_free;
+    context->footprint = pinned_footprint;
+    /* No stream_wait: host blocks are only ever reused after their events have completed. */
+    context->stream_identify = pinned_identify;
+    context->event_create = pinned_event_create;
+    context->event_destroy = pinned_event_destroy;
+    context->event_record = pinned_event_record;
+    context->event_query = pinned_event_query;
+    context->event_synchronize = pinned_event_synchronize;
+    context->synchronize = pinned_synchronize;
+    context->graph_hold = pinned_graph_hold;
+    context->graph_done = dp_graph_done;
+    context->graph_release = dp_graph_release;
+    return DEVPOOL_OK;
+}

@@ -1,0 +1,136 @@
+/* Fences, and waiting for marks.
+ *
+ * A fence moves the clock on before its event is recorded. So whoever read the old tick had queued
+ * their work by then. An event may be recorded again while a thread is about to wait for it; that
+ * thread then waits for more of the same stream, which is safe. */
+#include "core/error.h"
+#include "ctx/queue/queue.h"
+
+static devpool_status capture_on_card(const devpool_queue *queue, uint64_t *capture)
+{
+    DP_RETURN_ON_QUEUE(queue, stream_capture, queue->stream, capture);
+}
+
+devpool_status dp_queue_capture(const devpool_queue *queue, uint64_t *capture)
+{
+    return dp_stream_is_default(queue->stream)
+               ? capture_on_card(queue, capture)
+               : queue->device->runtime->stream_capture(queue->stream, capture);
+}
+
+devpool_status dp_queue_not_capturing(const devpool_queue *queue)
+{
+    uint64_t capture;
+    DP_TRY(dp_queue_capture(queue, &capture));
+    return capture
+               ? dp_fail(DEVPOOL_ERROR_CAPTURE, "the queue's stream is being captured into a graph")
+               : DEVPOOL_OK;
+}
+
+/* The queue is locked, and its card current. */
+static devpool_status record(devpool_queue *queue)
+{
+    const dp_runtime *runtime = queue->device->runtime;
+    uint64_t capture;
+    DP_TRY(runtime->stream_capture(queue->stream, &capture));
+    if (capture)
+        return dp_fail(DEVPOOL_ERROR_CAPTURE,
+                       "a stream's earlier work cannot be waited for while it is being captured: "
+                       "call devpool_capture_begin before the capture");
+    size_t slot = queue->clock % DP_QUEUE_FENCES;
+    if (!queue->fences[slot].event)
+        DP_TRY(runtime->event_create(&queue->fences[slot].event));
+    uint64_t tick = queue->clock++;
+    DP_TRY(runtime->event_record(queue->fences[slot].event, queue->stream));
+    queue->fences[slot].tick = queue->fenced = tick;
+    return DEVPOOL_OK;
+}
+
+static devpool_status record_on_card(devpool_queue *queue)
+{
+    DP_RETURN_ON_CARD(queue->device->runtime, queue->device->card, record(queue));
+}
+
+typedef struct fence {
+    void *event; /* NULL if there is none */
+    uint64_t tick;
+} fence;
+
+/* The earliest fence that covers the mark. Without `may_record`, there may be none. */
+static devpool_status find_fence(dp_mark mark, bool may_record, fence *found)
+{
+    devpool_queue *queue = mark.queue;
+    devpool_status status = DEVPOOL_OK;
+    *found = (fence){0};
+    if (queue->state == DP_QUEUE_FORKED)
+        return dp_fail_forked();
+    pthread_mutex_lock(&queue->lock);
+    if (queue->state == DP_QUEUE_RETIRED)
+        mark.tick = dp_min(mark.tick, queue->fenced);
+    else if (mark.tick > queue->fenced && may_record)
+        status = record_on_card(queue);
+    /* A record that failed leaves a tick with no fence. */
+    uint64_t tick = dp_max(mark.tick, dp_excess(queue->fenced + 1, DP_QUEUE_FENCES));
+    while (tick <= queue->fenced && queue->fences[tick % DP_QUEUE_FENCES].tick != tick)
+        tick++;
+    if (tick <= queue->fenced)
+        *found = (fence){queue->fences[tick % DP_QUEUE_FENCES].event, tick};
+    pthread_mutex_unlock(&queue->lock);
+    return status;
+}
+
+static void note_done(devpool_queue *queue, uint64_t tick)
+{
+    uint64_t done = queue->done;
+    while (done < tick && !atomic_compare_exchange_weak(&queue->done, &done, tick))
+        continue;
+}
+
+devpool_status dp_mark_fence(dp_mark mark)
+{
+    fence found;
+    return dp_mark_done(mark) ? DEVPOOL_OK : find_fence(mark, true, &found);
+}
+
+static devpool_status query(const devpool_queue *queue, void *event, bool *done)
+{
+    DP_RETURN_ON_QUEUE(queue, event_query, event, done);
+}
+
+bool dp_mark_poll(dp_mark mark)
+{
+    fence found;
+    bool done = false;
+    if (dp_mark_done(mark))
+        return true;
+    if (find_fence(mark, false, &found) != DEVPOOL_OK || !found.event ||
+        query(mark.queue, found.event, &done) != DEVPOOL_OK || !done)
+        return false;
+    note_done(mark.queue, found.tick);
+    return true;
+}
+
+static devpool_status synchronize(const devpool_queue *queue, void *event)
+{
+    DP_RETURN_ON_QUEUE(queue, event_synchronize, event);
+}
+
+devpool_status dp_mark_follow(dp_mark mark, devpool_queue *follower)
+{
+    fence found;
+    if (dp_mark_done(mark) || mark.queue == follower)
+        return DEVPOOL_OK;
+    DP_TRY(find_fence(mark, true, &found));
+    if (!found.event) /* the card was reset */
+        return DEVPOOL_OK;
+    if (follower && follower->device->runtime == mark.queue->device->runtime)
+        DP_RETURN_ON_QUEUE(follower, stream_wait, follower->stream, found.event);
+    DP_TRY(synchronize(mark.queue, found.event));
+    note_done(mark.queue, found.tick);
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_mark_wait(dp_mark mark)
+{
+    return dp_mark_follow(mark, NULL);
+}

@@ -1,0 +1,393 @@
+/* Simulated allocations, pages and addresses, under CUDA's rules. */
+#include "ctx/runtime/sim/sim.h"
+#include <fcntl.h>
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct span {
+    uintptr_t start, end;
+} span;
+
+static void *mappings; /* a search tree of sim_mapping */
+static SIM_ARRAY(span) reservations;
+static SIM_ARRAY(span) locked; /* host memory */
+static uintptr_t next_address = SIM_FIRST_ADDRESS;
+static size_t addresses_left = SIZE_MAX / 2;
+
+static dp_sim_gauges *gauges(int card)
+{
+    return &dp_sim_cards[card].gauges;
+}
+
+/* Mappings that overlap compare as equal. */
+static int compare(const void *left, const void *right)
+{
+    const sim_mapping *a = left, *b = right;
+    return a->end <= b->start ? -1 : a->start >= b->end;
+}
+
+static sim_mapping *find_overlap(uintptr_t start, uintptr_t end)
+{
+    sim_mapping key = {.start = start, .end = end};
+    sim_mapping **found = tfind(&key, &mappings, compare);
+    return found ? *found : NULL;
+}
+
+sim_mapping *dp_sim_find_mapping(uintptr_t address)
+{
+    return find_overlap(address, address + 1);
+}
+
+void dp_sim_limit_addresses(size_t bytes)
+{
+    dp_sim_lock();
+    addresses_left = bytes;
+    dp_sim_end(DEVPOOL_OK);
+}
+
+bool dp_sim_peer_can_reach(const void *ptr, int peer)
+{
+    dp_sim_lock();
+    const sim_mapping *m = dp_sim_find_mapping((uintptr_t)ptr);
+    bool can = m && (m->paged ? m->access : dp_sim_cards[m->physical->card].peers) >> peer & 1;
+    dp_sim_end(DEVPOOL_OK);
+    return can;
+}
+
+/* Leaves a gap, so that running from one allocation into the next is a fault. */
+static uintptr_t take_addresses(size_t size)
+{
+    uintptr_t start = next_address;
+    next_address += dp_round_up(size, SIM_PAGE_SIZE) + SIM_PAGE_SIZE;
+    return start;
+}
+
+static devpool_status physical_new(int card, size_t size, size_t charged, sim_physical **out)
+{
+    dp_sim_gauges *g = gauges(card);
+    if (charged > dp_option_sim_memory(card) - g->used_bytes)
+        return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "sim:%d is full", card);
+    sim_physical *p = dp_sim_new(sizeof *p);
+    if (!p)
+        return DEVPOOL_ERROR_OUT_OF_MEMORY;
+    *p = (sim_physical){.size = size, .charged = charged, .card = card, .holders = 1, .fd = -1};
+    g->used_bytes += charged;
+    g->peak_used_bytes = dp_max(g->peak_used_bytes, g->used_bytes);
+    g->objects++;
+    *out = p;
+    return DEVPOOL_OK;
+}
+
+static void physical_drop(sim_physical *p)
+{
+    if (--p->holders)
+        return;
+    gauges(p->card)->used_bytes -= p->charged;
+    gauges(p->card)->objects--;
+    if (p->bytes)
+        munmap(p->bytes, p->size);
+    if (p->fd >= 0)
+        close(p->fd);
+    free(p->uses.items);
+    free(p->paints.items);
+    free(p);
+}
+
+static devpool_status map(uintptr_t start, sim_physical *physical, bool paged)
+{
+    sim_mapping *m = dp_sim_new(sizeof *m);
+    if (m)
+        *m = (sim_mapping){.start = start,
+                           .end = start + physical->size,
+                           .physical = physical,
+                           .paged = paged,
+                           .access = paged ? 0 : UINT64_MAX};
+    if (!m || !tsearch(m, &mappings, compare)) {
+        free(m);
+        return dp_fail_metadata();
+    }
+    physical->holders++;
+    return DEVPOOL_OK;
+}
+
+static void unmap(sim_mapping *m)
+{
+    if (dp_sim_clock_pending(&m->users))
+        (void)dp_sim_fault("%#zx is unmapped while queued work may still use it", m->start);
+    tdelete(m, &mappings, compare);
+    physical_drop(m->physical);
+    free(m->users.items);
+    free(m);
+}
+
+/* Gives up the caller's hold on `physical`. */
+static devpool_status map_anywhere(sim_physical *physical, void **ptr)
+{
+    uintptr_t start = take_addresses(physical->size);
+    devpool_status status = map(start, physical, false);
+    physical_drop(physical);
+    if (status == DEVPOOL_OK)
+        *ptr = (void *)start;
+    return status;
+}
+
+devpool_status dp_sim_memory_info(size_t *free_bytes, size_t *total_bytes)
+{
+    DP_TRY(dp_sim_begin());
+    *total_bytes = dp_option_sim_memory(dp_sim_card);
+    *free_bytes = *total_bytes - gauges(dp_sim_card)->used_bytes;
+    return dp_sim_end(DEVPOOL_OK);
+}
+
+static devpool_status memory_alloc(size_t size, void **ptr)
+{
+    sim_physical *physical;
+    size_t charged = dp_round_up(size, size > SIM_PAGE_SIZE / 2 ? SIM_PAGE_SIZE : 512);
+    DP_TRY(dp_sim_needs_relaxed("an allocation"));
+    DP_TRY(physical_new(dp_sim_card, size, dp_max(size, charged), &physical));
+    return map_anywhere(physical, ptr);
+}
+
+devpool_status dp_sim_memory_alloc(size_t size, void **ptr)
+{
+    DP_TRY(dp_sim_begin());
+    return dp_sim_end(memory_alloc(size, ptr));
+}
+
+static devpool_status find_allocation(void *ptr, sim_mapping **out)
+{
+    *out = dp_sim_find_mapping((uintptr_t)ptr);
+    if (!*out || (*out)->paged || (*out)->start != (uintptr_t)ptr)
+        return dp_sim_fault("%p is not the start of an allocation", ptr);
+    return DEVPOOL_OK;
+}
+
+/* Unlike cudaFree this waits for nothing, so callers that lean on that wait are found out. */
+devpool_status dp_sim_memory_free(void *ptr)
+{
+    sim_mapping *m;
+    DP_TRY(dp_sim_begin());
+    devpool_status status = dp_sim_needs_relaxed("a free");
+    if (status == DEVPOOL_OK && (status = find_allocation(ptr, &m)) == DEVPOOL_OK)
+        unmap(m);
+    return dp_sim_end(status);
+}
+
+devpool_status dp_sim_peer_enable(int owner)
+{
+    DP_TRY(dp_sim_begin());
+    dp_sim_cards[owner].peers |= 1ull << dp_sim_card;
+    return dp_sim_end(DEVPOOL_OK);
+}
+
+devpool_status dp_sim_host_register(void *ptr, size_t size)
+{
+    DP_TRY(dp_sim_begin());
+    devpool_status status = dp_sim_needs_relaxed("locking host memory");
+    if (status == DEVPOOL_OK) {
+        SIM_PUSH(&locked, (span){(uintptr_t)ptr, (uintptr_t)ptr + size});
+        gauges(dp_sim_card)->objects++;
+    }
+    return dp_sim_end(status);
+}
+
+devpool_status dp_sim_host_unregister(void *ptr)
+{
+    DP_TRY(dp_sim_begin());
+    for (size_t i = locked.count; i--;) {
+        span s = locked.items[i];
+        if (s.start != (uintptr_t)ptr)
+            continue;
+        if (dp_sim_host_in_use(s.start, s.end - s.start))
+            return dp_sim_end(dp_sim_fault("%p is unlocked while queued work may use it", ptr));
+        locked.items[i] = locked.items[--locked.count];
+        gauges(dp_sim_card)->objects--;
+        return dp_sim_end(DEVPOOL_OK);
+    }
+    return dp_sim_end(dp_sim_fault("%p is not locked host memory", ptr));
+}
+
+devpool_status dp_sim_host_alloc(size_t size, void **ptr)
+{
+    void *memory = aligned_alloc(4 * DP_KIB, dp_round_up(size, 4 * DP_KIB));
+    devpool_status status = memory ? dp_sim_host_register(memory, size) : dp_fail_metadata();
+    if (status == DEVPOOL_OK)
+        *ptr = memory;
+    else
+        free(memory);
+    return status;
+}
+
+devpool_status dp_sim_host_free(void *ptr)
+{
+    DP_TRY(dp_sim_host_unregister(ptr));
+    free(ptr);
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_sim_address_reserve(size_t size, void **address)
+{
+    DP_TRY(dp_sim_begin());
+    if (size % SIM_PAGE_SIZE)
+        return dp_sim_end(dp_sim_fault("%zu bytes of addresses are not whole pages", size));
+    if (size > addresses_left)
+        return dp_sim_end(dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "no addresses are left"));
+    addresses_left -= size;
+    uintptr_t start = take_addresses(size);
+    SIM_PUSH(&reservations, (span){start, start + size});
+    gauges(dp_sim_card)->objects++;
+    *address = (void *)start;
+    return dp_sim_end(DEVPOOL_OK);
+}
+
+static span *find_reservation(uintptr_t start, size_t size)
+{
+    for (size_t i = 0; i < reservations.count; i++)
+        if (reservations.items[i].start <= start && start + size <= reservations.items[i].end)
+            return &reservations.items[i];
+    return NULL;
+}
+
+devpool_status dp_sim_address_free(void *address, size_t size)
+{
+    DP_TRY(dp_sim_begin());
+    span *s = find_reservation((uintptr_t)address, size);
+    if (!s || s->end - s->start != size || find_overlap(s->start, s->end))
+        return dp_sim_end(dp_sim_fault("%p is not a whole, unmapped reservation", address));
+    *s = reservations.items[--reservations.count];
+    addresses_left += size;
+    gauges(dp_sim_card)->objects--;
+    return dp_sim_end(DEVPOOL_OK);
+}
+
+devpool_status dp_sim_page_create(int card, size_t size, uint64_t *page)
+{
+    sim_physical *physical = NULL;
+    DP_TRY(dp_sim_begin());
+    devpool_status status = !size || size % SIM_PAGE_SIZE
+                                ? dp_sim_fault("%zu bytes are not whole pages", size)
+                                : physical_new(card, size, size, &physical);
+    if (status == DEVPOOL_OK)
+        *page = (uintptr_t)physical;
+    return dp_sim_end(status);
+}
+
+devpool_status dp_sim_page_release(uint64_t page)
+{
+    DP_TRY(dp_sim_begin());
+    physical_drop((sim_physical *)(uintptr_t)page);
+    return dp_sim_end(DEVPOOL_OK);
+}
+
+devpool_status dp_sim_page_map(void *address, size_t size, uint64_t page)
+{
+    sim_physical *physical = (sim_physical *)(uintptr_t)page;
+    uintptr_t start = (uintptr_t)address;
+    DP_TRY(dp_sim_begin());
+    if (size != physical->size || start % SIM_PAGE_SIZE || !find_reservation(start, size) ||
+        find_overlap(start, start + size))
+        return dp_sim_end(dp_sim_fault("a page cannot be mapped whole at %p", address));
+    return dp_sim_end(map(start, physical, true));
+}
+
+static devpool_status check_whole_mappings(uintptr_t start, size_t size)
+{
+    for (uintptr_t at = start; at != start + size;) {
+        const sim_mapping *m = dp_sim_find_mapping(at);
+        if (!m || !m->paged || m->start != at || m->end > start + size)
+            return dp_sim_fault("%zu bytes at %#zx are not whole mappings", size, start);
+        at = m->end;
+    }
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_sim_page_access(void *address, size_t size, int card, bool allow)
+{
+    uintptr_t start = (uintptr_t)address;
+    DP_TRY(dp_sim_begin());
+    devpool_status status = check_whole_mappings(start, size);
+    for (uintptr_t at = start; status == DEVPOOL_OK && at < start + size;) {
+        sim_mapping *m = dp_sim_find_mapping(at);
+        m->access = (m->access & ~(1ull << card)) | (uint64_t)allow << card;
+        at = m->end;
+    }
+    return dp_sim_end(status);
+}
+
+devpool_status dp_sim_page_unmap(void *address, size_t size)
+{
+    uintptr_t start = (uintptr_t)address;
+    DP_TRY(dp_sim_begin());
+    devpool_status status = check_whole_mappings(start, size);
+    for (sim_mapping *m; status == DEVPOOL_OK && (m = find_overlap(start, start + size));)
+        unmap(m);
+    return dp_sim_end(status);
+}
+
+devpool_status dp_sim_page_export(uint64_t page, int *fd)
+{
+    sim_physical *physical = (sim_physical *)(uintptr_t)page;
+    DP_TRY(dp_sim_begin());
+    devpool_status status = dp_sim_share_bytes(physical);
+    if (status == DEVPOOL_OK && (*fd = fcntl(physical->fd, F_DUPFD_CLOEXEC, 0)) < 0)
+        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "a simulated page cannot be exported: %m");
+    return dp_sim_end(status);
+}
+
+static devpool_status import(int fd, sim_physical **out)
+{
+    struct stat file;
+    void *bytes = MAP_FAILED;
+    if (fstat(fd, &file) == 0)
+        bytes = mmap(NULL, (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (bytes == MAP_FAILED)
+        return dp_fail(DEVPOOL_ERROR_SYSTEM, "simulated memory cannot be imported: %m");
+    devpool_status status = physical_new(dp_sim_card, (size_t)file.st_size, 0, out);
+    if (status != DEVPOOL_OK) {
+        munmap(bytes, (size_t)file.st_size);
+        return status;
+    }
+    (*out)->bytes = bytes;
+    (*out)->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_sim_page_import(int fd, uint64_t *page)
+{
+    sim_physical *physical = NULL;
+    DP_TRY(dp_sim_begin());
+    devpool_status status = import(fd, &physical);
+    if (status == DEVPOOL_OK)
+        *page = (uintptr_t)physical;
+    return dp_sim_end(status);
+}
+
+/* The handle is the path of the exporter's file. */
+devpool_status dp_sim_ipc_export(void *ptr, dp_ipc_handle *handle)
+{
+    sim_mapping *m;
+    DP_TRY(dp_sim_begin());
+    devpool_status status = find_allocation(ptr, &m);
+    if (status == DEVPOOL_OK && (status = dp_sim_share_bytes(m->physical)) == DEVPOOL_OK)
+        snprintf((char *)handle->bytes, sizeof handle->bytes, "/proc/%d/fd/%d", getpid(),
+                 m->physical->fd);
+    return dp_sim_end(status);
+}
+
+devpool_status dp_sim_ipc_open(const dp_ipc_handle *handle, void **ptr)
+{
+    char path[sizeof handle->bytes + 1] = "";
+    sim_physical *physical = NULL;
+    memcpy(path, handle->bytes, sizeof handle->bytes);
+    DP_TRY(dp_sim_begin());
+    int fd = strncmp(path, "/proc/", 6) ? -1 : open(path, O_RDWR | O_CLOEXEC);
+    devpool_status status = import(fd, &physical);
+    if (fd >= 0)
+        close(fd);
+    return dp_sim_end(status == DEVPOOL_OK ? map_anywhere(physical, ptr) : status);
+}

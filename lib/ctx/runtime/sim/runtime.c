@@ -1,0 +1,246 @@
+/* The simulated device's runtime table, its lock, and its deliberate failures. */
+#include "core/lock.h"
+#include "ctx/queue/queue.h"
+#include "ctx/runtime/sim/sim.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+sim_card dp_sim_cards[DP_MAX_CARDS];
+_Thread_local int dp_sim_card;
+_Thread_local bool dp_sim_relaxed;
+
+DP_FORK_SAFE_MUTEX(sim_lock, DP_LAYER_CORE + 1);
+static uint64_t random_count;
+static uint64_t faults;
+static char first_fault[DP_MESSAGE_MAX];
+static struct {
+    devpool_status status;
+    uint64_t skip, failed;
+    bool persist;
+} sabotage;
+
+void dp_sim_lock(void)
+{
+    pthread_mutex_lock(&sim_lock);
+}
+
+devpool_status dp_sim_begin(void)
+{
+    dp_sim_lock();
+    dp_sim_cards[dp_sim_card].gauges.calls++;
+    if (sabotage.status == DEVPOOL_OK || (sabotage.failed && !sabotage.persist))
+        return DEVPOOL_OK;
+    if (sabotage.skip) {
+        sabotage.skip--;
+        return DEVPOOL_OK;
+    }
+    sabotage.failed++;
+    return dp_sim_end(dp_fail(sabotage.status, "the simulated device failed a call on purpose"));
+}
+
+devpool_status dp_sim_end(devpool_status status)
+{
+    dp_sim_reap_graphs();
+    pthread_mutex_unlock(&sim_lock);
+    return status;
+}
+
+void dp_sim_fail_calls(devpool_status status, uint64_t skip, bool persist)
+{
+    dp_sim_lock();
+    sabotage.status = status;
+    sabotage.skip = skip;
+    sabotage.persist = persist;
+    sabotage.failed = 0;
+    dp_sim_end(DEVPOOL_OK);
+}
+
+uint64_t dp_sim_failed_calls(void)
+{
+    dp_sim_lock();
+    uint64_t failed = sabotage.failed;
+    dp_sim_end(DEVPOOL_OK);
+    return failed;
+}
+
+dp_sim_gauges dp_sim_read(int card)
+{
+    dp_sim_lock();
+    dp_sim_gauges gauges = dp_sim_cards[card].gauges;
+    dp_sim_end(DEVPOOL_OK);
+    return gauges;
+}
+
+void dp_sim_note_fault(void)
+{
+    if (faults++)
+        return;
+    snprintf(first_fault, sizeof first_fault, "%s", devpool_last_error());
+    dp_log(DEVPOOL_LOG_ERROR, "simulated device: %s", first_fault);
+}
+
+uint64_t dp_sim_take_faults(void)
+{
+    uint64_t count = faults;
+    if (count)
+        dp_set_error("%s", first_fault);
+    faults = 0;
+    return count;
+}
+
+void dp_sim_reseed(void)
+{
+    dp_sim_lock();
+    random_count = 0;
+    dp_sim_end(DEVPOOL_OK);
+}
+
+/* SplitMix64. */
+uint64_t dp_sim_random(void)
+{
+    uint64_t z = dp_option_get(DP_OPTION_SIM_SEED)->number + ++random_count * 0x9e3779b97f4a7c15u;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebu;
+    return z ^ z >> 31;
+}
+
+bool dp_sim_make_room(void *items, size_t count, size_t *capacity, size_t item_size)
+{
+    if (count < *capacity)
+        return true;
+    size_t larger = dp_max(2, count * 2);
+    void *grown = realloc(*(void **)items, larger * item_size);
+    if (!grown) {
+        (void)dp_sim_fault("the host has no memory left for the simulation");
+        return false;
+    }
+    *(void **)items = grown;
+    *capacity = larger;
+    return true;
+}
+
+void *dp_sim_new(size_t size)
+{
+    void *memory = aligned_alloc(16, dp_round_up(size, 16));
+    if (memory)
+        return memset(memory, 0, size);
+    dp_set_error("the host has no memory left for the simulation");
+    return NULL;
+}
+
+static devpool_status start(int *cards)
+{
+    *cards = dp_option_sim_cards();
+    return DEVPOOL_OK;
+}
+
+static devpool_status card_info(int card, dp_card_info *info)
+{
+    *info = (dp_card_info){.description = "simulated card",
+                           .uuid = {[15] = (unsigned char)card},
+                           .total_bytes = dp_option_sim_memory(card),
+                           .page_size = SIM_PAGE_SIZE,
+                           .exports_pages = true};
+    return DEVPOOL_OK;
+}
+
+static devpool_status card_current(int *card)
+{
+    *card = dp_sim_card;
+    return DEVPOOL_OK;
+}
+
+static bool card_active(int card)
+{
+    dp_sim_lock();
+    bool active = dp_sim_cards[card].active;
+    dp_sim_end(DEVPOOL_OK);
+    return active;
+}
+
+static void card_forget(int card)
+{
+    dp_queues_forget(&dp_sim_runtime, card);
+    dp_sim_lock();
+    dp_sim_cards[card].active = false;
+    dp_sim_end(DEVPOOL_OK);
+}
+
+static bool can_access_peer(int card, int peer)
+{
+    return card != peer;
+}
+
+static devpool_status enter(int card, dp_scope *scope)
+{
+    *scope = (dp_scope){.card = dp_sim_card, .capture_mode = dp_sim_relaxed};
+    dp_sim_card = card;
+    dp_sim_relaxed = true;
+    dp_sim_lock();
+    dp_sim_cards[card].active = true;
+    return dp_sim_end(DEVPOOL_OK);
+}
+
+static void leave(const dp_scope *scope)
+{
+    dp_sim_card = scope->card;
+    dp_sim_relaxed = scope->capture_mode;
+}
+
+DP_DEFINE_STREAM_IDENTIFY(dp_sim_stream_capture, dp_sim_stream_id)
+
+const dp_runtime dp_sim_runtime = {
+    .name = "sim",
+    .dlpack_type = 12, /* kDLExtDev */
+    .alignment = 512,
+    .start = start,
+    .card_info = card_info,
+    .card_current = card_current,
+    .card_active = card_active,
+    .card_forget = card_forget,
+    .can_access_peer = can_access_peer,
+    .enter = enter,
+    .leave = leave,
+    .ipc_close = dp_sim_memory_free,
+    .stream_capture = dp_sim_stream_capture,
+    .stream_identify = stream_identify,
+    .stream_card = dp_sim_stream_card,
+    .memory_info = dp_sim_memory_info,
+    .memory_alloc = dp_sim_memory_alloc,
+    .memory_free = dp_sim_memory_free,
+    .peer_enable = dp_sim_peer_enable,
+    .host_alloc = dp_sim_host_alloc,
+    .host_free = dp_sim_host_free,
+    .host_register = dp_sim_host_register,
+    .host_unregister = dp_sim_host_unregister,
+    .address_reserve = dp_sim_address_reserve,
+    .address_free = dp_sim_address_free,
+    .page_create = dp_sim_page_create,
+    .page_release = dp_sim_page_release,
+    .page_map = dp_sim_page_map,
+    .page_access = dp_sim_page_access,
+    .page_unmap = dp_sim_page_unmap,
+    .page_export = dp_sim_page_export,
+    .page_import = dp_sim_page_import,
+    .ipc_export = dp_sim_ipc_export,
+    .ipc_open = dp_sim_ipc_open,
+    .stream_create = dp_sim_stream_create,
+    .stream_destroy = dp_sim_stream_destroy,
+    .stream_synchronize = dp_sim_stream_synchronize,
+    .stream_wait = dp_sim_stream_wait,
+    .stream_query = dp_sim_stream_query,
+    .copy = dp_sim_copy,
+    .copy_peer = dp_sim_copy_peer,
+    .fill = dp_sim_fill,
+    .event_create = dp_sim_event_create,
+    .event_destroy = dp_sim_event_destroy,
+    .event_record = dp_sim_event_record,
+    .event_query = dp_sim_event_query,
+    .event_synchronize = dp_sim_event_synchronize,
+    .event_create_timed = dp_sim_event_create,
+    .event_elapsed = dp_sim_event_elapsed,
+    .event_record_all = dp_sim_event_record_all,
+    .synchronize = dp_sim_synchronize,
+    .graph_retain = dp_sim_graph_retain,
+};
