@@ -6,6 +6,7 @@
 
 #define SEAT_BITS 48
 #define SEAT_SPAN ((off_t)1 << SEAT_BITS)
+#define TURN_AT ((off_t)(DP_COLUMN_ANSWERED + 1) * DP_SEATS << SEAT_BITS)
 #define RULING_AT ((off_t)sizeof(dp_meeting_header))
 #define TALLY_AT (RULING_AT + DP_RECORD_OVERHEAD + (off_t)sizeof(dp_ruling))
 
@@ -46,6 +47,23 @@ bool dp_ledger_post(const dp_meeting *file, dp_column column, unsigned seat, uin
 {
     return dp_ledger_change(file, column, seat, 0, value) &&
            dp_ledger_change(file, column, seat, UINT64_MAX, value);
+}
+
+bool dp_ledger_take_turn(const dp_meeting *file, size_t bytes)
+{
+    return dp_meeting_lock_as(file, DP_LOCK_OF_OPENING, TURN_AT,
+                              (off_t)(bytes + 1 + dp_random() % 4096));
+}
+
+void dp_ledger_end_turn(const dp_meeting *file)
+{
+    dp_meeting_unlock_as(file, DP_LOCK_OF_OPENING, TURN_AT, SEAT_SPAN);
+}
+
+size_t dp_ledger_turn(const dp_meeting *file)
+{
+    dp_held_lock lock;
+    return dp_meeting_find_lock(file, TURN_AT, 1, &lock) ? (size_t)lock.length : 0;
 }
 
 bool dp_ledger_read_tally(const dp_meeting *file, dp_tally *tally)

@@ -27,6 +27,12 @@ bool dp_ledger_post(const dp_meeting *file, dp_column column, unsigned seat, uin
 bool dp_ledger_change(const dp_meeting *file, dp_column column, unsigned seat, uint64_t from,
                       uint64_t to);
 
+/* One member at a time has the turn to be served, and the others leave it that many bytes. */
+bool dp_ledger_take_turn(const dp_meeting *file, size_t bytes);
+void dp_ledger_end_turn(const dp_meeting *file);
+/* The bytes of another member's turn, or 0. Their lowest bits tell one turn from the next. */
+size_t dp_ledger_turn(const dp_meeting *file);
+
 /* Adding up the locks takes time by the square of the members. The tally tells a member whether its
  * last sum still bounds what the others hold. Damage to it only makes everyone add up again. */
 typedef struct dp_tally {

@@ -12,7 +12,7 @@ static void (*start_hook)(void);
 devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *what,
                                dp_counter **refused_by)
 {
-    dp_shortage shortage = {.counter = counter, .bytes = bytes};
+    DP_SCOPED_SHORTAGE shortage = {.counter = counter, .bytes = bytes};
     dp_counter *refuser;
     dp_can_never_fit(counter, bytes, &refuser);
     for (bool tries = !refuser; tries; tries = dp_relieve_refusal(&shortage, refuser))

@@ -10,6 +10,7 @@
 #define PATIENCE_US 1000000
 /* For members that have still not answered the request before. */
 #define SHORT_PATIENCE_US 10000
+#define LONGEST_QUEUE_US 10000000
 /* Members in later seats wake less often, so a large group wakes little more than a small one. */
 #define WATCH_PERIOD_MS 250
 #define PERIOD_PER_SEAT_MS 100
@@ -36,13 +37,16 @@ struct dp_member {
     uint32_t answered;
     bool was_ignored;
     uint32_t ignored_ticket;
+    unsigned turns;      /* of its threads, which share one */
+    size_t spared;       /* for another member's turn, as last seen */
+    size_t ignored_turn; /* another member's, which did not end */
     dp_ruling ruling;
     dp_standing seen;
     struct { /* as they were just before `seen` was read */
         uint64_t time_us;
         uint32_t bell;
         dp_tally tally; /* with this member's growth since then */
-        bool is_kept;   /* by all members */
+        bool is_kept;   /* by all members, and no other has the turn */
     } mark;
 };
 
@@ -146,6 +150,13 @@ static devpool_status keep_seat(dp_member *m)
     return DEVPOOL_OK;
 }
 
+/* What this member must leave for another. */
+static size_t others_turn(const dp_member *m)
+{
+    size_t turn = m->turns ? 0 : dp_ledger_turn(&m->file);
+    return turn == m->ignored_turn ? 0 : turn;
+}
+
 static void read_standing(dp_member *m)
 {
     dp_standing *s = &m->seen;
@@ -155,8 +166,9 @@ static void read_standing(dp_member *m)
     }
     m->mark.time_us = dp_now_us();
     m->mark.bell = dp_bell_read(&m->file);
-    m->mark.is_kept =
-        dp_ledger_read_tally(&m->file, &m->mark.tally) && !dp_ledger_wants(&m->file).has_untallied;
+    m->spared = others_turn(m);
+    m->mark.is_kept = dp_ledger_read_tally(&m->file, &m->mark.tally) &&
+                      !dp_ledger_wants(&m->file).has_untallied && !m->spared;
     dp_ledger_read_ruling(&m->file, &m->ruling);
     size_t lowest = m->ruling.is_set ? m->ruling.limit : dp_ledger_lowest_limit(&m->file);
     bool own_holds = !m->ruling.is_set && m->named && (!lowest || m->named <= lowest);
@@ -296,15 +308,25 @@ static bool post_held(dp_member *m)
     return true;
 }
 
+static bool fits_as_seen(dp_member *m, size_t bytes)
+{
+    m->seen.held = m->held - m->inherited;
+    return !m->seen.limit || bytes <= dp_excess(dp_standing_room(m->seen), m->spared);
+}
+
 bool dp_member_claim(dp_member *m, size_t bytes)
 {
     pthread_mutex_lock(&members_lock);
-    m->claimed = dp_min(bytes, DP_LEDGER_MOST);
-    bool posted = post_held(m);
-    if (posted && !surely_fits(m, bytes))
+    /* A claim that is sure to fail would only get in the way of the member whose turn it is. */
+    bool fits = fits_as_seen(m, bytes);
+    m->claimed = fits ? dp_min(bytes, DP_LEDGER_MOST) : 0;
+    if (fits && !post_held(m)) {
+        fits = !m->seen.limit;
+    } else if (fits && !surely_fits(m, bytes)) {
         m->seen.others = dp_ledger_holdings(&m->file);
-    m->seen.held = m->held - m->inherited;
-    bool fits = !m->seen.limit || (posted && bytes <= dp_standing_room(m->seen));
+        m->spared = m->seen.others.members ? others_turn(m) : 0;
+        fits = fits_as_seen(m, bytes);
+    }
     pthread_mutex_unlock(&members_lock);
     return fits;
 }
@@ -337,6 +359,39 @@ devpool_status dp_member_rule(dp_member *m, size_t limit)
 static const uint32_t *ignored_request(const dp_member *m)
 {
     return m->was_ignored ? &m->ignored_ticket : NULL;
+}
+
+void dp_member_take_turn(dp_member *m, size_t bytes)
+{
+    uint64_t began = dp_now_us(), last_news = began;
+    pthread_mutex_lock(&members_lock);
+    for (size_t seen = 0, pause = 50; !m->turns; pause = dp_min(pause * 3 / 2, 1000)) {
+        if (dp_meeting_check(&m->file) == DP_MEETING_LOST || dp_ledger_take_turn(&m->file, bytes))
+            break;
+        size_t turn = dp_ledger_turn(&m->file);
+        uint64_t now = dp_now_us();
+        last_news = turn == seen ? last_news : now;
+        seen = turn;
+        if (now - last_news > PATIENCE_US || now - began > LONGEST_QUEUE_US ||
+            (turn && turn == m->ignored_turn)) {
+            m->ignored_turn = turn;
+            break;
+        }
+        pthread_mutex_unlock(&members_lock);
+        dp_sleep_us((long)(pause + dp_random() % pause));
+        pthread_mutex_lock(&members_lock);
+    }
+    m->turns++;
+    m->spared = 0;
+    pthread_mutex_unlock(&members_lock);
+}
+
+void dp_member_end_turn(dp_member *m)
+{
+    pthread_mutex_lock(&members_lock);
+    if (m->turns && !--m->turns && dp_meeting_check(&m->file) != DP_MEETING_LOST)
+        dp_ledger_end_turn(&m->file);
+    pthread_mutex_unlock(&members_lock);
 }
 
 void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
@@ -472,7 +527,7 @@ static void leave_seats_to_parent(void)
         dp_meeting_close(&m->file);
         m->watched = m->was_ignored = false;
         m->inherited = m->held;
-        m->wanted = 0;
+        m->wanted = m->turns = 0;
     }
 }
 

@@ -53,6 +53,12 @@ void dp_member_settle(dp_member *member, size_t held);
 /* Replaces the group's limit. Errors: SYSTEM. */
 devpool_status dp_member_rule(dp_member *member, size_t limit);
 
+/* Waits until no other member is being served. The others then grow only where that leaves room for
+ * `bytes`, so none takes what another gives back. A turn that lasts over a second is ignored. Each
+ * call needs its dp_member_end_turn. */
+void dp_member_take_turn(dp_member *member, size_t bytes);
+void dp_member_end_turn(dp_member *member);
+
 /* Asks the others to give back `bytes`, and waits until they have answered, there is room for
  * `enough`, or they have been silent for a second. */
 void dp_member_ask(dp_member *member, size_t bytes, size_t enough);

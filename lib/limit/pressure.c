@@ -4,6 +4,8 @@
 #include "limit/member.h"
 
 #define MOST_ASKS 64
+/* Members answer at different moments, so what each has live then need not be live together. */
+#define BARREN_ASKS 4
 /* A pool may need this much more than it was asked for, to fill its pages. */
 #define ROUNDING (4 * DP_MIB)
 /* Bounds the rounds, in case a reclaimer reports progress that never helps. */
@@ -43,25 +45,55 @@ static bool trim_all(dp_shortage *s)
            dp_trim_caches(short_scope(s), s->self, s->missing, DP_EFFORT_ALL);
 }
 
-/* With no refuser the GPU is full, and whatever the others give back may help. */
+void dp_shortage_end(dp_shortage *s)
+{
+    if (s->turn)
+        dp_member_end_turn(s->turn);
+    s->turn = NULL;
+}
+
+/* The GPU is full, and whatever the others give back may help. */
+static bool ask_for_any(dp_member *member, size_t bytes)
+{
+    dp_standing before = dp_member_look(member);
+    if (before.others.bytes)
+        dp_member_ask(member, bytes + dp_standing_excess(before), SIZE_MAX);
+    return dp_member_recall(member).others.bytes < before.others.bytes;
+}
+
+/* The request keeps its turn through its tries, and gives up only when the others, who cannot grow
+ * meanwhile, have nothing more to give. */
+static bool ask_in_turn(dp_shortage *s, dp_member *member, size_t enough)
+{
+    if (s->turn != member) {
+        dp_shortage_end(s);
+        dp_member_take_turn(s->turn = member, enough);
+        s->others_bytes = SIZE_MAX;
+    }
+    dp_standing now = dp_member_look(member);
+    int most = s->deadline ? 1 : BARREN_ASKS; /* a request that waits comes back anyway */
+    for (int asks = 0; asks < most && dp_standing_room(now) < enough && now.others.bytes; asks++) {
+        dp_member_ask(member, enough - dp_standing_room(now) + dp_standing_excess(now), enough);
+        now = dp_member_recall(member);
+        if (now.others.bytes < s->others_bytes)
+            break;
+    }
+    /* Others' claims, which they draw back at once, may have been in the way of the try. */
+    bool helped = now.others.bytes < s->others_bytes || dp_standing_room(now) >= s->bytes;
+    s->others_bytes = now.others.bytes;
+    return helped;
+}
+
 static bool ask_group(dp_shortage *s)
 {
     const dp_counter *shared = s->refuser ? s->refuser : dp_counter_of_group(s->counter);
-    size_t bytes = dp_min(s->bytes, DP_LEDGER_MOST);
-    bool refused = s->refuser;
-    if (!shared || !shared->member || s->asks >= MOST_ASKS)
-        return false;
-    size_t enough = refused ? bytes + ROUNDING : SIZE_MAX;
-    dp_standing before = dp_member_look(shared->member);
-    size_t room = refused ? dp_standing_room(before) : 0;
-    if (room < enough && before.others.bytes)
-        dp_member_ask(shared->member, bytes + ROUNDING - room + dp_standing_excess(before), enough);
-    else if (refused) /* two members claimed at once and both drew back: let one go first */
-        dp_sleep_us((long)(dp_random() % 200));
-    dp_standing after = dp_member_recall(shared->member);
-    bool helped = after.others.bytes < before.others.bytes ||
-                  (refused && (!s->asks || dp_standing_room(after) >= bytes));
+    size_t enough = dp_min(s->bytes, DP_LEDGER_MOST - ROUNDING) + ROUNDING;
+    bool helped =
+        shared && shared->member && s->asks < MOST_ASKS &&
+        (s->refuser ? ask_in_turn(s, shared->member, enough) : ask_for_any(shared->member, enough));
     s->asks += helped;
+    if (!helped)
+        dp_shortage_end(s);
     return helped;
 }
 
@@ -85,7 +117,7 @@ static bool wait_for_memory(dp_shortage *s)
     waiting++;
     dp_sleep_us((long)dp_min(pause, s->deadline - now));
     waiting--;
-    s->asks = dp_min(s->asks, 1);
+    s->asks = 0;
     return true;
 }
 

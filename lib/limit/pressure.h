@@ -42,6 +42,8 @@ struct dp_shortage {
     bool has_failed; /* set by an own step: nothing can help any more */
     unsigned reached, asks, reclaims;
     uint64_t began, deadline; /* of waiting */
+    struct dp_member *turn;   /* of the group that is serving it */
+    size_t others_bytes;      /* what that group's other members held before the latest try */
 };
 
 /* Takes steps until one may have helped. False if none is left. May block. */
@@ -49,6 +51,11 @@ bool dp_relieve(dp_shortage *shortage);
 
 /* The same for a plain charge or allocation, which `refuser` has just refused. */
 bool dp_relieve_refusal(dp_shortage *shortage, dp_counter *refuser);
+
+/* Comes after the last try of a request that has taken steps, however that went. */
+void dp_shortage_end(dp_shortage *shortage);
+/* For a local variable: ends it with its scope. */
+#define DP_SCOPED_SHORTAGE __attribute__((cleanup(dp_shortage_end))) dp_shortage
 
 /* Whether a request is larger than a limit, which is then `*refuser`, or than its GPU. No step is
  * worth taking for it. */

@@ -112,6 +112,7 @@ static devpool_status serve(dp_request *request, void **ptr)
     else if (request->shortage.has_failed)
         status = DEVPOOL_ERROR_DRIVER;
     if (request->is_short) {
+        dp_shortage_end(&request->shortage);
         dp_stream_caches_resume(pool);
         /* The old addresses of moved pages are unmapped once this has completed. */
         if (pool->order.confined && pool->order.device_wide.due)
@@ -271,7 +272,7 @@ devpool_status devpool_pool_grow(devpool_pool *pool, size_t bytes)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "only a pool that splits can grow ahead of time");
     dp_request request = {
         .pool = pool, .tier = DP_LARGE, .home = &pool->order.idle, .wants_fresh = true};
-    dp_shortage shortage = {.counter = pool->backing.counter, .self = &pool->trimmable};
+    DP_SCOPED_SHORTAGE shortage = {.counter = pool->backing.counter, .self = &pool->trimmable};
     dp_need *need = &request.need;
     if (bytes > DP_SIZE_LIMIT ||
         (bytes > dp_reserved(pool) && dp_can_never_fit(shortage.counter, bytes, &need->refuser)))

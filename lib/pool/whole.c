@@ -136,7 +136,7 @@ devpool_status dp_whole_alloc(devpool_pool *pool, const dp_whole_block *block, v
                     .is_plain = true,
                     .source = block->source,
                     .source_arg = block->source_arg};
-    dp_shortage shortage = {.counter = pool->backing.counter};
+    DP_SCOPED_SHORTAGE shortage = {.counter = pool->backing.counter};
     for (bool tries = block->size <= DP_SIZE_LIMIT; tries;
          tries = dp_relieve_refusal(&shortage, need.refuser)) {
         devpool_status status = try_once(pool, block, &need, ptr);

@@ -81,6 +81,14 @@ def test_a_full_device_is_not_blamed_on_a_limit(host):
     assert "by the device" in host.run("events").out
 
 
+def test_a_context_that_does_not_fit_is_logged(host):
+    variables = SMALL | {"DEVPOOL_DIR": str(host.directory), "DEVPOOL_CONTEXT_CHARGE": "500M"}
+    host.start()
+    subprocess.run([PUPPET, "sim:0"], env=environment(**variables), input=b"", check=True)
+    (refusal,) = refusals(host)
+    assert refusal["requested_bytes"] == 500 * MIB and "for the context" in refusal["error"]
+
+
 def test_filters(host):
     assert "No such event" in host.run("events").out
     first = refuse(host.start(**SMALL, SLURM_JOB_ID="1"))

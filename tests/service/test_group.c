@@ -158,6 +158,20 @@ START_TEST(a_slow_member_is_waited_for_beside_a_stopped_one)
 }
 END_TEST
 
+START_TEST(a_member_that_is_stopped_in_its_turn_blocks_nobody)
+{
+    dp_meeting file;
+    share("1G");
+    peer other = start_peer(NULL);
+    OK(ask(&other, TAKE, 2 * MIB));
+    OK(dp_meeting_open(strrchr(ledger_path(), '/') + 1, &file));
+    EXPECT(dp_ledger_post(&file, DP_COLUMN_HELD, 100, 0) && dp_ledger_take_turn(&file, GIB));
+    OK(ask(&other, TAKE, 500 * MIB));
+    OK(ask(&other, TAKE, 500 * MIB));
+    dp_meeting_close(&file);
+}
+END_TEST
+
 START_TEST(an_allocation_can_wait_for_memory)
 {
     share("1G");
@@ -508,6 +522,7 @@ int main(void)
         {a_killed_member_gives_its_share_back, ANYWHERE, 0},
         {a_stopped_member_blocks_nobody_and_is_named, ANYWHERE, 0},
         {a_slow_member_is_waited_for_beside_a_stopped_one, SIM_ONLY, 0},
+        {a_member_that_is_stopped_in_its_turn_blocks_nobody, SIM_ONLY, 0},
         {an_allocation_can_wait_for_memory, SIM_ONLY, 0},
         {a_limit_binds_though_the_first_member_named_none, SIM_ONLY, 0},
         {the_lowest_named_limit_holds_while_its_member_runs, SIM_ONLY, 0},

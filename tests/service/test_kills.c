@@ -142,8 +142,52 @@ START_TEST(the_sum_never_passes_the_limit)
 }
 END_TEST
 
+/* A worker asks only for what keeps all that is live, or about to be, within 768 MiB. */
+_Noreturn static void share_fairly(uint64_t seed, uint64_t allocations)
+{
+    devpool_pool *pool = new_pool(card, (devpool_pool_options){0});
+    for (void *block; truth->successes[0] + truth->refusals < allocations;) {
+        uint64_t size = 1 + random_below(&seed, 512), live = truth->mebibytes;
+        if (live + size > 768 ||
+            !atomic_compare_exchange_strong(&truth->mebibytes, &live, live + size)) {
+            dp_sleep_us(20);
+            continue;
+        }
+        bool served = devpool_pool_alloc(pool, size * MIB, NULL, &block) == DEVPOOL_OK;
+        ++*(served ? &truth->successes[0] : &truth->refusals);
+        if (!served)
+            printf("%s\n", devpool_last_error());
+        dp_sleep_us((long)random_below(&seed, 200));
+        OK(devpool_pool_free(pool, served ? block : NULL, NULL));
+        truth->mebibytes -= size;
+    }
+    _exit(fflush(stdout));
+}
+
+/* TEST_ALLOCATIONS=1000000 gives a longer run. */
+START_TEST(no_request_fails_while_a_quarter_of_the_limit_is_not_live)
+{
+    const char *given = getenv("TEST_ALLOCATIONS");
+    int status;
+    new_group();
+    setenv("DEVPOOL_GROUP_GPU_LIMIT", "1G", 1);
+    setenv("DEVPOOL_GPU_BACKING", _i ? "segments" : "pages", 1);
+    truth = mmap(NULL, sizeof *truth, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    EXPECT(truth != MAP_FAILED);
+    for (unsigned i = 0; i < WORKERS; i++)
+        if (!fork_helper())
+            share_fairly(i + 1, given ? strtoull(given, NULL, 10) : 3000);
+    for (unsigned i = 0; i < WORKERS; i++)
+        EXPECT(wait(&status) > 0 && status == 0);
+    printf("%zu allocations, %zu refusals\n", (size_t)truth->successes[0], (size_t)truth->refusals);
+    EXPECT(truth->refusals == 0);
+}
+END_TEST
+
 int main(void)
 {
-    const test_case cases[] = {{the_sum_never_passes_the_limit, SIM_ONLY, 2}};
+    const test_case cases[] = {
+        {the_sum_never_passes_the_limit, SIM_ONLY, 2},
+        {no_request_fails_while_a_quarter_of_the_limit_is_not_live, SIM_ONLY, 2}};
     return run_tests("kills", cases, COUNT(cases));
 }
