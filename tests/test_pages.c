@@ -86,6 +86,7 @@ START_TEST(the_error_says_how_much_is_stranded)
         OK(devpool_pool_free(pool, blocks[i], NULL));
     FAILS(devpool_pool_alloc(pool, 2 * MIB, NULL, &ptr), OUT_OF_MEMORY,
           "8 MiB cached (8 MiB of it stranded in partly used pages");
+    ck_assert_ptr_null(strstr(devpool_last_error(), "waiting"));
     alloc(pool, 1000, NULL); /* a small block can still use it */
     check_pool(pool);
 }

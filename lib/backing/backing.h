@@ -41,6 +41,7 @@ typedef struct dp_span {
     struct dp_span *next_paged;
 
     unsigned arena; /* the pool's: which streams grow here; 0 for a whole block */
+    void *heap;     /* the pool's: what a sanitizer knows it by */
 } dp_span;
 
 /* Spans by address. Starts zeroed. */

@@ -7,6 +7,7 @@ lib_libinternal_la_SOURCES += \
 	lib/pool/cache/caches.c \
 	lib/pool/debug/debug.h \
 	lib/pool/debug/guard.c \
+	lib/pool/debug/nvtx.c \
 	lib/pool/debug/shadow.c \
 	lib/pool/export.c \
 	lib/pool/free.c \

@@ -4,6 +4,13 @@
 #include "pool/block.h"
 #include <stdlib.h>
 
+/* Whether a freed range may go straight to a lane. The host's accesses follow no stream, and a
+ * sanitizer is told when a hold ends. */
+static bool needs_no_hold(const devpool_pool *pool)
+{
+    return !pool->is_host && !(pool->detour & DP_DETOUR_SHADOWED);
+}
+
 /* Frees a block after the work on `first` and `second`, either of which may be NULL, and on the
  * streams it was marked for. The first is the stream that it is freed on. */
 static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream stream,
@@ -54,7 +61,7 @@ static devpool_status free_in_capture(devpool_pool *pool, dp_range **link, dp_la
 {
     dp_range *block = *link;
     bool only_graph = block->uses && block->uses->lane == branch->graph && !block->uses->next;
-    if (only_graph && block->flags & DP_GRAPH_BORN && !pool->is_host) {
+    if (only_graph && block->flags & DP_GRAPH_BORN && needs_no_hold(pool)) {
         dp_uses_clear(dp_block_end(pool, link, stream));
         dp_lane_put(pool, branch, block, pool->order.clock);
         return DEVPOOL_OK;
@@ -77,7 +84,7 @@ static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
     if (lane->kind == DP_LANE_BRANCH)
         return free_in_capture(pool, link, lane, stream);
     size_t size = (*link)->size;
-    if ((*link)->uses || (*link)->flags & DP_WHOLE || pool->is_host)
+    if ((*link)->uses || (*link)->flags & DP_WHOLE || !needs_no_hold(pool))
         DP_TRY(hold(pool, link, stream, lane, NULL, pool->order.clock));
     else
         dp_block_free_on(pool, lane, dp_block_end(pool, link, stream));

@@ -250,7 +250,7 @@ static void *make_block(dp_request *request, dp_range *range)
     dp_block_begin(pool, block, request->asked,
                    request->caller ? request->caller->id : DP_NO_LANE_ID);
     block->flags |= request->pad ? DP_PADDED : 0;
-    dp_shadow_allow(pool, start, request->asked);
+    dp_shadow_block(pool, block, true);
     pool->counts.misses += request->grew;
     if (request->grew && dp_headroom_taken(pool, request->need.gpu_left))
         block->flags |= DP_IN_HEADROOM;

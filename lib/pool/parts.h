@@ -24,7 +24,7 @@ enum {
     DP_DETOUR_LARGE_PAGES = 8, /* a block on them was freed under a limit */
     DP_DETOUR_OBSERVED = 16,   /* alone, it leads back to the fast path once the site is known */
     DP_DETOUR_GUARD = 32,
-    DP_DETOUR_SHADOWED = 64,      /* cpu or pinned, in a process with AddressSanitizer */
+    DP_DETOUR_SHADOWED = 64,      /* a sanitizer is told of every block */
     DP_DETOUR_STREAM_CACHES = 128 /* alone, it leads to cache/cache.c */
 };
 

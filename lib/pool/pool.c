@@ -87,6 +87,8 @@ static devpool_status set_up(devpool_pool *pool, const devpool_pool_options *opt
 {
     DP_TRY(dp_policy_configure(pool, options));
     pool->backing.alignment = pool->alignment;
+    if (pool->role != DP_POOL_OF_SHIM)
+        dp_debug_configure(pool);
     DP_TRY(dp_backing_init(&pool->backing, &pool->options));
     DP_TRY(dp_order_init(pool));
     TAILQ_INIT(&pool->wholes.by_age);
@@ -94,7 +96,6 @@ static devpool_status set_up(devpool_pool *pool, const devpool_pool_options *opt
         return dp_fail_metadata();
     if (pool->role == DP_POOL_OF_SHIM)
         return dp_counter_start(pool->backing.counter);
-    dp_debug_configure(pool);
     dp_pool_init_trimmable(pool);
     return dp_trimmable_add(&pool->trimmable);
 }

@@ -13,7 +13,7 @@ devpool_status dp_pool_open_span(devpool_pool *pool, dp_need *need, unsigned are
         return DP_UNLOCKED(pool, dp_span_abandon(span));
     span->arena = arena;
     *whole = dp_ranges_add_span(&pool->ranges, span, span->start, span->size, !need->is_small);
-    dp_shadow_forbid(pool, span->start, span->backed);
+    dp_shadow_span(pool, span, true);
     if (need->is_small && !span->backed && !pool->index.small_size) {
         pool->index.small_start = span->start;
         pool->index.small_size = span->size;
@@ -34,10 +34,10 @@ devpool_status dp_pool_close_span(devpool_pool *pool, dp_range *whole)
 devpool_status dp_range_vacate(devpool_pool *pool, const dp_range *range)
 {
     dp_span *span = range->span;
-    dp_shadow_allow(pool, range->start, span->backed);
+    dp_shadow_span(pool, span, false);
     devpool_status status = DP_UNLOCKED(pool, span->kind->vacate(span, range->start, range->size));
     if (status != DEVPOOL_OK)
-        dp_shadow_forbid(pool, range->start, span->backed);
+        dp_shadow_span(pool, span, true);
     return status;
 }
 

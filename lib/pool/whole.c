@@ -106,7 +106,7 @@ static devpool_status begin(devpool_pool *pool, dp_range *range, const dp_whole_
     if (pool->detour & DP_DETOUR_OBSERVED)
         dp_block_observe(pool, range, block->site, block->stream);
     range->flags |= DP_WHOLE | (block->is_reusable ? 0 : DP_NOT_REUSABLE);
-    dp_shadow_allow(pool, range->start, block->asked);
+    dp_shadow_block(pool, range, true);
     return DEVPOOL_OK;
 }
 

@@ -13,8 +13,9 @@ from ._pools import card_names, pool_of
 
 # DEVPOOL_STREAM_OWNER: frees a block on the stream it was allocated on, without using the handle.
 OWNER = SIZE_MAX - 1
-# What cudaMalloc gives in practice, and so what the frameworks count.
-UNIT = 512
+# What cudaMalloc gives in practice, and so what the frameworks count. compute-sanitizer is told
+# the size that the pool was asked for.
+UNIT = 1 if "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ else 512
 _FORKED = 9
 
 library.devpool_redirect_free.argtypes = (c_void_p,)

@@ -28,6 +28,7 @@ endif
 EXTRA_DIST += abi/abi.py abi/libdevpool.abi \
 	tests/hardening/installed.sh \
 	tests/hardening/misuse.c \
+	tests/hardening/nvtx_tool.c \
 	tests/hardening/test_abi.py \
 	tests/hardening/test_hosts.py \
 	tests/hardening/unload.c

@@ -1,6 +1,8 @@
 """The library inside programs that are built otherwise, or that unload it."""
 
 import os
+import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -42,6 +44,44 @@ def test_the_sanitizer_sees_pooled_blocks(misuse, device, guard):
         result = run(misuse, device, mistake, ASAN_OPTIONS="symbolize=0", **variables)
         assert "AddressSanitizer" in result.stderr, mistake
         assert "WRITE of size 1" in result.stderr, mistake
+
+
+def test_compute_sanitizer_is_told_of_every_block(tmp_path):
+    flags = re.search(r"^CUDA_CPPFLAGS =(.*)", (LIBS.parent / "Makefile").read_text(), re.M)[1]
+    if not any(Path(word, "nvtx3/nvToolsExtMem.h").exists() for word in flags.split()):
+        pytest.skip("this build has no NVTX with the memory interface")
+    tool = build(tmp_path / "tool.so", "-shared", "-fPIC", *flags.split(), HERE / "nvtx_tool.c")
+    chance, rows, live, sizes = random.Random(1), ["Action,Pointer,Size,Stream"], [], []
+    for number in range(1, 400):
+        sizes.append(chance.choice([1, 512, 1001, 1 << 20, 5_000_000]))
+        live.append(f"{number:#x},{sizes[-1]},{chance.randrange(3)}")
+        rows.append(f"allocate,{live[-1]}")
+        while len(live) > chance.randrange(1, 40) * (number < 399):
+            rows.append(f"free,{live.pop(chance.randrange(len(live)))}")
+    (tmp_path / "trace.csv").write_text("\n".join(rows))
+    replay = (LIBS.parent / "devpool", "replay", tmp_path / "trace.csv", "--device", "sim:0")
+
+    assert not run(*replay, NVTX_INJECTION64_PATH=str(tool)).stderr, "as under a profiler"
+    result = run(*replay, NVTX_INJECTION64_PATH=str(tool), NV_SANITIZER_INJECTION_PORT_BASE="1")
+    assert result.returncode == 0, result.stderr
+    heaps, regions, told = {}, {}, []
+    for what, *numbers in map(str.split, result.stderr.splitlines()):
+        start, *rest = (int(number, 0) for number in numbers)
+        if what == "+heap":
+            heaps[start] = rest[0]
+        elif what == "-heap":
+            size = heaps.pop(start)
+            assert not any(start <= region < start + size for region in regions)
+        elif what == "-region":
+            del regions[start]
+        else:
+            size, heap = rest
+            assert heap <= start and start + size + 256 <= heap + heaps[heap]
+            assert all(a + n + 256 <= start or start + size + 256 <= a for a, n in regions.items())
+            regions[start] = size
+            told.append(size)
+    assert told[: len(sizes)] == sizes
+    assert not heaps and not regions
 
 
 @pytest.mark.parametrize("linked", ["shared", "into a plug-in"])

@@ -1,4 +1,4 @@
-/* Finding stray writes: guard bytes (DEVPOOL_GUARD), and what AddressSanitizer is told.
+/* Finding stray writes: guard bytes (DEVPOOL_GUARD), and what sanitizers are told.
  *
  * A guarded block has a range of its own before it, its pad, and room after the bytes that were
  * asked for. So it still starts where its range does, and the index finds it. Only a holder of
@@ -23,9 +23,15 @@ typedef struct dp_debug {
 void dp_debug_configure(devpool_pool *pool);
 /* How much is left unused after a block. */
 size_t dp_room_after(const devpool_pool *pool, size_t size, bool guarded);
-/* Tell the sanitizer, if there is one, which bytes the program may touch. */
-void dp_shadow_forbid(const devpool_pool *pool, uintptr_t address, size_t size);
-void dp_shadow_allow(const devpool_pool *pool, uintptr_t address, size_t size);
+/* These tell the sanitizer, if there is one, which bytes the program may touch. */
+void dp_shadow_span(const devpool_pool *pool, struct dp_span *span, bool is_pooled);
+void dp_shadow_block(const devpool_pool *pool, const dp_range *block, bool is_live);
+void dp_shadow_bytes(const devpool_pool *pool, uintptr_t address, size_t size, bool allowed);
+
+/* nvtx.c */
+bool dp_nvtx_is_wanted(void);
+void dp_nvtx_heap(struct dp_span *span, bool exists);
+void dp_nvtx_region(const dp_range *block, bool exists);
 
 /* guard.c. For the first three, no lock is held. */
 size_t dp_guard_pad(const devpool_pool *pool);

@@ -43,9 +43,9 @@ static devpool_status fill(devpool_pool *pool, uintptr_t address, size_t size, u
 {
     if (!pool->is_host)
         return pool->device->extras.fill(pool->device, (void *)address, byte, size, stream);
-    dp_shadow_allow(pool, address, size);
+    dp_shadow_bytes(pool, address, size, true);
     memset((void *)address, byte, size);
-    dp_shadow_forbid(pool, address, size);
+    dp_shadow_bytes(pool, address, size, false);
     return DEVPOOL_OK;
 }
 
@@ -79,9 +79,9 @@ static devpool_status find_damage(devpool_pool *pool, uintptr_t address, size_t 
     if (!pool->is_host)
         return compare_on_gpu(pool->device, (const void *)address,
                               dp_min(size, CARD_POISON_CHECKED), byte, found);
-    dp_shadow_allow(pool, address, size);
+    dp_shadow_bytes(pool, address, size, true);
     *found = compare((const unsigned char *)address, size, byte);
-    dp_shadow_forbid(pool, address, size);
+    dp_shadow_bytes(pool, address, size, false);
     return DEVPOOL_OK;
 }
 

@@ -69,7 +69,7 @@ static void advance(devpool_pool *pool, dp_range *range)
         pool->order.pending -= range->size;
         dp_uses_clear(range);
         /* Not sooner: until now, queued copies and callbacks had every right to the bytes. */
-        dp_shadow_forbid(pool, range->start, range->size);
+        dp_shadow_block(pool, range, false);
         if (range->flags & DP_WHOLE)
             dp_whole_cache(pool, range);
         else

@@ -64,6 +64,9 @@ void Allocator::report(void *ptr, int64_t change, DeviceIndex device)
     }
 }
 
+// compute-sanitizer is told the size that the pool was asked for.
+static const bool is_sanitized = std::getenv("NV_SANITIZER_INJECTION_PORT_BASE") != nullptr;
+
 void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream, bool own)
 {
     if (!size)
@@ -75,7 +78,8 @@ void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream,
         collect(false);
     void *ptr = C10_UNLIKELY(open_routes_ || saver_is_on_) ? from_private_pool(block) : nullptr;
     if (!ptr) {
-        if (devpool_status status = devpool_pool_alloc(pool_of(device), block.size(), stream, &ptr))
+        size_t asked = is_sanitized ? size : block.size();
+        if (devpool_status status = devpool_pool_alloc(pool_of(device), asked, stream, &ptr))
             fail(status, block);
         Lock lock(mutex_);
         remember(ptr, std::move(block));
