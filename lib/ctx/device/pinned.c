@@ -10,8 +10,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* A private mapping takes huge pages, which are several times as fast to lock. But a fork would
- * copy every locked page of it at once, so a child does not get it. */
+/* A private mapping is the fastest to get, and has huge pages on any kernel. But a fork would copy
+ * every locked page of it at once, so a child does not get it. */
 typedef enum area_kind {
     PRIVATE,
     SHARED,
@@ -83,31 +83,34 @@ __attribute__((constructor(DP_LAYER_CTX))) static void watch_forks(void)
     pthread_atfork(NULL, NULL, after_fork_in_child);
 }
 
-/* Locking huge pages takes far fewer page-table walks than the driver's own allocation. */
+/* Locking huge pages takes far fewer page-table walks than the driver's own allocation. Shared
+ * memory can have them only if it starts on one, so the addresses are chosen first. */
 static void *map_huge(size_t size, area_kind kind)
 {
-    size_t slack = size >= DP_HUGE_PAGE ? DP_HUGE_PAGE : 0;
-    char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE,
-                       (kind == SHARED ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED)
+    char *room = mmap(NULL, size + DP_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
         return NULL;
-    if (kind == PRIVATE)
-        madvise(start, size + slack, MADV_DONTFORK);
-    if (!slack)
-        return start;
-    size_t lead = dp_round_up((uintptr_t)start, DP_HUGE_PAGE) - (uintptr_t)start;
+    size_t lead = dp_round_up((uintptr_t)room, DP_HUGE_PAGE) - (uintptr_t)room;
+    char *start = room + lead;
     if (lead)
-        munmap(start, lead);
-    munmap(start + lead + size, slack - lead);
-    madvise(start + lead, size, MADV_HUGEPAGE);
-    return start + lead;
+        munmap(room, lead);
+    munmap(start + size, DP_HUGE_PAGE - lead);
+    int flags = (kind == SHARED ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS | MAP_FIXED;
+    if (mmap(start, size, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) {
+        munmap(start, size);
+        return NULL;
+    }
+    if (kind == PRIVATE)
+        madvise(start, size, MADV_DONTFORK);
+    madvise(start, size, MADV_HUGEPAGE);
+    return start;
 }
 
 static devpool_status lock_area(area *a)
 {
     a->start = map_huge(a->size, a->kind);
     if (a->start && runtime != &dp_sim_runtime) /* which needs no real memory */
-        dp_prefault(a->start, a->size);
+        dp_prefault(a->start, a->size, a->kind == SHARED);
     if (a->start && runtime->host_register(a->start, a->size) == DEVPOOL_OK)
         return DEVPOOL_OK;
     if (a->start)

@@ -17,6 +17,7 @@
 typedef struct job {
     char *area;
     size_t pieces;
+    bool is_shared;
     unsigned node;
     atomic_size_t begun, ended;
     atomic_uint owners;
@@ -35,8 +36,13 @@ static void take_piece(job *j)
     size_t piece = j->begun++;
     if (piece >= j->pieces)
         return;
+    char *start = j->area + piece * DP_HUGE_PAGE;
+    /* Most systems give shared memory no huge pages at a fault. Since Linux 6.1 they do on request,
+     * for a stretch that has a page already. */
+    if (j->is_shared && !madvise(start, 1, DP_POPULATE_WRITE))
+        madvise(start, DP_HUGE_PAGE, DP_COLLAPSE);
     /* What this fails to bring in, pinning does. */
-    madvise(j->area + piece * DP_HUGE_PAGE, DP_HUGE_PAGE, DP_POPULATE_WRITE);
+    madvise(start, DP_HUGE_PAGE, DP_POPULATE_WRITE);
     if (++j->ended == j->pieces)
         sem_post(&j->done);
 }
@@ -59,16 +65,17 @@ static void *help(void *arg)
     return NULL;
 }
 
-void dp_prefault(void *area, size_t size)
+void dp_prefault(void *area, size_t size, bool is_shared)
 {
     cpu_set_t cores;
     size_t pieces = size / DP_HUGE_PAGE;
-    if (pieces < 2 || sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) < 2)
+    if (!pieces || sched_getaffinity(0, sizeof cores, &cores))
         return;
     job *j = malloc(sizeof *j);
     if (!j)
         return;
-    *j = (job){.area = area, .pieces = pieces, .node = this_node(), .owners = 1};
+    *j = (job){
+        .area = area, .pieces = pieces, .is_shared = is_shared, .node = this_node(), .owners = 1};
     sem_init(&j->done, 0, 0);
     for (size_t n = dp_min(dp_min(pieces, (size_t)CPU_COUNT(&cores)), MOST_THREADS); --n;) {
         j->owners++;
