@@ -35,6 +35,13 @@ tests_test_faults_CPPFLAGS = $(test_cppflags)
 tests_test_faults_LDADD = $(test_ldadd)
 tests_test_faults_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=calloc
 
+check_PROGRAMS += tests/test_frees
+TESTS += tests/test_frees
+gpu_test_programs += tests/test_frees
+tests_test_frees_CPPFLAGS = $(test_cppflags)
+tests_test_frees_LDADD = $(test_ldadd)
+tests_test_frees_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=calloc,--wrap=malloc,--wrap=realloc
+
 check_PROGRAMS += tests/test_graphs
 TESTS += tests/test_graphs
 tests_test_graphs_CPPFLAGS = $(test_cppflags)

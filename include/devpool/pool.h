@@ -78,9 +78,14 @@ DEVPOOL_API devpool_status devpool_pool_alloc_whole(devpool_pool *pool, size_t s
  * it may have been destroyed, or be another thread's per-thread stream. */
 #define DEVPOOL_STREAM_OWNER ((devpool_stream)(UINTPTR_MAX - 1))
 
+/* As the stream of a free: only those that devpool_pool_use named for the block, which must still
+ * exist. A block with none is free at once. This suits pinned blocks, which belong to no stream. */
+#define DEVPOOL_STREAM_USES ((devpool_stream)(UINTPTR_MAX - 2))
+
 /* Frees a block after the work queued on `stream`, without blocking. As with cudaFreeAsync, the
  * allocation and all other uses must be ordered before that work, unless devpool_pool_use named
- * them. DEVPOOL_NO_STREAM waits for the whole device, as cudaFree does. NULL is allowed.
+ * them. DEVPOOL_NO_STREAM waits for the whole device, as cudaFree does. NULL is allowed. It
+ * succeeds also when the host is out of memory.
  * Errors: BAD_POINTER (a double free, a foreign or an interior pointer). */
 DEVPOOL_API devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream stream);
 

@@ -11,22 +11,38 @@ static bool needs_no_hold(const devpool_pool *pool)
     return !pool->is_host && !(pool->detour & DP_DETOUR_SHADOWED);
 }
 
-/* Frees a block after the work on `first` and `second`, either of which may be NULL, and on the
- * streams it was marked for. The first is the stream that it is freed on. */
-static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream stream,
-                           dp_lane *first, dp_lane *second, uint64_t stamp)
+/* Frees a block when there is no host memory to record its last stream. An event over the device
+ * covers any stream. Nothing covers a graph that the block has no record of, so then it never comes
+ * back. `capture` is that of the stream, or 0. */
+static devpool_status hold_unrecorded(devpool_pool *pool, dp_range **link, devpool_stream stream,
+                                      uint64_t capture)
 {
-    dp_use *first_use = first ? dp_use_new() : NULL, *second_use = second ? dp_use_new() : NULL;
-    if ((first && !first_use) || (second && !second_use)) {
+    dp_range *block = dp_block_end(pool, link, stream);
+    const dp_use *use = block->uses;
+    while (use && (use->lane->kind != DP_LANE_GRAPH || use->lane->id != capture))
+        use = use->next;
+    block->flags |= DP_AWAITS_DEVICE;
+    block->device_stamp = capture && !use ? UINT64_MAX : pool->order.clock;
+    dp_range_hold(pool, block, DP_HELD, pool->order.clock);
+    return DEVPOOL_OK;
+}
+
+/* Frees a block after the work on `first` and `graph`, either of which may be NULL, and on the
+ * streams it was marked for. The first is the stream that it is freed on. Never fails. */
+static devpool_status hold(devpool_pool *pool, dp_range **link, devpool_stream stream,
+                           dp_lane *first, dp_lane *graph, uint64_t stamp)
+{
+    dp_use *first_use = first ? dp_use_new() : NULL, *graph_use = graph ? dp_use_new() : NULL;
+    if ((first && !first_use) || (graph && !graph_use)) {
         free(first_use);
-        free(second_use);
-        return dp_fail_metadata();
+        free(graph_use);
+        return hold_unrecorded(pool, link, stream, graph ? graph->id : 0);
     }
     dp_range *block = dp_block_end(pool, link, stream);
     if (first)
         dp_use_attach(block, first_use, first, !pool->is_host && !(block->flags & DP_WHOLE));
-    if (second)
-        dp_use_attach(block, second_use, second, false);
+    if (graph)
+        dp_use_attach(block, graph_use, graph, false);
     dp_range_hold(pool, block, DP_HELD, stamp);
     return DEVPOOL_OK;
 }
@@ -104,6 +120,24 @@ static devpool_status free_on_owner(devpool_pool *pool, dp_range **link)
                 : hold(pool, link, NULL, &pool->order.device_wide, NULL, pool->order.clock);
 }
 
+/* The events come first, while the block is live and its uses stay put. A use's stamp shows that
+ * its stream has had its turn. */
+static devpool_status free_after_uses(devpool_pool *pool, void *ptr, dp_range **link)
+{
+    uint64_t stamp = pool->order.clock;
+    for (dp_use *use = (*link)->uses; use;) {
+        if (use->stamp || use->lane->kind != DP_LANE_STREAM) {
+            use = use->next;
+            continue;
+        }
+        use->stamp = stamp;
+        dp_lane_fence_by_handle(pool, use->lane);
+        DP_TRY(find(pool, ptr, &link));
+        use = (*link)->uses;
+    }
+    return hold(pool, link, NULL, NULL, NULL, stamp);
+}
+
 /* Gives the flags that the block had. */
 static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream stream,
                                  unsigned *flags)
@@ -116,6 +150,8 @@ static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream s
         return free_after_device(pool, ptr, stream);
     if (stream == DEVPOOL_STREAM_OWNER)
         return free_on_owner(pool, link);
+    if (stream == DEVPOOL_STREAM_USES)
+        return free_after_uses(pool, ptr, link);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {
         status = free_on_lane(pool, ptr, lane, stream, true);
@@ -124,6 +160,11 @@ static devpool_status free_block(devpool_pool *pool, void *ptr, devpool_stream s
         /* Cleaning up must work after a capture has been ruined, or the driver has shut down. */
         DP_TRY(find(pool, ptr, &link));
         status = hold(pool, link, stream, &pool->order.device_wide, NULL, pool->order.clock);
+    } else if (status == DEVPOOL_ERROR_OUT_OF_MEMORY) {
+        uint64_t id, capture;
+        DP_TRY(DP_CONTEXT(pool, stream_identify, stream, &id, &capture));
+        DP_TRY(find(pool, ptr, &link));
+        status = hold_unrecorded(pool, link, stream, capture);
     }
     return status;
 }

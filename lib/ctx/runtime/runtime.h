@@ -128,10 +128,11 @@ static inline bool dp_stream_is_default(devpool_stream stream)
     return (uintptr_t)stream <= (uintptr_t)DEVPOOL_STREAM_PER_THREAD;
 }
 
-/* DEVPOOL_NO_STREAM and DEVPOOL_STREAM_OWNER, which the driver must not see. */
+/* DEVPOOL_NO_STREAM, DEVPOOL_STREAM_OWNER and DEVPOOL_STREAM_USES, which the driver must not see.
+ */
 static inline bool dp_stream_is_none(devpool_stream stream)
 {
-    return (uintptr_t)stream >= UINTPTR_MAX - 1;
+    return (uintptr_t)stream >= UINTPTR_MAX - 2;
 }
 
 /* Drivers give the time between events in milliseconds. */

@@ -105,7 +105,8 @@ static const char *check_lane(const dp_lane *lane, totals *sum)
 {
     CHECK(check_set(&lane->free, sum));
     for (const dp_range *range = lane->held; range; range = range->next) {
-        REQUIRE((range->state == DP_HELD || range->state == DP_VACATED) && range->uses);
+        REQUIRE(range->state == DP_HELD || range->state == DP_VACATED);
+        REQUIRE(range->uses || range->flags & DP_AWAITS_DEVICE);
         sum->waiting_ranges--;
     }
     REQUIRE(!lane->cache || lane->cache->lane == lane);

@@ -93,23 +93,33 @@ devpool_status dp_lane_fence(devpool_pool *pool, dp_lane *lane, devpool_stream s
     return DEVPOOL_OK;
 }
 
+void dp_lane_fence_by_handle(devpool_pool *pool, dp_lane *lane)
+{
+    DP_NEEDS_LOCK(pool);
+    devpool_stream stream = lane->stream;
+    uint64_t id, capture;
+    lane->holders++;
+    if (!DP_UNLOCKED(pool, dp_capture_suspend() ? DEVPOOL_OK : DEVPOOL_ERROR_CAPTURE)) {
+        /* An event on the legacy stream would ruin the capture of a stream that it blocks. And a
+         * default stream's handle may name another stream on this thread. */
+        if (DP_CONTEXT(pool, stream_identify, stream, &id, &capture) == DEVPOOL_OK && !capture &&
+            (lane->binds || id == lane->id))
+            dp_lane_fence(pool, lane, stream);
+        dp_capture_resume();
+    }
+    lane->holders--;
+}
+
 void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane)
 {
     DP_NEEDS_BOTH(pool);
-    devpool_stream stream = lane->stream;
-    uint64_t id, capture;
     /* A confined pool learns nothing from one stream's event, except of blocks marked for it. */
     if (!lane->binds || lane->free.newest <= lane->free.fenced ||
         (pool->order.confined && !lane->due))
         return;
     if (lane->fence_count == DP_LANE_FENCES)
         dp_lane_poll(pool, lane);
-    if (!DP_UNLOCKED(pool, dp_capture_suspend() ? DEVPOOL_OK : DEVPOOL_ERROR_CAPTURE)) {
-        /* An event on the legacy stream would ruin the capture of a stream that it blocks. */
-        if (DP_CONTEXT(pool, stream_identify, stream, &id, &capture) == DEVPOOL_OK && !capture)
-            dp_lane_fence(pool, lane, stream);
-        dp_capture_resume();
-    }
+    dp_lane_fence_by_handle(pool, lane);
 }
 
 bool dp_fence_device(devpool_pool *pool)

@@ -206,6 +206,8 @@ void dp_lanes_prune(devpool_pool *pool, bool all);
 
 /* fence.c */
 devpool_status dp_lane_fence(devpool_pool *pool, dp_lane *lane, devpool_stream stream);
+/* Fences a stream that is not in hand but is known to exist, if that is safe. */
+void dp_lane_fence_by_handle(devpool_pool *pool, dp_lane *lane);
 /* Fences a bound stream that is not in hand, if that is needed and safe. */
 void dp_lane_fence_late(devpool_pool *pool, dp_lane *lane);
 /* Fences the whole device if some memory has no other fence. True if it did. */

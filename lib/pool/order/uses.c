@@ -47,7 +47,10 @@ static bool is_over(const devpool_pool *pool, const dp_use *use)
 /* Puts a range where it belongs now. */
 static void advance(devpool_pool *pool, dp_range *range)
 {
-    dp_lane *awaited = NULL;
+    dp_lane *device = &pool->order.device_wide;
+    if (range->flags & DP_AWAITS_DEVICE && range->device_stamp <= device->done)
+        range->flags &= (uint16_t)~DP_AWAITS_DEVICE;
+    dp_lane *awaited = range->flags & DP_AWAITS_DEVICE ? device : NULL;
     for (dp_use **link = &range->uses; *link;) {
         dp_use *use = *link;
         if (is_over(pool, use)) {
@@ -95,6 +98,8 @@ void dp_range_hold(devpool_pool *pool, dp_range *range, dp_state state, uint64_t
     pool->order.pending += state == DP_HELD ? range->size : 0;
     for (dp_use *use = range->uses; use; use = use->next)
         stamp_use(pool, use, stamp, state == DP_HELD ? range->size : 0);
+    if (range->flags & DP_AWAITS_DEVICE)
+        stamp_use(pool, &(dp_use){.lane = &pool->order.device_wide}, stamp, range->size);
     advance(pool, range);
 }
 
@@ -163,7 +168,9 @@ devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_str
     DP_TRY(dp_pool_usable(pool));
     if (dp_stream_is_none(stream))
         return dp_fail(DEVPOOL_ERROR_INVALID, "a block cannot be used on %s",
-                       stream == DEVPOOL_NO_STREAM ? "DEVPOOL_NO_STREAM" : "DEVPOOL_STREAM_OWNER");
+                       stream == DEVPOOL_NO_STREAM      ? "DEVPOOL_NO_STREAM"
+                       : stream == DEVPOOL_STREAM_OWNER ? "DEVPOOL_STREAM_OWNER"
+                                                        : "DEVPOOL_STREAM_USES");
     if (!ptr)
         return DEVPOOL_OK;
     dp_use *use = dp_use_new();

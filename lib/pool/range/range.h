@@ -40,8 +40,9 @@ enum {
     DP_GUARDED = 64,          /* and its guards have been written */
     DP_IN_STREAM_CACHE = 128, /* `cache` is set, and knows whether the block has been freed */
     DP_WHOLE = 256,
-    DP_NOT_REUSABLE = 512, /* of a whole block */
-    DP_IN_HEADROOM = 1024  /* the pool took the GPU's last memory for it */
+    DP_NOT_REUSABLE = 512,  /* of a whole block */
+    DP_IN_HEADROOM = 1024,  /* the pool took the GPU's last memory for it */
+    DP_AWAITS_DEVICE = 2048 /* held, also until the device is past `device_stamp` */
 };
 
 /* This folder follows none of the pointers to other parts' structs. */
@@ -67,7 +68,10 @@ typedef struct dp_range {
         struct { /* live, held or vacated */
             size_t asked;
             struct dp_use *uses;
-            uint64_t owner; /* the id of the lane that it was allocated on */
+            union {
+                uint64_t owner; /* the id of the lane that it was allocated on */
+                uint64_t device_stamp;
+            };
             uint64_t export_id;
             union {
                 const struct dp_site *site;
