@@ -80,8 +80,8 @@ def trainer(folder):
 
 def generate(_):
     model = llama().to("cuda", torch.bfloat16).eval()
-    # The offloaded cache fetches each layer on a stream of its own.
-    ways = [{}, {"do_sample": True}, {"num_beams": 3}, {"cache_implementation": "offloaded"}]
+    # Not the offloaded cache, whose stream races with the model's under any allocator.
+    ways = [{}, {"do_sample": True}, {"num_beams": 3}, {"repetition_penalty": 1.3}]
     results = []
     for prompt, way in zip(batches(len(ways)), ways, strict=True):
         made = model.generate(

@@ -24,8 +24,6 @@ def test_the_results_are_the_same(job):
     ways = [("install", None), ("install", tight), ("run", tight + LIBRARIES.get(job, 128 * MIB))]
     with ThreadPoolExecutor() as threads:
         runs = [threads.submit(launch, way, "frameworks.py", job, limit=cap) for way, cap in ways]
-    print(job, stock)
     for (way, limit), run in zip(ways, runs, strict=True):
-        print(job, way, limit, run.result()["peak_live"], run.result()["peak_reserved"])
         assert run.result()["results"] == stock["results"], (way, limit)
         assert not limit or run.result()["peak_reserved"] <= limit
