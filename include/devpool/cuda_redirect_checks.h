@@ -26,7 +26,7 @@
 #else
 #define DEVPOOL_UNSET_CUDA_API_PER_THREAD_DEFAULT_STREAM DEVPOOL_UNSET
 #define DEVPOOL_CHECKED_STREAM DEVPOOL_CHECK(CUDA_API_PER_THREAD_DEFAULT_STREAM, \
-    "CUDA_API_PER_THREAD_DEFAULT_STREAM is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -DCUDA_API_PER_THREAD_DEFAULT_STREAM, or include the header after the #define.")
+    "CUDA_API_PER_THREAD_DEFAULT_STREAM is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -DCUDA_API_PER_THREAD_DEFAULT_STREAM= (followed by its value, if any), or include the header after the #define.")
 /* A file that never allocates depends on the macro as well. */
 #define cudaMemcpy DEVPOOL_CHECKED cudaMemcpy
 #define cudaMemcpyAsync DEVPOOL_CHECKED cudaMemcpyAsync
@@ -45,7 +45,7 @@
 #else
 #define DEVPOOL_UNSET__GNU_SOURCE DEVPOOL_UNSET
 #define DEVPOOL_CHECKED_GNU DEVPOOL_CHECK(_GNU_SOURCE, \
-    "_GNU_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -D_GNU_SOURCE, or include the header after the #define.")
+    "_GNU_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -D_GNU_SOURCE= (followed by its value, if any), or include the header after the #define.")
 #endif
 
 #if defined(_GNU_SOURCE) || defined(_XOPEN_SOURCE)
@@ -53,7 +53,7 @@
 #else
 #define DEVPOOL_UNSET__XOPEN_SOURCE DEVPOOL_UNSET
 #define DEVPOOL_CHECKED_XOPEN DEVPOOL_CHECK(_XOPEN_SOURCE, \
-    "_XOPEN_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Give its value with -D_XOPEN_SOURCE=..., or include the header after the #define.")
+    "_XOPEN_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -D_XOPEN_SOURCE= (followed by its value, if any), or include the header after the #define.")
 #endif
 
 #if defined(_GNU_SOURCE) || defined(_POSIX_C_SOURCE)
@@ -61,7 +61,7 @@
 #else
 #define DEVPOOL_UNSET__POSIX_C_SOURCE DEVPOOL_UNSET
 #define DEVPOOL_CHECKED_POSIX DEVPOOL_CHECK(_POSIX_C_SOURCE, \
-    "_POSIX_C_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Give its value with -D_POSIX_C_SOURCE=..., or include the header after the #define.")
+    "_POSIX_C_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -D_POSIX_C_SOURCE= (followed by its value, if any), or include the header after the #define.")
 #endif
 
 #if defined(_GNU_SOURCE) || defined(_DEFAULT_SOURCE)
@@ -69,7 +69,7 @@
 #else
 #define DEVPOOL_UNSET__DEFAULT_SOURCE DEVPOOL_UNSET
 #define DEVPOOL_CHECKED_DEFAULT DEVPOOL_CHECK(_DEFAULT_SOURCE, \
-    "_DEFAULT_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -D_DEFAULT_SOURCE, or include the header after the #define.")
+    "_DEFAULT_SOURCE is defined after devpool/cuda_redirect.h, too late to take effect. Compile with -D_DEFAULT_SOURCE= (followed by its value, if any), or include the header after the #define.")
 #endif
 
 /* clang-format on */

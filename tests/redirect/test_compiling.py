@@ -66,7 +66,7 @@ def test_a_macro_that_comes_too_late_is_an_error_and_the_advice_works(
     flags = ("-c", "-std=c11" if name == "a.c" else "-std=c++11")
     assert compile_source(name, body, *flags, *FORCED)[0] == ""
     messages, made = compile_source(name, first_line + body, *flags, *FORCED)
-    assert not made and f"{macro} is defined after" in messages and f"-D{macro}" in messages
+    assert not made and f"{macro} is defined after" in messages and f"-D{macro}=" in messages
 
     advised = compile_source(name, first_line + body, *flags, *FORCED, f"-D{macro}={value}")
     included = compile_source(name, f"{first_line}#include <{FORCED[1]}>\n{body}", *flags)
