@@ -95,6 +95,8 @@ def cupy_with_streams(devpool, count):
     devpool.cupy.install()
     kernel = cupy.RawKernel(SLOW_COPY, "slow_copy")
     sevens = cupy.full(32, 7, "int32")
+    sevens[:1].fill(7)
+    sevens.fill(7)
     kernel((1,), (32,), (sevens, sevens))
     cupy.cuda.Device().synchronize()
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(count)]
