@@ -127,7 +127,7 @@ bool dp_describe_sites(dp_json *json, const dp_site *const *sites, size_t count)
 }
 
 /* As addr2line takes it: an offset in a file. */
-static void print_frame(FILE *out, const void *returns_to)
+static void print_frame(FILE *out, const void *returns_to, size_t longest_symbol)
 {
     const char *address = (const char *)returns_to - 1;
     struct link_map *map;
@@ -138,7 +138,7 @@ static void print_frame(FILE *out, const void *returns_to)
     }
     const char *slash = strrchr(about.dli_fname, '/');
     fprintf(out, "%s+%#zx", slash ? slash + 1 : about.dli_fname, (uintptr_t)address - map->l_addr);
-    if (about.dli_sname)
+    if (about.dli_sname && strlen(about.dli_sname) <= longest_symbol)
         fprintf(out, " (%s)", about.dli_sname);
 }
 
@@ -158,7 +158,7 @@ void dp_site_describe(const dp_site *site, char *text, size_t capacity)
     }
     for (size_t i = 0; i < site->frame_count; i++, before = " < ") {
         fputs(before, out);
-        print_frame(out, site->frames[i]);
+        print_frame(out, site->frames[i], SIZE_MAX);
     }
     fclose(out);
 }
@@ -185,7 +185,7 @@ void dp_site_name_callers(const dp_site *site, char *text, size_t capacity)
         first++;
     for (size_t i = first; i < dp_min(first + 2, site->frame_count); i++) {
         fputs(i > first ? " < " : "", out);
-        print_frame(out, site->frames[i]);
+        print_frame(out, site->frames[i], 40); /* C++ names can fill a message */
     }
     fclose(out);
 }
