@@ -323,6 +323,8 @@ static entry table[DP_OPTION_COUNT] = {
         "For debugging: put guard bytes around blocks, and poison freed ones."),
     [DP_OPTION_TORCH] = OPTION("TORCH", "off", "on|off", parse_switch,
         "Set by devpool run --torch: Python processes make devpool PyTorch's allocator."),
+    [DP_OPTION_TORCH_PINNED] = OPTION("TORCH_PINNED", "off", "on|off", parse_switch,
+        "Where devpool is PyTorch's allocator, it also serves PyTorch's pinned host memory."),
     [DP_OPTION_CACHE_DIR] = OPTION("CACHE_DIR", "none", "directory", parse_path,
         "Where the PyTorch adapter is built, in place of ~/.cache/devpool."),
     [DP_OPTION_LOG] = OPTION("LOG", "warning", "off|error|warning|info", parse_log,

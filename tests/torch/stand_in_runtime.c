@@ -149,6 +149,13 @@ EXPORT int cudaMalloc(void **ptr, size_t size)
 
 ALIAS(cudaHostAlloc, cudaMalloc);
 
+/* PyTorch asks only about host memory, and all of that counts as pinned here. */
+EXPORT int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes)
+{
+    *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeHost};
+    return 0;
+}
+
 EXPORT int cudaMemcpyAsync(void *to, const void *from, size_t size)
 {
     memmove(to, from, size);

@@ -11,9 +11,13 @@ from devpool.torch._build import cache_folder
 
 
 def main() -> str | None:
-    argparse.ArgumentParser(prog="python -m devpool.torch", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m devpool.torch", description=__doc__)
+    parser.add_argument(
+        "--pinned", action="store_true", default=None, help="also the adapter for pinned memory"
+    )
+    pinned = parser.parse_args().pinned
     try:
-        install()
+        install(pinned=pinned)
     except ModuleNotFoundError as error:
         return f"devpool: {error}; install PyTorch for {sys.executable} first"
     except AdapterError as error:

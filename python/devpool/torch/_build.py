@@ -16,6 +16,8 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent / "csrc"
 OLDEST_RELEASE = 209
+# Each is a source file and a library: the GPU's allocator, and the one for pinned host memory.
+_LINKED = {"adapter": ["-lc10", "-lc10_cuda"], "pinned": ["-lc10", "-lc10_cuda", "-ltorch_cpu"]}
 
 
 class AdapterError(RuntimeError):
@@ -110,14 +112,14 @@ def _announce(target: Target, output: Path) -> None:
         )
 
 
-def _compile(target: Target, library: Path, include_dir: Path, output: Path) -> None:
+def _compile(target: Target, library: Path, include_dir: Path, part: str, output: Path) -> None:
     partial = output.with_suffix(".partial")
     command = [*_compiler(), *_flags(target), f"-I{include_dir}"]
     for folder in (target.folder / "include", *_cuda_headers(target)):
         command += ["-isystem", str(folder)]
     # No run path: all of these are loaded before the adapter, so it can be copied elsewhere.
-    command += [str(SOURCES / "adapter.cpp"), "-o", str(partial), f"-L{target.folder / 'lib'}"]
-    command += ["-lc10", "-lc10_cuda", str(library), *_loaded_cudart()]
+    command += [str(SOURCES / f"{part}.cpp"), "-o", str(partial), f"-L{target.folder / 'lib'}"]
+    command += [*_LINKED[part], str(library), *_loaded_cudart()]
     _announce(target, output)
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
@@ -131,14 +133,15 @@ def _compile(target: Target, library: Path, include_dir: Path, output: Path) -> 
     partial.replace(output)
 
 
-def adapter(target: Target, library: Path, include_dir: Path) -> Path:
+def adapter(target: Target, library: Path, include_dir: Path, part: str = "adapter") -> Path:
     """The adapter's shared library. Of processes that start together, one builds and all wait."""
     if target.release < OLDEST_RELEASE:
         raise AdapterError(f"devpool needs PyTorch 2.9 or newer, and this is {target.version}")
     digest = hashlib.sha256(repr((target.git_version, platform.machine(), _flags(target))).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    output = cache_folder() / f"torch-{target.version}-{digest.hexdigest()[:16]}.so"
+    ending = ".so" if part == "adapter" else f"-{part}.so"
+    output = cache_folder() / f"torch-{target.version}-{digest.hexdigest()[:16]}{ending}"
     if output.exists():
         return output
     try:
@@ -146,7 +149,7 @@ def adapter(target: Target, library: Path, include_dir: Path) -> Path:
         with output.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not output.exists():
-                _compile(target, library, include_dir, output)
+                _compile(target, library, include_dir, part, output)
     except OSError as error:
         raise AdapterError(
             f"devpool's PyTorch adapter cannot be built in {output.parent} ({error}). "

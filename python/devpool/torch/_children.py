@@ -19,9 +19,14 @@ _REDUCTIONS = "torch.multiprocessing.reductions"
 _HANDLE_PREFIX = b"devpool1"  # as in sharing.cpp
 
 
+def is_on(variable: str) -> bool:
+    """The library reports a value that is neither on nor off."""
+    return os.environ.get(variable, "").strip().lower() in ("on", "1", "true", "yes")
+
+
 def pass_on() -> None:
     # `devpool run --torch` reaches children itself, also those that could not import the package.
-    if os.environ.get("DEVPOOL_TORCH", "").strip().lower() not in ("on", "1", "true", "yes"):
+    if not is_on("DEVPOOL_TORCH"):
         # Each new Process copies this, and is pickled with it ahead of its arguments.
         multiprocessing.current_process()._config["devpool"] = _Heir()  # type: ignore[attr-defined]
 
