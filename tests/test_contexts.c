@@ -356,7 +356,7 @@ START_TEST(prefaulting_brings_in_the_whole_area_and_no_more)
         madvise(area, SIZE + MARGIN, MADV_NOHUGEPAGE);
         area[0] = 7;
         bool possible = CPU_COUNT(&cores) > 1 && !madvise(area, page, DP_POPULATE_WRITE);
-        dp_prefault(area, SIZE, false);
+        dp_prefault(area, SIZE);
         EXPECT(!mincore(area, SIZE + MARGIN, resident) && area[0] == 7);
         for (size_t i = 1; i < (SIZE + MARGIN) / page; i++)
             EXPECT(!possible || (resident[i] & 1) == (i < SIZE / page));

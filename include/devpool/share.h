@@ -30,13 +30,6 @@ DEVPOOL_API devpool_status devpool_share_import(const devpool_share_handle *hand
 /* Waits for the card and its peers, then unmaps an imported block. Errors: BAD_POINTER, CAPTURE. */
 DEVPOOL_API devpool_status devpool_share_close(void *ptr);
 
-/* A forked child does not inherit pinned memory, and faults if it touches any. After this call,
- * what the pinned pools take is shared with children, as cudaMallocHost's memory is, but they grow
- * more slowly. Call it before the first pinned allocation. The redirect header and the Python
- * package do.
- */
-DEVPOOL_API void devpool_share_pinned(void);
-
 #ifdef __cplusplus
 }
 #endif

@@ -5,7 +5,6 @@
 #include <devpool/malloc.h>
 #include <devpool/pool.h>
 #include <devpool/redirect.h>
-#include <devpool/share.h>
 
 /* CUDA packs smaller pinned allocations too, and locking each alone would be far slower. */
 #define LARGEST_PACKED DP_MIB
@@ -16,8 +15,6 @@ static _Atomic uint64_t granted[DP_MAX_CARDS], enabled_unasked[DP_MAX_CARDS];
 devpool_status devpool_redirect_malloc(void **ptr, size_t size, bool pinned)
 {
     devpool_pool *pool;
-    if (pinned)
-        devpool_share_pinned();
     DP_TRY(devpool_default_pool(pinned ? "pinned" : NULL, &pool));
     return pinned && size <= LARGEST_PACKED ? devpool_pool_alloc(pool, size, DEVPOOL_NO_STREAM, ptr)
                                             : devpool_pool_alloc_whole(pool, size, ptr);

@@ -12,9 +12,6 @@ from ._errors import InvalidError, NoDeviceError
 from ._native import check, device_name, library
 from ._sizes import to_bytes
 
-# multiprocessing forks, and its workers read arrays that may be pinned.
-library.devpool_share_pinned()
-
 
 @dataclass(frozen=True)
 class Device:

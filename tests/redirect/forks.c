@@ -1,22 +1,17 @@
 /* Pinned memory across a fork. */
 #include "support.h"
-#include <signal.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #define SIZE (8 * MIB)
 
 /* Exits with what it reads once the parent has written again. */
-static _Noreturn void be_the_child(char *host, int channel, bool shared)
+static _Noreturn void be_the_child(char *host, int channel)
 {
     unsigned char resident[1] = {0};
     char byte;
-    signal(SIGSEGV, SIG_DFL); /* past the sanitizers' handlers */
-    setrlimit(RLIMIT_CORE, &(struct rlimit){0});
-    /* The addresses are taken either way, and have pages only if they are shared. */
-    if (read(channel, &byte, 1) != 1 || mincore(host, 1, resident) || (*resident & 1) != shared)
+    if (read(channel, &byte, 1) != 1 || mincore(host, 1, resident) || !(*resident & 1))
         _exit(99);
     byte = host[0];
     host[1] = 9;
@@ -25,12 +20,9 @@ static _Noreturn void be_the_child(char *host, int channel, bool shared)
 
 START_TEST(a_child_gets_no_copy_and_the_parents_copies_stay_right)
 {
-    bool shared = _i;
     char *host = NULL, *back = NULL;
     void *device = NULL;
     int channel[2], status = 0;
-    if (shared)
-        devpool_share_pinned();
     OK(work->select(0));
     OK(devpool_malloc_host((void **)&host, SIZE));
     OK(devpool_malloc_host((void **)&back, SIZE));
@@ -39,7 +31,7 @@ START_TEST(a_child_gets_no_copy_and_the_parents_copies_stay_right)
     EXPECT(!pipe(channel));
     pid_t child = fork();
     if (child == 0)
-        be_the_child(host, channel[0], shared);
+        be_the_child(host, channel[0]);
 
     memset(host, 2, SIZE);
     OK(runtime->copy(device, host, SIZE, NULL));
@@ -47,16 +39,13 @@ START_TEST(a_child_gets_no_copy_and_the_parents_copies_stay_right)
     expect_no_faults();
     EXPECT(!memcmp(back, host, SIZE));
     EXPECT(write(channel[1], "", 1) == 1 && waitpid(child, &status, 0) == child);
-    if (shared)
-        EXPECT(WIFEXITED(status) && WEXITSTATUS(status) == 2 && host[1] == 9);
-    else
-        EXPECT(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV && host[1] == 2);
+    EXPECT(WIFEXITED(status) && WEXITSTATUS(status) == 2 && host[1] == 9);
 }
 END_TEST
 
 int main(void)
 {
     const test_case cases[] = {
-        {a_child_gets_no_copy_and_the_parents_copies_stay_right, ANYWHERE, 2}};
+        {a_child_gets_no_copy_and_the_parents_copies_stay_right, ANYWHERE, 0}};
     return run_tests("forks", cases, COUNT(cases));
 }

@@ -83,9 +83,9 @@ devpool_status dp_host_memory_under(const char *root, size_t *free_bytes, size_t
 #define DP_POPULATE_WRITE 23
 #define DP_COLLAPSE 25
 
-/* Brings in the pages of a new mapping as huge ones, on several cores if there are some. Contents
- * stay. No thread touches the area once this returns. */
-void dp_prefault(void *area, size_t size, bool is_shared);
+/* Brings in the pages of a new shared mapping as huge ones, on several cores if there are some.
+ * Contents stay. No thread touches the area once this returns. */
+void dp_prefault(void *area, size_t size);
 
 /* Each fills in a zeroed device; a card's has its runtime and number set. */
 devpool_status dp_cpu_init(dp_device *device);

@@ -3,26 +3,11 @@
 #include "core/lock.h"
 #include "ctx/device/device.h"
 #include "ctx/runtime/capture.h"
-#include <devpool/share.h>
 #include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-/* A private mapping is the fastest to get, and has huge pages on any kernel. But a fork would copy
- * every locked page of it at once, so a child does not get it. */
-typedef enum area_kind {
-    PRIVATE,
-    SHARED,
-    FROM_DRIVER /* because it could not be registered */
-} area_kind;
-
-typedef struct area {
-    void *start;
-    size_t size;
-    area_kind kind;
-} area;
 
 /* An event can be recorded only on its own card's streams, so there is one for each card. */
 typedef struct any_card_event {
@@ -34,9 +19,8 @@ static const dp_runtime *runtime;
 static int cards;
 static atomic_int home = -1; /* the card that was current at first use: no other is touched */
 
-static _Atomic area_kind wanted = PRIVATE;
-DP_FORK_SAFE_MUTEX(areas_lock, DP_LAYER_CTX_LEAF);
-static void *areas; /* a search tree */
+DP_FORK_SAFE_MUTEX(from_driver_lock, DP_LAYER_CTX_LEAF);
+static void *from_driver; /* a search tree of the areas that could not be mapped and registered */
 
 #define ON_CARD(name, parameters, call)                                                            \
     static devpool_status name parameters                                                          \
@@ -50,114 +34,67 @@ static size_t pinned_footprint(void *state, size_t size)
     return dp_round_up(size, (size_t)sysconf(_SC_PAGESIZE));
 }
 
-void devpool_share_pinned(void)
+static int compare(const void *a, const void *b)
 {
-    wanted = SHARED;
+    return ((uintptr_t)a > (uintptr_t)b) - ((uintptr_t)a < (uintptr_t)b);
 }
 
-static int compare(const void *left, const void *right)
-{
-    const area *a = left, *b = right;
-    return ((uintptr_t)a->start > (uintptr_t)b->start) -
-           ((uintptr_t)a->start < (uintptr_t)b->start);
-}
-
-/* A child that touches what it did not inherit must fault, not reach whatever it maps there later.
- */
-static void fence_off(const void *node, VISIT visit, int depth)
-{
-    const area *a = *(const area *const *)node;
-    (void)depth;
-    if (a->kind == PRIVATE && (visit == postorder || visit == leaf))
-        (void)mmap(a->start, a->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
-                   0);
-}
-
-static void after_fork_in_child(void)
-{
-    twalk(areas, fence_off);
-}
-
-__attribute__((constructor(DP_LAYER_CTX))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, after_fork_in_child);
-}
-
-/* Locking huge pages takes far fewer page-table walks than the driver's own allocation. Shared
- * memory can have them only if it starts on one, so the addresses are chosen first. */
-static void *map_huge(size_t size, area_kind kind)
+/* The mapping is shared with forked children, as cudaMallocHost's is: a fork would copy every
+ * locked page of a private one at once. Huge pages take far less time to lock, and shared memory
+ * can have them only if it starts on one, so the addresses are chosen first. */
+static void *map_huge(size_t size)
 {
     char *room = mmap(NULL, size + DP_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED)
         return NULL;
     size_t lead = dp_round_up((uintptr_t)room, DP_HUGE_PAGE) - (uintptr_t)room;
-    char *start = room + lead;
+    char *area = room + lead;
     if (lead)
         munmap(room, lead);
-    munmap(start + size, DP_HUGE_PAGE - lead);
-    int flags = (kind == SHARED ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS | MAP_FIXED;
-    if (mmap(start, size, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) {
-        munmap(start, size);
+    munmap(area + size, DP_HUGE_PAGE - lead);
+    if (mmap(area, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
+        MAP_FAILED) {
+        munmap(area, size);
         return NULL;
     }
-    if (kind == PRIVATE)
-        madvise(start, size, MADV_DONTFORK);
-    madvise(start, size, MADV_HUGEPAGE);
-    return start;
-}
-
-static devpool_status lock_area(area *a)
-{
-    a->start = map_huge(a->size, a->kind);
-    if (a->start && runtime != &dp_sim_runtime) /* which needs no real memory */
-        dp_prefault(a->start, a->size, a->kind == SHARED);
-    if (a->start && runtime->host_register(a->start, a->size) == DEVPOOL_OK)
-        return DEVPOOL_OK;
-    if (a->start)
-        munmap(a->start, a->size);
-    a->kind = FROM_DRIVER;
-    return runtime->host_alloc(a->size, &a->start);
-}
-
-static devpool_status unlock_area(const area *a)
-{
-    if (a->kind == FROM_DRIVER)
-        return runtime->host_free(a->start);
-    DP_TRY(runtime->host_unregister(a->start));
-    munmap(a->start, a->size);
-    return DEVPOOL_OK;
+    madvise(area, size, MADV_HUGEPAGE);
+    return area;
 }
 
 static devpool_status allocate(size_t size, void **ptr)
 {
-    area *a = calloc(1, sizeof *a);
-    if (!a)
-        return dp_fail_metadata();
-    *a = (area){.size = size, .kind = wanted};
-    devpool_status status = lock_area(a);
-    pthread_mutex_lock(&areas_lock);
-    if (status == DEVPOOL_OK && !tsearch(a, &areas, compare)) {
-        unlock_area(a);
-        status = dp_fail_metadata();
+    void *area = map_huge(size);
+    if (area && runtime != &dp_sim_runtime) /* which needs no real memory */
+        dp_prefault(area, size);
+    if (area && runtime->host_register(area, size) == DEVPOOL_OK) {
+        *ptr = area;
+        return DEVPOOL_OK;
     }
-    pthread_mutex_unlock(&areas_lock);
-    if (status == DEVPOOL_OK)
-        *ptr = a->start;
-    else
-        free(a);
-    return status;
+    if (area)
+        munmap(area, size);
+
+    DP_TRY(runtime->host_alloc(size, &area));
+    pthread_mutex_lock(&from_driver_lock);
+    bool noted = tsearch(area, &from_driver, compare);
+    pthread_mutex_unlock(&from_driver_lock);
+    if (!noted) {
+        runtime->host_free(area);
+        return dp_fail_metadata();
+    }
+    *ptr = area;
+    return DEVPOOL_OK;
 }
 
-static devpool_status give_back(void *ptr)
+static devpool_status give_back(void *ptr, size_t size)
 {
-    pthread_mutex_lock(&areas_lock);
-    area *a = *(area **)tfind(&(area){.start = ptr}, &areas, compare);
-    devpool_status status = unlock_area(a);
-    if (status == DEVPOOL_OK) {
-        tdelete(a, &areas, compare);
-        free(a);
-    }
-    pthread_mutex_unlock(&areas_lock);
+    pthread_mutex_lock(&from_driver_lock);
+    bool is_drivers = tfind(ptr, &from_driver, compare);
+    devpool_status status = is_drivers ? runtime->host_free(ptr) : DEVPOOL_OK;
+    if (is_drivers && status == DEVPOOL_OK)
+        tdelete(ptr, &from_driver, compare);
+    pthread_mutex_unlock(&from_driver_lock);
+    if (!is_drivers && (status = runtime->host_unregister(ptr)) == DEVPOOL_OK)
+        munmap(ptr, size);
     return status;
 }
 
@@ -177,8 +114,7 @@ static devpool_status pinned_allocate(void *state, size_t size, void **ptr)
 
 static devpool_status pinned_free(void *state, void *ptr, size_t size)
 {
-    (void)state, (void)size;
-    DP_RETURN_ON_CARD(runtime, home, give_back(ptr));
+    DP_RETURN_ON_CARD(runtime, home, give_back(ptr, pinned_footprint(state, size)));
 }
 
 static devpool_status card_of(devpool_stream stream, int *card)

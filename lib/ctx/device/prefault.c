@@ -17,7 +17,6 @@
 typedef struct job {
     char *area;
     size_t pieces;
-    bool is_shared;
     unsigned node;
     atomic_size_t begun, ended;
     atomic_uint owners;
@@ -39,7 +38,7 @@ static void take_piece(job *j)
     char *start = j->area + piece * DP_HUGE_PAGE;
     /* Most systems give shared memory no huge pages at a fault. Since Linux 6.1 they do on request,
      * for a stretch that has a page already. */
-    if (j->is_shared && !madvise(start, 1, DP_POPULATE_WRITE))
+    if (!madvise(start, 1, DP_POPULATE_WRITE))
         madvise(start, DP_HUGE_PAGE, DP_COLLAPSE);
     /* What this fails to bring in, pinning does. */
     madvise(start, DP_HUGE_PAGE, DP_POPULATE_WRITE);
@@ -65,7 +64,7 @@ static void *help(void *arg)
     return NULL;
 }
 
-void dp_prefault(void *area, size_t size, bool is_shared)
+void dp_prefault(void *area, size_t size)
 {
     cpu_set_t cores;
     size_t pieces = size / DP_HUGE_PAGE;
@@ -74,8 +73,7 @@ void dp_prefault(void *area, size_t size, bool is_shared)
     job *j = malloc(sizeof *j);
     if (!j)
         return;
-    *j = (job){
-        .area = area, .pieces = pieces, .is_shared = is_shared, .node = this_node(), .owners = 1};
+    *j = (job){.area = area, .pieces = pieces, .node = this_node(), .owners = 1};
     sem_init(&j->done, 0, 0);
     for (size_t n = dp_min(dp_min(pieces, (size_t)CPU_COUNT(&cores)), MOST_THREADS); --n;) {
         j->owners++;
