@@ -30,21 +30,11 @@ devpool_status dp_loan_begin(dp_storage *storage, const dp_loan *model, dp_loan 
     dp_loan *loan = malloc(sizeof *loan);
     if (!loan)
         return dp_fail_metadata();
-    *loan = (dp_loan){.next = storage->loans,
-                      .side = model->side,
-                      .extent = model->extent,
-                      .writes = model->writes,
-                      .any_stream = model->any_stream,
-                      .queue = model->queue,
-                      .capture = model->capture,
-                      .owners = 2};
+    *loan = *model;
+    loan->next = storage->loans;
+    loan->owners = 2;
     *out = storage->loans = loan;
     return DEVPOOL_OK;
-}
-
-static devpool_status end_with_graph(devpool_queue *queue, dp_loan *loan)
-{
-    DP_RETURN_ON_QUEUE(queue, graph_retain, queue->stream, dp_loan_end, loan);
 }
 
 devpool_status dp_loan_to_graph(dp_storage *storage, dp_extent extent, bool writes,
@@ -64,7 +54,8 @@ devpool_status dp_loan_to_graph(dp_storage *storage, dp_extent extent, bool writ
                      .queue = dp_queue_refer(queue),
                      .capture = capture};
     DP_TRY(dp_loan_begin(storage, &model, &loan));
-    devpool_status status = end_with_graph(queue, loan);
+    devpool_status status =
+        DP_CALL_RUNTIME(queue->device, graph_retain, queue->stream, dp_loan_end, loan);
     if (status != DEVPOOL_OK) {
         storage->loans = loan->next;
         free(loan);
@@ -80,24 +71,13 @@ static bool is_held(const dp_storage *storage, devpool_side side, dp_extent exte
     return false;
 }
 
-/* The queue's card is current. */
-static devpool_status follow_card(const devpool_queue *queue)
-{
-    const dp_runtime *runtime = queue->device->runtime;
-    void *event;
-    DP_TRY(runtime->event_create(&event));
-    devpool_status status = dp_card_fence_all(runtime, queue->device->card, event);
-    if (status == DEVPOOL_OK)
-        status = runtime->stream_wait(queue->stream, event);
-    runtime->event_destroy(event);
-    return status;
-}
-
 /* Gives a queue that now comes after all of the card's work. */
 static devpool_status queue_after_card(dp_device *card, devpool_queue **queue)
 {
     DP_TRY(dp_queue_of_job(card, DP_JOB_FREES, queue));
-    DP_RETURN_ON_CARD(card->runtime, card->card, follow_card(*queue));
+    return DP_ON_CARD(
+        card->runtime, card->card,
+        dp_stream_follow(card->runtime, card->card, (*queue)->stream, DEVPOOL_NO_STREAM));
 }
 
 static devpool_status assume_used(dp_storage *storage, const dp_loan *loan, bool ended)

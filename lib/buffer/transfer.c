@@ -3,17 +3,6 @@
 #include "observe/transfers.h"
 #include <string.h>
 
-static devpool_status copy_on(devpool_queue *queue, void *to, const void *from, size_t size)
-{
-    DP_RETURN_ON_QUEUE(queue, copy, to, from, size, queue->stream);
-}
-
-static devpool_status copy_across(devpool_queue *queue, void *to, int to_card, const void *from,
-                                  int from_card, size_t size)
-{
-    DP_RETURN_ON_QUEUE(queue, copy_peer, to, to_card, from, from_card, size, queue->stream);
-}
-
 /* For an upload or a download, both cards are the one that takes part. */
 static devpool_status copy(dp_transfer_kind kind, void *to, const dp_device *to_card,
                            const void *from, const dp_device *from_card, size_t size,
@@ -24,16 +13,17 @@ static devpool_status copy(dp_transfer_kind kind, void *to, const dp_device *to_
     if (!to || !from)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the copy's %s is NULL", to ? "source" : "target");
     if (to_card != from_card)
-        DP_TRY(copy_across(queue, to, to_card->card, from, from_card->card, size));
+        DP_TRY(DP_CALL_RUNTIME(queue->device, copy_peer, to, to_card->card, from, from_card->card,
+                               size, queue->stream));
     else
-        DP_TRY(copy_on(queue, to, from, size));
+        DP_TRY(DP_CALL_RUNTIME(queue->device, copy, to, from, size, queue->stream));
     dp_transfer_count(to_card, kind, size);
     return DEVPOOL_OK;
 }
 
 devpool_status dp_queue_fill(devpool_queue *queue, void *to, unsigned char byte, size_t size)
 {
-    DP_RETURN_ON_QUEUE(queue, fill, to, byte, size, queue->stream);
+    return DP_CALL_RUNTIME(queue->device, fill, to, byte, size, queue->stream);
 }
 
 devpool_status devpool_copy(void *to, const void *from, size_t size, devpool_direction direction,

@@ -1,5 +1,6 @@
 /* The default pools, and the cudaMalloc-style calls over them. */
 #include "core/lock.h"
+#include "ctx/queue/queue.h"
 #include "pool/pool.h"
 #include <devpool/malloc.h>
 #include <stdlib.h>
@@ -261,6 +262,9 @@ devpool_status devpool_device_reset(void)
     for (const entry *e = defaults; e; e = e->next)
         if (e->device->kind == DP_DEVICE_PINNED)
             DP_TRY(dp_pool_reset(e->pool));
-    device_of(card)->runtime->card_forget(device_of(card)->card);
+    const dp_device *device = device_of(card);
+    dp_queues_forget(device);
+    if (device->runtime->card_forget)
+        device->runtime->card_forget(device->card);
     return DEVPOOL_OK;
 }

@@ -4,24 +4,20 @@
 #include "ctx/device/device.h"
 #include "ctx/runtime/capture.h"
 
-#define RETURN_ON_CARD(function, ...)                                                              \
-    const dp_device *device = state;                                                               \
-    DP_RETURN_ON_CARD(device->runtime, device->card, device->runtime->function(__VA_ARGS__))
-
 static devpool_status card_memory_info(void *state, size_t *free_bytes, size_t *total_bytes)
 {
-    RETURN_ON_CARD(memory_info, free_bytes, total_bytes);
+    return DP_CALL_RUNTIME((const dp_device *)state, memory_info, free_bytes, total_bytes);
 }
 
 static devpool_status card_allocate(void *state, size_t size, void **ptr)
 {
-    RETURN_ON_CARD(memory_alloc, size, ptr);
+    return DP_CALL_RUNTIME((const dp_device *)state, memory_alloc, size, ptr);
 }
 
 static devpool_status card_free(void *state, void *ptr, size_t size)
 {
     (void)size;
-    RETURN_ON_CARD(memory_free, ptr);
+    return DP_CALL_RUNTIME((const dp_device *)state, memory_free, ptr);
 }
 
 /* The driver hands out whole 2 MiB chunks, and packs smaller allocations into them. */
@@ -39,8 +35,7 @@ static size_t card_footprint(void *state, size_t size)
 static DP_NOINLINE devpool_status identify_default(const dp_device *device, devpool_stream stream,
                                                    uint64_t *id, uint64_t *capture)
 {
-    DP_RETURN_ON_CARD(device->runtime, device->card,
-                      device->runtime->stream_identify(stream, id, capture));
+    return DP_CALL_RUNTIME(device, stream_identify, stream, id, capture);
 }
 
 static devpool_status card_identify(void *state, devpool_stream stream, uint64_t *id,
@@ -61,22 +56,17 @@ static devpool_status card_capture(void *state, devpool_stream stream, uint64_t 
 
 static devpool_status card_stream_wait(void *state, devpool_stream stream, void *event)
 {
-    RETURN_ON_CARD(stream_wait, stream, event);
+    return DP_CALL_RUNTIME((const dp_device *)state, stream_wait, stream, event);
 }
 
 static devpool_status card_event_create(void *state, void **event)
 {
-    RETURN_ON_CARD(event_create, event);
-}
-
-static devpool_status destroy_event(void *state, void *event)
-{
-    RETURN_ON_CARD(event_destroy, event);
+    return DP_CALL_RUNTIME((const dp_device *)state, event_create, event);
 }
 
 static void card_event_destroy(void *state, void *event)
 {
-    destroy_event(state, event);
+    (void)DP_CALL_RUNTIME((const dp_device *)state, event_destroy, event);
 }
 
 static devpool_status card_event_record(void *state, void *event, devpool_stream stream)
@@ -84,17 +74,17 @@ static devpool_status card_event_record(void *state, void *event, devpool_stream
     const dp_device *device = state;
     if (stream == DEVPOOL_NO_STREAM)
         return dp_card_fence_all(device->runtime, device->card, event);
-    DP_RETURN_ON_CARD(device->runtime, device->card, device->runtime->event_record(event, stream));
+    return DP_CALL_RUNTIME(device, event_record, event, stream);
 }
 
 static devpool_status card_event_query(void *state, void *event, bool *done)
 {
-    RETURN_ON_CARD(event_query, event, done);
+    return DP_CALL_RUNTIME((const dp_device *)state, event_query, event, done);
 }
 
 static devpool_status card_event_synchronize(void *state, void *event)
 {
-    RETURN_ON_CARD(event_synchronize, event);
+    return DP_CALL_RUNTIME((const dp_device *)state, event_synchronize, event);
 }
 
 static devpool_status card_synchronize(void *state)
@@ -111,37 +101,39 @@ static devpool_status card_graph_hold(void *state, devpool_stream stream, void *
 
 static devpool_status card_address_reserve(void *state, size_t size, void **address)
 {
-    RETURN_ON_CARD(address_reserve, size, address);
+    return DP_CALL_RUNTIME((const dp_device *)state, address_reserve, size, address);
 }
 
 static devpool_status card_address_free(void *state, void *address, size_t size)
 {
-    RETURN_ON_CARD(address_free, address, size);
+    return DP_CALL_RUNTIME((const dp_device *)state, address_free, address, size);
 }
 
 static devpool_status card_page_create(void *state, size_t size, uint64_t *page)
 {
-    RETURN_ON_CARD(page_create, device->card, size, page);
+    const dp_device *device = state;
+    return DP_CALL_RUNTIME(device, page_create, device->card, size, page);
 }
 
 static devpool_status card_page_release(void *state, uint64_t page)
 {
-    RETURN_ON_CARD(page_release, page);
+    return DP_CALL_RUNTIME((const dp_device *)state, page_release, page);
 }
 
 static devpool_status card_page_map(void *state, void *address, size_t size, uint64_t page)
 {
-    RETURN_ON_CARD(page_map, address, size, page);
+    return DP_CALL_RUNTIME((const dp_device *)state, page_map, address, size, page);
 }
 
 static devpool_status card_page_enable(void *state, void *address, size_t size)
 {
-    RETURN_ON_CARD(page_access, address, size, device->card, true);
+    const dp_device *device = state;
+    return DP_CALL_RUNTIME(device, page_access, address, size, device->card, true);
 }
 
 static devpool_status card_page_unmap(void *state, void *address, size_t size)
 {
-    RETURN_ON_CARD(page_unmap, address, size);
+    return DP_CALL_RUNTIME((const dp_device *)state, page_unmap, address, size);
 }
 
 devpool_status dp_card_init(dp_device *device)

@@ -55,6 +55,10 @@ devpool_status dp_device_of_card(const dp_runtime *runtime, int card, dp_device 
     dp_device_explain(device, (device)->context.function((device)->state, __VA_ARGS__), #function)
 devpool_status dp_device_explain(const dp_device *device, devpool_status status, const char *call);
 
+/* Calls a function of a card's runtime, with that card current. */
+#define DP_CALL_RUNTIME(device, function, ...)                                                     \
+    DP_ON_CARD((device)->runtime, (device)->card, (device)->runtime->function(__VA_ARGS__))
+
 /* The device's size. Creates no CUDA context. */
 devpool_status dp_device_total(const dp_device *device, size_t *total_bytes);
 

@@ -2,8 +2,6 @@
 #include "core/error.h"
 #include "ctx/device/device.h"
 
-#define RETURN_ON_DEVICE(call) DP_RETURN_ON_CARD(device->runtime, device->card, call)
-
 static devpool_status probe(const dp_device *device)
 {
     const dp_runtime *runtime = device->runtime;
@@ -13,7 +11,7 @@ static devpool_status probe(const dp_device *device)
         DP_TRY(runtime->card_current(&card));
     if (!runtime->card_active(card))
         return DEVPOOL_OK;
-    DP_RETURN_ON_CARD(runtime, card, runtime->memory_info(&free_bytes, &total_bytes));
+    return DP_ON_CARD(runtime, card, runtime->memory_info(&free_bytes, &total_bytes));
 }
 
 /* Copies to `to`, or without `from` fills it, on a stream that waits for no other. */
@@ -33,13 +31,14 @@ static devpool_status write_now(const dp_runtime *runtime, void *to, const void 
 static devpool_status fill(const dp_device *device, void *to, unsigned char byte, size_t size,
                            devpool_stream stream)
 {
-    RETURN_ON_DEVICE(dp_stream_is_none(stream) ? write_now(device->runtime, to, NULL, byte, size)
-                                               : device->runtime->fill(to, byte, size, stream));
+    return DP_ON_CARD(device->runtime, device->card,
+                      dp_stream_is_none(stream) ? write_now(device->runtime, to, NULL, byte, size)
+                                                : device->runtime->fill(to, byte, size, stream));
 }
 
 static devpool_status read_back(const dp_device *device, void *to, const void *from, size_t size)
 {
-    RETURN_ON_DEVICE(write_now(device->runtime, to, from, 0, size));
+    return DP_ON_CARD(device->runtime, device->card, write_now(device->runtime, to, from, 0, size));
 }
 
 static devpool_status admit_peer(const dp_device *device, const dp_device *peer)
@@ -50,23 +49,23 @@ static devpool_status admit_peer(const dp_device *device, const dp_device *peer)
     if (!is_card || !device->runtime->can_access_peer(peer->card, device->card))
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", peer->name,
                        device->name);
-    DP_RETURN_ON_CARD(device->runtime, peer->card, device->runtime->peer_enable(device->card));
+    return DP_CALL_RUNTIME(peer, peer_enable, device->card);
 }
 
 static devpool_status page_access(const dp_device *device, void *address, size_t size, int peer,
                                   bool allow)
 {
-    RETURN_ON_DEVICE(device->runtime->page_access(address, size, peer, allow));
+    return DP_CALL_RUNTIME(device, page_access, address, size, peer, allow);
 }
 
 static devpool_status page_export(const dp_device *device, uint64_t page, int *fd)
 {
-    RETURN_ON_DEVICE(device->runtime->page_export(page, fd));
+    return DP_CALL_RUNTIME(device, page_export, page, fd);
 }
 
 static devpool_status ipc_export(const dp_device *device, void *ptr, dp_ipc_handle *handle)
 {
-    RETURN_ON_DEVICE(device->runtime->ipc_export(ptr, handle));
+    return DP_CALL_RUNTIME(device, ipc_export, ptr, handle);
 }
 
 dp_context_extras dp_extras_of(const dp_device *device)

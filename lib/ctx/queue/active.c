@@ -15,14 +15,8 @@ static _Thread_local of_thread *mine;
 static pthread_key_t thread_end;
 static bool has_thread_end;
 
-typedef struct of_card {
-    struct of_card *next;
-    const dp_device *device;
-    dp_queue_ref jobs[DP_JOBS];
-} of_card;
-
 DP_FORK_SAFE_MUTEX(jobs_lock, DP_LAYER_CTX + 1);
-static of_card *cards;
+static dp_queue_ref jobs[2][DP_MAX_CARDS][DP_JOBS]; /* real cards, then simulated ones */
 
 /* The thread's own queues go to later threads, so ending one makes no driver call. */
 static void end_thread(void *arg)
@@ -117,16 +111,9 @@ devpool_status dp_queue_resolve(devpool_queue *given, dp_device *device, devpool
 
 devpool_status dp_queue_of_job(dp_device *device, dp_queue_job job, devpool_queue **queue)
 {
+    dp_queue_ref *of_card = jobs[device->runtime == &dp_sim_runtime][device->card];
     pthread_mutex_lock(&jobs_lock);
-    of_card *card = cards;
-    while (card && card->device != device)
-        card = card->next;
-    if (!card && (card = calloc(1, sizeof *card))) {
-        *card = (of_card){.next = cards, .device = device};
-        cards = card;
-    }
-    devpool_status status =
-        card ? keep_borrowed(device, &card->jobs[job], queue) : dp_fail_metadata();
+    devpool_status status = keep_borrowed(device, &of_card[job], queue);
     pthread_mutex_unlock(&jobs_lock);
     DP_TRY(status);
     return check(*queue);

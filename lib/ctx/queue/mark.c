@@ -6,15 +6,10 @@
 #include "core/error.h"
 #include "ctx/queue/queue.h"
 
-static devpool_status capture_on_card(const devpool_queue *queue, uint64_t *capture)
-{
-    DP_RETURN_ON_QUEUE(queue, stream_capture, queue->stream, capture);
-}
-
 devpool_status dp_queue_capture(const devpool_queue *queue, uint64_t *capture)
 {
     return dp_stream_is_default(queue->stream)
-               ? capture_on_card(queue, capture)
+               ? DP_CALL_RUNTIME(queue->device, stream_capture, queue->stream, capture)
                : queue->device->runtime->stream_capture(queue->stream, capture);
 }
 
@@ -46,11 +41,6 @@ static devpool_status record(devpool_queue *queue)
     return DEVPOOL_OK;
 }
 
-static devpool_status record_on_card(devpool_queue *queue)
-{
-    DP_RETURN_ON_CARD(queue->device->runtime, queue->device->card, record(queue));
-}
-
 typedef struct fence {
     void *event; /* NULL if there is none */
     uint64_t tick;
@@ -68,7 +58,7 @@ static devpool_status find_fence(dp_mark mark, bool may_record, fence *found)
     if (queue->state == DP_QUEUE_RETIRED)
         mark.tick = dp_min(mark.tick, queue->fenced);
     else if (mark.tick > queue->fenced && may_record)
-        status = record_on_card(queue);
+        status = DP_ON_CARD(queue->device->runtime, queue->device->card, record(queue));
     /* A record that failed leaves a tick with no fence. */
     uint64_t tick = dp_max(mark.tick, dp_excess(queue->fenced + 1, DP_QUEUE_FENCES));
     while (tick <= queue->fenced && queue->fences[tick % DP_QUEUE_FENCES].tick != tick)
@@ -92,11 +82,6 @@ devpool_status dp_mark_fence(dp_mark mark)
     return dp_mark_done(mark) ? DEVPOOL_OK : find_fence(mark, true, &found);
 }
 
-static devpool_status query(const devpool_queue *queue, void *event, bool *done)
-{
-    DP_RETURN_ON_QUEUE(queue, event_query, event, done);
-}
-
 bool dp_mark_poll(dp_mark mark)
 {
     fence found;
@@ -104,15 +89,10 @@ bool dp_mark_poll(dp_mark mark)
     if (dp_mark_done(mark))
         return true;
     if (find_fence(mark, false, &found) != DEVPOOL_OK || !found.event ||
-        query(mark.queue, found.event, &done) != DEVPOOL_OK || !done)
+        DP_CALL_RUNTIME(mark.queue->device, event_query, found.event, &done) != DEVPOOL_OK || !done)
         return false;
     note_done(mark.queue, found.tick);
     return true;
-}
-
-static devpool_status synchronize(const devpool_queue *queue, void *event)
-{
-    DP_RETURN_ON_QUEUE(queue, event_synchronize, event);
 }
 
 devpool_status dp_mark_follow(dp_mark mark, devpool_queue *follower)
@@ -124,8 +104,8 @@ devpool_status dp_mark_follow(dp_mark mark, devpool_queue *follower)
     if (!found.event) /* the card was reset */
         return DEVPOOL_OK;
     if (follower && follower->device->runtime == mark.queue->device->runtime)
-        DP_RETURN_ON_QUEUE(follower, stream_wait, follower->stream, found.event);
-    DP_TRY(synchronize(mark.queue, found.event));
+        return DP_CALL_RUNTIME(follower->device, stream_wait, follower->stream, found.event);
+    DP_TRY(DP_CALL_RUNTIME(mark.queue->device, event_synchronize, found.event));
     note_done(mark.queue, found.tick);
     return DEVPOOL_OK;
 }

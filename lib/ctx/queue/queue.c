@@ -65,31 +65,16 @@ void dp_queue_give_back(dp_queue_ref ref)
     pthread_mutex_unlock(&queues_lock);
 }
 
-static devpool_status create_stream(devpool_queue *queue, bool high, devpool_stream *stream)
-{
-    DP_RETURN_ON_QUEUE(queue, stream_create, high, stream);
-}
-
-static devpool_status destroy_stream(devpool_queue *queue)
-{
-    DP_RETURN_ON_QUEUE(queue, stream_destroy, queue->stream);
-}
-
-static devpool_status destroy_event(devpool_queue *queue, void *event)
-{
-    DP_RETURN_ON_QUEUE(queue, event_destroy, event);
-}
-
 static devpool_status start(dp_device *device, dp_queue_kind kind, bool high, devpool_stream stream,
                             devpool_queue **out)
 {
-    int cards;
-    DP_TRY(dp_runtime_start(device->runtime, &cards));
+    DP_TRY(dp_device_usable(device));
     devpool_queue *queue = take_spare(device, DP_QUEUE_RETIRED);
     if (!queue && !(queue = add_new(device)))
         return dp_fail_metadata();
-    devpool_status status =
-        kind == DP_QUEUE_WRAPPED ? DEVPOOL_OK : create_stream(queue, high, &stream);
+    devpool_status status = kind == DP_QUEUE_WRAPPED
+                                ? DEVPOOL_OK
+                                : DP_CALL_RUNTIME(device, stream_create, high, &stream);
     if (status != DEVPOOL_OK) {
         dp_queue_give_back(dp_queue_refer(queue));
         return status;
@@ -157,7 +142,7 @@ static void retire(devpool_queue *queue)
     queue->state = DP_QUEUE_RETIRED;
     queue->clock = queue->fenced;
     if (queue->kind != DP_QUEUE_WRAPPED)
-        destroy_stream(queue);
+        (void)DP_CALL_RUNTIME(queue->device, stream_destroy, queue->stream);
 }
 
 devpool_status devpool_queue_destroy(devpool_queue *queue)
@@ -202,11 +187,11 @@ void dp_queues_fence(void)
 }
 
 /* The objects stay taken: their owners may still pass them, and are told that they are gone. */
-void dp_queues_forget(const dp_runtime *runtime, int card)
+void dp_queues_forget(const dp_device *card)
 {
-    reset_at[runtime == &dp_sim_runtime][card] = ++dp_resets;
+    reset_at[card->runtime == &dp_sim_runtime][card->card] = ++dp_resets;
     for (devpool_queue *queue = queues; queue; queue = queue->next) {
-        if (queue->device->runtime != runtime || queue->device->card != card)
+        if (queue->device != card)
             continue;
         if (queue->state == DP_QUEUE_ALIVE)
             devpool_queue_wait_callbacks(queue);
@@ -216,7 +201,7 @@ void dp_queues_forget(const dp_runtime *runtime, int card)
             retire(queue);
         for (size_t i = 0; i < DP_QUEUE_FENCES; i++) {
             if (queue->fences[i].event)
-                destroy_event(queue, queue->fences[i].event);
+                (void)DP_CALL_RUNTIME(queue->device, event_destroy, queue->fences[i].event);
             queue->fences[i].event = NULL;
         }
         pthread_mutex_unlock(&queue->lock);
@@ -246,11 +231,6 @@ devpool_status devpool_queue_wait(devpool_queue *queue)
     return dp_mark_wait(dp_mark_now(queue));
 }
 
-static devpool_status query(devpool_queue *queue, bool *done)
-{
-    DP_RETURN_ON_QUEUE(queue, stream_query, queue->stream, done);
-}
-
 devpool_status devpool_queue_query(devpool_queue *queue, bool *done)
 {
     bool answer;
@@ -258,7 +238,7 @@ devpool_status devpool_queue_query(devpool_queue *queue, bool *done)
         return dp_fail_null("done");
     DP_TRY(dp_queue_resolve(queue, NULL, &queue));
     DP_TRY(dp_queue_not_capturing(queue));
-    DP_TRY(query(queue, &answer));
+    DP_TRY(DP_CALL_RUNTIME(queue->device, stream_query, queue->stream, &answer));
     *done = answer;
     return DEVPOOL_OK;
 }

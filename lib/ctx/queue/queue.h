@@ -123,7 +123,7 @@ void dp_queue_unpin(devpool_queue *queue);
 void dp_queues_fence(void);
 
 /* Ends a card's queues before its context is reset. */
-void dp_queues_forget(const dp_runtime *runtime, int card);
+void dp_queues_forget(const dp_device *card);
 
 /* How many times a card has been reset. */
 extern atomic_uint dp_resets;
@@ -151,10 +151,5 @@ typedef enum dp_queue_job {
     DP_JOBS
 } dp_queue_job;
 devpool_status dp_queue_of_job(dp_device *device, dp_queue_job job, devpool_queue **queue);
-
-/* Returns the result of a function of the queue's runtime, called with its card current. */
-#define DP_RETURN_ON_QUEUE(queue, function, ...)                                                   \
-    DP_RETURN_ON_CARD((queue)->device->runtime, (queue)->device->card,                             \
-                      (queue)->device->runtime->function(__VA_ARGS__))
 
 #endif

@@ -142,11 +142,6 @@ static devpool_status start_hold(hold *h, devpool_stream stream)
     return status;
 }
 
-static devpool_status start_hold_on_card(hold *h, devpool_stream stream)
-{
-    DP_RETURN_ON_CARD(h->runtime, h->card, start_hold(h, stream));
-}
-
 devpool_status dp_graph_hold(const dp_runtime *runtime, int card, devpool_stream stream, void **out)
 {
     hold *h = calloc(1, sizeof *h);
@@ -155,7 +150,7 @@ devpool_status dp_graph_hold(const dp_runtime *runtime, int card, devpool_stream
     h->runtime = runtime;
     h->card = card;
     h->owners = 1;
-    devpool_status status = start_hold_on_card(h, stream);
+    devpool_status status = DP_ON_CARD(runtime, card, start_hold(h, stream));
     if (status == DEVPOOL_OK)
         *out = h;
     else
@@ -194,5 +189,18 @@ static devpool_status fence_all(const dp_runtime *runtime, int card, void *event
 
 devpool_status dp_card_fence_all(const dp_runtime *runtime, int card, void *event)
 {
-    DP_RETURN_ON_CARD(runtime, card, fence_all(runtime, card, event));
+    return DP_ON_CARD(runtime, card, fence_all(runtime, card, event));
+}
+
+devpool_status dp_stream_follow(const dp_runtime *runtime, int card, devpool_stream follower,
+                                devpool_stream leader)
+{
+    void *event;
+    DP_TRY(runtime->event_create(&event));
+    devpool_status status = leader == DEVPOOL_NO_STREAM ? fence_all(runtime, card, event)
+                                                        : runtime->event_record(event, leader);
+    if (status == DEVPOOL_OK)
+        status = runtime->stream_wait(follower, event);
+    runtime->event_destroy(event);
+    return status;
 }

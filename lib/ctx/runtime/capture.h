@@ -25,4 +25,9 @@ void dp_graph_release(void *state, void *arg);
  * doing nothing, while a capture is open that was announced or that a graph hold was taken in. */
 devpool_status dp_card_fence_all(const dp_runtime *runtime, int card, void *event);
 
+/* Makes `follower` wait for the work on `leader` so far or, with DEVPOOL_NO_STREAM, for all of the
+ * card's, as dp_card_fence_all allows. The card is current. */
+devpool_status dp_stream_follow(const dp_runtime *runtime, int card, devpool_stream follower,
+                                devpool_stream leader);
+
 #endif

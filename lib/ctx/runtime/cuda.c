@@ -3,7 +3,6 @@
 #include "core/error.h"
 #include "core/lock.h"
 #include "core/options.h"
-#include "ctx/queue/queue.h"
 #include "ctx/runtime/cuda_driver.h"
 #include <stdlib.h>
 #include <string.h>
@@ -105,7 +104,6 @@ static devpool_status primary_context(int card, CUcontext *context)
 
 static void card_forget(int card)
 {
-    dp_queues_forget(&dp_gpu_runtime, card);
     primary[card] = NULL;
 }
 
@@ -370,12 +368,9 @@ static devpool_status fill(void *to, unsigned char byte, size_t size, devpool_st
     return DP_CU(MemsetD8Async, on_device(to), byte, size, stream);
 }
 
-static devpool_status event_create(void **out)
+static devpool_status event_create(void **event)
 {
-    CUevent event;
-    DP_TRY(DP_CU(EventCreate, &event, CU_EVENT_DISABLE_TIMING));
-    *out = event;
-    return DEVPOOL_OK;
+    return DP_CU(EventCreate, (CUevent *)event, CU_EVENT_DISABLE_TIMING);
 }
 
 static devpool_status event_destroy(void *event)
@@ -398,12 +393,9 @@ static devpool_status event_synchronize(void *event)
     return DP_CU(EventSynchronize, event);
 }
 
-static devpool_status event_create_timed(void **out)
+static devpool_status event_create_timed(void **event)
 {
-    CUevent event;
-    DP_TRY(DP_CU(EventCreate, &event, CU_EVENT_DEFAULT));
-    *out = event;
-    return DEVPOOL_OK;
+    return DP_CU(EventCreate, (CUevent *)event, CU_EVENT_DEFAULT);
 }
 
 static devpool_status event_elapsed(void *start, void *end, uint64_t *nanoseconds)

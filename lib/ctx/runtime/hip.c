@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/options.h"
-#include "ctx/queue/queue.h"
+#include "ctx/runtime/runtime.h"
 #include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 #include <hip/hip_version.h>
@@ -166,11 +166,6 @@ static bool card_active(int card)
 {
     (void)card;
     return true;
-}
-
-static void card_forget(int card)
-{
-    dp_queues_forget(&dp_gpu_runtime, card);
 }
 
 static bool can_access_peer(int card, int peer)
@@ -462,7 +457,6 @@ const dp_runtime dp_hip_table = {
     .card_info = card_info,
     .card_current = card_current,
     .card_active = card_active,
-    .card_forget = card_forget,
     .can_access_peer = can_access_peer,
     .enter = enter,
     .leave = leave,

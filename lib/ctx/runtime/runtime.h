@@ -43,7 +43,7 @@ typedef struct dp_runtime {
     devpool_status (*card_info)(int card, dp_card_info *info);
     devpool_status (*card_current)(int *card);
     bool (*card_active)(int card);
-    void (*card_forget)(int card); /* its context is about to be reset */
+    void (*card_forget)(int card); /* its context is about to be reset; may be NULL */
     bool (*can_access_peer)(int card, int peer);
 
     /* Makes a card current, in relaxed capture mode, until `leave`. */
@@ -110,17 +110,18 @@ typedef struct dp_runtime {
     devpool_status (*graph_retain)(devpool_stream stream, void (*gone)(void *), void *arg);
 } dp_runtime;
 
-/* Returns the result of `call`, made with `card` current. */
-#define DP_RETURN_ON_CARD(runtime, card, call)                                                     \
-    do {                                                                                           \
+/* Gives the result of `call`, made with `card` current. */
+#define DP_ON_CARD(runtime, card, call)                                                            \
+    __extension__({                                                                                \
         dp_scope scope_;                                                                           \
         devpool_status status_ = (runtime)->enter(card, &scope_);                                  \
         if (status_ == DEVPOOL_OK) {                                                               \
             status_ = (call);                                                                      \
             (runtime)->leave(&scope_);                                                             \
         }                                                                                          \
-        return status_;                                                                            \
-    } while (0)
+        status_;                                                                                   \
+    })
+#define DP_RETURN_ON_CARD(runtime, card, call) return DP_ON_CARD(runtime, card, call)
 
 /* The legacy and per-thread streams, whose handles mean something else on every card. */
 static inline bool dp_stream_is_default(devpool_stream stream)

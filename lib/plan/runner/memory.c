@@ -114,17 +114,15 @@ static devpool_status take_slot(dp_pass *run)
     return DEVPOOL_OK;
 }
 
-static devpool_status free_with_graph(devpool_queue *queue, void *ptr)
-{
-    DP_RETURN_ON_QUEUE(queue, graph_retain, queue->stream, free, ptr);
-}
-
 /* The pinned pool follows the graphs of one runtime. A simulated card beside it needs no pinning.
  */
 static devpool_status take_plain_for_graph(dp_pass *run)
 {
+    const devpool_queue *queue = run->args.queue;
     char *ptr = aligned_alloc(DP_PARAMETER_ALIGNMENT, run->setup->info.parameter_bytes);
-    devpool_status status = ptr ? free_with_graph(run->args.queue, ptr) : dp_fail_metadata();
+    devpool_status status =
+        ptr ? DP_CALL_RUNTIME(queue->device, graph_retain, queue->stream, free, ptr)
+            : dp_fail_metadata();
     if (status == DEVPOOL_OK)
         run->host_parameters = ptr;
     else

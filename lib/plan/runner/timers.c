@@ -3,11 +3,6 @@
 #include "plan/runner/runner.h"
 #include <stdlib.h>
 
-#define RETURN_ON_ITS_CARD(runner, call)                                                           \
-    int cards;                                                                                     \
-    DP_TRY(dp_runtime_start((runner)->card->runtime, &cards)); /* not in a forked child */         \
-    DP_RETURN_ON_CARD((runner)->card->runtime, (runner)->card->card, call)
-
 /* A reset of the card has destroyed the events. */
 static void notice_reset(devpool_runner *runner)
 {
@@ -43,14 +38,9 @@ devpool_status dp_timers_collect(devpool_runner *runner, bool wait)
     notice_reset(runner);
     if (!runner->timers.pending)
         return DEVPOOL_OK;
-    RETURN_ON_ITS_CARD(runner, read_events(runner->card->runtime, &runner->timers, wait));
-}
-
-static devpool_status add_event(devpool_runner *runner)
-{
-    dp_timers *timers = &runner->timers;
-    RETURN_ON_ITS_CARD(runner,
-                       runner->card->runtime->event_create_timed(&timers->events[timers->count]));
+    const dp_device *card = runner->card;
+    DP_TRY(dp_device_usable(card)); /* not in a forked child */
+    return DP_ON_CARD(card->runtime, card->card, read_events(card->runtime, &runner->timers, wait));
 }
 
 devpool_status dp_timers_begin(const dp_pass *run, bool *timed)
@@ -64,34 +54,26 @@ devpool_status dp_timers_begin(const dp_pass *run, bool *timed)
     DP_TRY(dp_timers_collect(runner, false));
     DP_TRY(DP_ARRAY_RESERVE(timers->events, timers->capacity, needed));
     for (; timers->count < needed; timers->count++)
-        DP_TRY(add_event(runner));
+        DP_TRY(DP_CALL_RUNTIME(runner->card, event_create_timed, &timers->events[timers->count]));
     *timed = !timers->pending;
     return DEVPOOL_OK;
-}
-
-static devpool_status record(devpool_queue *queue, void *event)
-{
-    DP_RETURN_ON_QUEUE(queue, event_record, event, queue->stream);
 }
 
 devpool_status dp_timers_record(const dp_pass *run, size_t position, bool after)
 {
     dp_timers *timers = &run->runner->timers;
-    DP_TRY(record(run->args.queue, timers->events[2 * position + after]));
+    DP_TRY(DP_CALL_RUNTIME(run->runner->card, event_record, timers->events[2 * position + after],
+                           run->args.queue->stream));
     if (after && position + 1 == run->setup->info.node_count)
         timers->pending = run->setup;
     return DEVPOOL_OK;
 }
 
-static devpool_status destroy_event(const devpool_runner *runner, void *event)
-{
-    RETURN_ON_ITS_CARD(runner, runner->card->runtime->event_destroy(event));
-}
-
 void dp_timers_destroy(devpool_runner *runner)
 {
     notice_reset(runner);
-    for (size_t i = 0; i < runner->timers.count; i++)
-        destroy_event(runner, runner->timers.events[i]);
+    for (size_t i = 0; i < runner->timers.count && dp_device_usable(runner->card) == DEVPOOL_OK;
+         i++)
+        (void)DP_CALL_RUNTIME(runner->card, event_destroy, runner->timers.events[i]);
     free(runner->timers.events);
 }

@@ -18,11 +18,6 @@ typedef struct branch {
     sim_stream *captured, *replaying;
 } branch;
 
-typedef struct watcher {
-    void (*gone)(void *);
-    void *arg;
-} watcher;
-
 struct sim_graph {
     sim_graph *next; /* among the open or the destroyed ones */
     uint64_t id;
@@ -32,7 +27,7 @@ struct sim_graph {
     bool ruined;
     SIM_ARRAY(step) steps;
     SIM_ARRAY(branch) branches;
-    SIM_ARRAY(watcher) watchers;
+    SIM_ARRAY(dp_destructor) watchers;
     sim_clock launches;
 };
 
@@ -82,10 +77,9 @@ static void join(sim_graph *graph, sim_stream *stream)
     SIM_PUSH(&graph->branches, (branch){stream, NULL});
 }
 
-static devpool_status begin(devpool_stream handle, dp_capture_mode mode)
+devpool_status dp_sim_capture_begin(devpool_stream handle, dp_capture_mode mode)
 {
-    sim_stream *stream;
-    DP_TRY(dp_sim_find_stream(handle, &stream));
+    SIM_CALL_ON(stream, handle);
     if (stream->capture || stream == dp_sim_cards[stream->card].legacy)
         return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream cannot begin a capture");
     sim_graph *graph = dp_sim_new(sizeof *graph);
@@ -99,12 +93,6 @@ static devpool_status begin(devpool_stream handle, dp_capture_mode mode)
     open_graphs = graph;
     join(graph, stream);
     return DEVPOOL_OK;
-}
-
-devpool_status dp_sim_capture_begin(devpool_stream handle, dp_capture_mode mode)
-{
-    DP_TRY(dp_sim_begin());
-    return dp_sim_end(begin(handle, mode));
 }
 
 static devpool_status add_step(sim_stream *stream, step added)
@@ -147,10 +135,9 @@ static void destroy(sim_graph *graph)
     destroyed_graphs = graph;
 }
 
-static devpool_status end(devpool_stream handle, void **out)
+devpool_status dp_sim_capture_end(devpool_stream handle, void **out)
 {
-    sim_stream *stream;
-    DP_TRY(dp_sim_find_stream(handle, &stream));
+    SIM_CALL_ON(stream, handle);
     sim_graph *graph = stream->capture;
     if (!graph || stream->branch != 0)
         return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream began no capture");
@@ -167,12 +154,6 @@ static devpool_status end(devpool_stream handle, void **out)
     return check_whole(graph);
 }
 
-devpool_status dp_sim_capture_end(devpool_stream handle, void **graph)
-{
-    DP_TRY(dp_sim_begin());
-    return dp_sim_end(end(handle, graph));
-}
-
 static devpool_status replay_step(sim_graph *graph, step *s)
 {
     sim_stream *stream = graph->branches.items[s->branch].replaying;
@@ -185,10 +166,10 @@ static devpool_status replay_step(sim_graph *graph, step *s)
 }
 
 /* A launch follows the stream's work and the graph's earlier launches. */
-static devpool_status launch(sim_graph *graph, devpool_stream handle)
+devpool_status dp_sim_graph_launch(void *executable, devpool_stream handle)
 {
-    sim_stream *stream;
-    DP_TRY(dp_sim_find_stream(handle, &stream));
+    sim_graph *graph = executable;
+    SIM_CALL_ON(stream, handle);
     if (stream->capture)
         return dp_sim_ruin(stream->capture, "a graph launch");
     dp_sim_clock_take(&graph->launches, stream);
@@ -205,34 +186,21 @@ static devpool_status launch(sim_graph *graph, devpool_stream handle)
     return dp_sim_queue_wait(stream, &graph->launches);
 }
 
-devpool_status dp_sim_graph_launch(void *graph, devpool_stream handle)
-{
-    DP_TRY(dp_sim_begin());
-    return dp_sim_end(launch(graph, handle));
-}
-
 devpool_status dp_sim_graph_destroy(void *graph)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     destroy(graph);
-    return dp_sim_end(DEVPOOL_OK);
-}
-
-static devpool_status retain(devpool_stream handle, watcher added)
-{
-    sim_stream *stream;
-    DP_TRY(dp_sim_find_stream(handle, &stream));
-    if (!stream->capture)
-        return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream is not capturing");
-    DP_TRY(check_whole(stream->capture));
-    SIM_PUSH(&stream->capture->watchers, added);
     return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_graph_retain(devpool_stream handle, void (*gone)(void *), void *arg)
 {
-    DP_TRY(dp_sim_begin());
-    return dp_sim_end(retain(handle, (watcher){gone, arg}));
+    SIM_CALL_ON(stream, handle);
+    if (!stream->capture)
+        return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream is not capturing");
+    DP_TRY(check_whole(stream->capture));
+    SIM_PUSH(&stream->capture->watchers, (dp_destructor){gone, arg});
+    return DEVPOOL_OK;
 }
 
 void dp_sim_reap_graphs(void)

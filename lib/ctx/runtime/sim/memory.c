@@ -138,25 +138,20 @@ static devpool_status map_anywhere(sim_physical *physical, void **ptr)
 
 devpool_status dp_sim_memory_info(size_t *free_bytes, size_t *total_bytes)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     *total_bytes = dp_option_sim_memory(dp_sim_card);
     *free_bytes = *total_bytes - gauges(dp_sim_card)->used_bytes;
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
-static devpool_status memory_alloc(size_t size, void **ptr)
+devpool_status dp_sim_memory_alloc(size_t size, void **ptr)
 {
+    SIM_CALL();
     sim_physical *physical;
     size_t charged = dp_round_up(size, size > SIM_PAGE_SIZE / 2 ? SIM_PAGE_SIZE : 512);
     DP_TRY(dp_sim_needs_relaxed("an allocation"));
     DP_TRY(physical_new(dp_sim_card, size, dp_max(size, charged), &physical));
     return map_anywhere(physical, ptr);
-}
-
-devpool_status dp_sim_memory_alloc(size_t size, void **ptr)
-{
-    DP_TRY(dp_sim_begin());
-    return dp_sim_end(memory_alloc(size, ptr));
 }
 
 static devpool_status find_allocation(void *ptr, sim_mapping **out)
@@ -171,45 +166,43 @@ static devpool_status find_allocation(void *ptr, sim_mapping **out)
 devpool_status dp_sim_memory_free(void *ptr)
 {
     sim_mapping *m;
-    DP_TRY(dp_sim_begin());
-    devpool_status status = dp_sim_needs_relaxed("a free");
-    if (status == DEVPOOL_OK && (status = find_allocation(ptr, &m)) == DEVPOOL_OK)
-        unmap(m);
-    return dp_sim_end(status);
+    SIM_CALL();
+    DP_TRY(dp_sim_needs_relaxed("a free"));
+    DP_TRY(find_allocation(ptr, &m));
+    unmap(m);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_peer_enable(int owner)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     dp_sim_cards[owner].peers |= 1ull << dp_sim_card;
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_host_register(void *ptr, size_t size)
 {
-    DP_TRY(dp_sim_begin());
-    devpool_status status = dp_sim_needs_relaxed("locking host memory");
-    if (status == DEVPOOL_OK) {
-        SIM_PUSH(&locked, (span){(uintptr_t)ptr, (uintptr_t)ptr + size});
-        gauges(dp_sim_card)->objects++;
-    }
-    return dp_sim_end(status);
+    SIM_CALL();
+    DP_TRY(dp_sim_needs_relaxed("locking host memory"));
+    SIM_PUSH(&locked, (span){(uintptr_t)ptr, (uintptr_t)ptr + size});
+    gauges(dp_sim_card)->objects++;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_host_unregister(void *ptr)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     for (size_t i = locked.count; i--;) {
         span s = locked.items[i];
         if (s.start != (uintptr_t)ptr)
             continue;
         if (dp_sim_host_in_use(s.start, s.end - s.start))
-            return dp_sim_end(dp_sim_fault("%p is unlocked while queued work may use it", ptr));
+            return dp_sim_fault("%p is unlocked while queued work may use it", ptr);
         locked.items[i] = locked.items[--locked.count];
         gauges(dp_sim_card)->objects--;
-        return dp_sim_end(DEVPOOL_OK);
+        return DEVPOOL_OK;
     }
-    return dp_sim_end(dp_sim_fault("%p is not locked host memory", ptr));
+    return dp_sim_fault("%p is not locked host memory", ptr);
 }
 
 devpool_status dp_sim_host_alloc(size_t size, void **ptr)
@@ -232,17 +225,17 @@ devpool_status dp_sim_host_free(void *ptr)
 
 devpool_status dp_sim_address_reserve(size_t size, void **address)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     if (size % SIM_PAGE_SIZE)
-        return dp_sim_end(dp_sim_fault("%zu bytes of addresses are not whole pages", size));
+        return dp_sim_fault("%zu bytes of addresses are not whole pages", size);
     if (size > addresses_left)
-        return dp_sim_end(dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "no addresses are left"));
+        return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "no addresses are left");
     addresses_left -= size;
     uintptr_t start = take_addresses(size);
     SIM_PUSH(&reservations, (span){start, start + size});
     gauges(dp_sim_card)->objects++;
     *address = (void *)start;
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 static span *find_reservation(uintptr_t start, size_t size)
@@ -255,44 +248,44 @@ static span *find_reservation(uintptr_t start, size_t size)
 
 devpool_status dp_sim_address_free(void *address, size_t size)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     span *s = find_reservation((uintptr_t)address, size);
     if (!s || s->end - s->start != size || find_overlap(s->start, s->end))
-        return dp_sim_end(dp_sim_fault("%p is not a whole, unmapped reservation", address));
+        return dp_sim_fault("%p is not a whole, unmapped reservation", address);
     *s = reservations.items[--reservations.count];
     addresses_left += size;
     gauges(dp_sim_card)->objects--;
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_page_create(int card, size_t size, uint64_t *page)
 {
     sim_physical *physical = NULL;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     devpool_status status = !size || size % SIM_PAGE_SIZE
                                 ? dp_sim_fault("%zu bytes are not whole pages", size)
                                 : physical_new(card, size, size, &physical);
     if (status == DEVPOOL_OK)
         *page = (uintptr_t)physical;
-    return dp_sim_end(status);
+    return status;
 }
 
 devpool_status dp_sim_page_release(uint64_t page)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     physical_drop((sim_physical *)(uintptr_t)page);
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_page_map(void *address, size_t size, uint64_t page)
 {
     sim_physical *physical = (sim_physical *)(uintptr_t)page;
     uintptr_t start = (uintptr_t)address;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     if (size != physical->size || start % SIM_PAGE_SIZE || !find_reservation(start, size) ||
         find_overlap(start, start + size))
-        return dp_sim_end(dp_sim_fault("a page cannot be mapped whole at %p", address));
-    return dp_sim_end(map(start, physical, true));
+        return dp_sim_fault("a page cannot be mapped whole at %p", address);
+    return map(start, physical, true);
 }
 
 static devpool_status check_whole_mappings(uintptr_t start, size_t size)
@@ -309,34 +302,34 @@ static devpool_status check_whole_mappings(uintptr_t start, size_t size)
 devpool_status dp_sim_page_access(void *address, size_t size, int card, bool allow)
 {
     uintptr_t start = (uintptr_t)address;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     devpool_status status = check_whole_mappings(start, size);
     for (uintptr_t at = start; status == DEVPOOL_OK && at < start + size;) {
         sim_mapping *m = dp_sim_find_mapping(at);
         m->access = (m->access & ~(1ull << card)) | (uint64_t)allow << card;
         at = m->end;
     }
-    return dp_sim_end(status);
+    return status;
 }
 
 devpool_status dp_sim_page_unmap(void *address, size_t size)
 {
     uintptr_t start = (uintptr_t)address;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     devpool_status status = check_whole_mappings(start, size);
     for (sim_mapping *m; status == DEVPOOL_OK && (m = find_overlap(start, start + size));)
         unmap(m);
-    return dp_sim_end(status);
+    return status;
 }
 
 devpool_status dp_sim_page_export(uint64_t page, int *fd)
 {
     sim_physical *physical = (sim_physical *)(uintptr_t)page;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     devpool_status status = dp_sim_share_bytes(physical);
     if (status == DEVPOOL_OK && (*fd = fcntl(physical->fd, F_DUPFD_CLOEXEC, 0)) < 0)
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "a simulated page cannot be exported: %m");
-    return dp_sim_end(status);
+    return status;
 }
 
 static devpool_status import(int fd, sim_physical **out)
@@ -360,23 +353,23 @@ static devpool_status import(int fd, sim_physical **out)
 devpool_status dp_sim_page_import(int fd, uint64_t *page)
 {
     sim_physical *physical = NULL;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     devpool_status status = import(fd, &physical);
     if (status == DEVPOOL_OK)
         *page = (uintptr_t)physical;
-    return dp_sim_end(status);
+    return status;
 }
 
 /* The handle is the path of the exporter's file. */
 devpool_status dp_sim_ipc_export(void *ptr, dp_ipc_handle *handle)
 {
     sim_mapping *m;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     devpool_status status = find_allocation(ptr, &m);
     if (status == DEVPOOL_OK && (status = dp_sim_share_bytes(m->physical)) == DEVPOOL_OK)
         snprintf((char *)handle->bytes, sizeof handle->bytes, "/proc/%d/fd/%d", getpid(),
                  m->physical->fd);
-    return dp_sim_end(status);
+    return status;
 }
 
 devpool_status dp_sim_ipc_open(const dp_ipc_handle *handle, void **ptr)
@@ -384,10 +377,10 @@ devpool_status dp_sim_ipc_open(const dp_ipc_handle *handle, void **ptr)
     char path[sizeof handle->bytes + 1] = "";
     sim_physical *physical = NULL;
     memcpy(path, handle->bytes, sizeof handle->bytes);
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     int fd = strncmp(path, "/proc/", 6) ? -1 : open(path, O_RDWR | O_CLOEXEC);
     devpool_status status = import(fd, &physical);
     if (fd >= 0)
         close(fd);
-    return dp_sim_end(status == DEVPOOL_OK ? map_anywhere(physical, ptr) : status);
+    return status == DEVPOOL_OK ? map_anywhere(physical, ptr) : status;
 }

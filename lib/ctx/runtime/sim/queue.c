@@ -30,7 +30,7 @@ void dp_sim_clock_add(sim_clock *clock, sim_mark mark)
         SIM_PUSH(clock, mark);
 }
 
-void dp_sim_clock_join(sim_clock *clock, const sim_clock *other)
+static void clock_join(sim_clock *clock, const sim_clock *other)
 {
     for (size_t i = 0; i < other->count; i++)
         dp_sim_clock_add(clock, other->items[i]);
@@ -38,7 +38,7 @@ void dp_sim_clock_join(sim_clock *clock, const sim_clock *other)
 
 void dp_sim_clock_take(sim_clock *clock, sim_stream *stream)
 {
-    dp_sim_clock_join(clock, &stream->clock);
+    clock_join(clock, &stream->clock);
     dp_sim_clock_add(clock, (sim_mark){stream, stream->queued});
 }
 
@@ -150,8 +150,8 @@ devpool_status dp_sim_queue(sim_stream *stream, sim_work work)
 devpool_status dp_sim_queue_wait(sim_stream *stream, const sim_clock *clock)
 {
     sim_work work = {.kind = SIM_WAIT};
-    dp_sim_clock_join(&work.after, clock);
-    dp_sim_clock_join(&stream->clock, clock);
+    clock_join(&work.after, clock);
+    clock_join(&stream->clock, clock);
     return dp_sim_queue(stream, work);
 }
 
@@ -172,12 +172,4 @@ void dp_sim_finish(const sim_clock *clock)
         dp_sim_cards[dp_sim_card].gauges.host_waits++;
     run_clock(clock, true);
     observe(clock);
-}
-
-void dp_sim_finish_card(int card)
-{
-    sim_clock all = {0};
-    dp_sim_clock_take_card(&all, card);
-    dp_sim_finish(&all);
-    free(all.items);
 }

@@ -1,6 +1,5 @@
 /* The simulated device's runtime table, its lock, and its deliberate failures. */
 #include "core/lock.h"
-#include "ctx/queue/queue.h"
 #include "ctx/runtime/sim/sim.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,6 +43,12 @@ devpool_status dp_sim_end(devpool_status status)
     dp_sim_reap_graphs();
     pthread_mutex_unlock(&sim_lock);
     return status;
+}
+
+void dp_sim_end_call(const int *call)
+{
+    (void)call;
+    dp_sim_end(DEVPOOL_OK);
 }
 
 void dp_sim_fail_calls(devpool_status status, uint64_t skip, bool persist)
@@ -161,7 +166,6 @@ static bool card_active(int card)
 
 static void card_forget(int card)
 {
-    dp_queues_forget(&dp_sim_runtime, card);
     dp_sim_lock();
     dp_sim_cards[card].active = false;
     dp_sim_end(DEVPOOL_OK);

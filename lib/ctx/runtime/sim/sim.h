@@ -102,6 +102,18 @@ devpool_status dp_sim_begin(void);
 devpool_status dp_sim_end(devpool_status status);
 void dp_sim_lock(void);
 
+/* Begins one of the runtime's calls, or returns its failure. The call ends with the function. */
+#define SIM_CALL()                                                                                 \
+    DP_TRY(dp_sim_begin());                                                                        \
+    int call_ __attribute__((cleanup(dp_sim_end_call), unused))
+void dp_sim_end_call(const int *call);
+
+/* The same, and declares `stream` as the one that the handle names. */
+#define SIM_CALL_ON(stream, handle)                                                                \
+    SIM_CALL();                                                                                    \
+    sim_stream *stream; /* NOLINT(bugprone-macro-parentheses) */                                   \
+    DP_TRY(dp_sim_find_stream(handle, &(stream)))
+
 /* Records misuse, sets the last error, and gives DEVPOOL_ERROR_DRIVER. */
 #define dp_sim_fault(...) (dp_set_error(__VA_ARGS__), dp_sim_note_fault(), DEVPOOL_ERROR_DRIVER)
 void dp_sim_note_fault(void);
@@ -112,7 +124,6 @@ uint64_t dp_sim_random(void);
 
 /* queue.c */
 void dp_sim_clock_add(sim_clock *clock, sim_mark mark);
-void dp_sim_clock_join(sim_clock *clock, const sim_clock *other);
 void dp_sim_clock_take(sim_clock *clock, sim_stream *stream); /* all queued on it so far */
 void dp_sim_clock_take_card(sim_clock *clock, int card);
 bool dp_sim_clock_pending(const sim_clock *clock);
@@ -122,7 +133,6 @@ devpool_status dp_sim_queue(sim_stream *stream, sim_work work);
 devpool_status dp_sim_queue_wait(sim_stream *stream, const sim_clock *clock);
 bool dp_sim_poll(const sim_clock *clock, bool may_run);
 void dp_sim_finish(const sim_clock *clock);
-void dp_sim_finish_card(int card);
 
 /* stream.c */
 devpool_status dp_sim_find_stream(devpool_stream handle, sim_stream **stream);
@@ -150,8 +160,8 @@ devpool_status dp_sim_synchronize(void);
 
 /* graph.c */
 devpool_status dp_sim_capture_begin(devpool_stream handle, dp_capture_mode mode);
-devpool_status dp_sim_capture_end(devpool_stream handle, void **graph);
-devpool_status dp_sim_graph_launch(void *graph, devpool_stream handle);
+devpool_status dp_sim_capture_end(devpool_stream handle, void **out);
+devpool_status dp_sim_graph_launch(void *executable, devpool_stream handle);
 devpool_status dp_sim_graph_destroy(void *graph);
 devpool_status dp_sim_graph_retain(devpool_stream handle, void (*gone)(void *), void *arg);
 uint64_t dp_sim_capture_id(const sim_graph *graph);

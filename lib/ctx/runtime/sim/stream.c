@@ -30,17 +30,10 @@ devpool_status dp_sim_find_stream(devpool_stream handle, sim_stream **stream)
     return DEVPOOL_OK;
 }
 
-/* Returns `result`, worked out under the lock with `stream` as the handle's stream. */
-#define RETURN_ON_STREAM(handle, result)                                                           \
-    sim_stream *stream = NULL;                                                                     \
-    DP_TRY(dp_sim_begin());                                                                        \
-    devpool_status found = dp_sim_find_stream(handle, &stream);                                    \
-    return dp_sim_end(found == DEVPOOL_OK ? (result) : found)
-
 devpool_status dp_sim_submit(devpool_stream handle, sim_work work)
 {
-    RETURN_ON_STREAM(handle, stream->capture ? dp_sim_capture_work(stream, work)
-                                             : dp_sim_queue(stream, work));
+    SIM_CALL_ON(stream, handle);
+    return stream->capture ? dp_sim_capture_work(stream, work) : dp_sim_queue(stream, work);
 }
 
 devpool_status dp_sim_copy(void *to, const void *from, size_t size, devpool_stream handle)
@@ -79,39 +72,44 @@ devpool_status dp_sim_fill(void *to, unsigned char byte, size_t size, devpool_st
 
 devpool_status dp_sim_stream_capture(devpool_stream handle, uint64_t *capture)
 {
-    RETURN_ON_STREAM(handle, (*capture = dp_sim_capture_id(stream->capture), DEVPOOL_OK));
+    SIM_CALL_ON(stream, handle);
+    *capture = dp_sim_capture_id(stream->capture);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_stream_id(devpool_stream handle, uint64_t *id)
 {
-    RETURN_ON_STREAM(handle, stream->capture ? dp_sim_ruin(stream->capture, "a stream id query")
-                                             : (*id = stream->id, DEVPOOL_OK));
+    SIM_CALL_ON(stream, handle);
+    *id = stream->id;
+    return stream->capture ? dp_sim_ruin(stream->capture, "a stream id query") : DEVPOOL_OK;
 }
 
 devpool_status dp_sim_stream_card(devpool_stream handle, int *card)
 {
-    RETURN_ON_STREAM(handle, stream->capture ? dp_sim_ruin(stream->capture, "a stream card query")
-                                             : (*card = stream->card, DEVPOOL_OK));
+    SIM_CALL_ON(stream, handle);
+    *card = stream->card;
+    return stream->capture ? dp_sim_ruin(stream->capture, "a stream card query") : DEVPOOL_OK;
 }
 
 devpool_status dp_sim_stream_create(bool high_priority, devpool_stream *handle)
 {
     (void)high_priority;
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     sim_stream *stream = dp_sim_stream_new(dp_sim_card);
     size_t index = free_handles.count ? free_handles.items[--free_handles.count] : handles.count;
     if (index == handles.count)
         SIM_PUSH(&handles, NULL);
     if (!stream || index == handles.count)
-        return dp_sim_end(DEVPOOL_ERROR_OUT_OF_MEMORY);
+        return DEVPOOL_ERROR_OUT_OF_MEMORY;
     handles.items[index] = stream;
     dp_sim_cards[dp_sim_card].gauges.objects++;
     *handle = (devpool_stream)(FIRST_HANDLE + index);
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
-static devpool_status destroy(sim_stream *stream, devpool_stream handle)
+devpool_status dp_sim_stream_destroy(devpool_stream handle)
 {
+    SIM_CALL_ON(stream, handle);
     if (dp_stream_is_default(handle))
         return dp_sim_fault("a default stream is destroyed");
     size_t index = (uintptr_t)handle - FIRST_HANDLE;
@@ -121,14 +119,10 @@ static devpool_status destroy(sim_stream *stream, devpool_stream handle)
     return DEVPOOL_OK;
 }
 
-devpool_status dp_sim_stream_destroy(devpool_stream handle)
+/* Waits, if there is no place for the answer. */
+devpool_status dp_sim_stream_query(devpool_stream handle, bool *done)
 {
-    RETURN_ON_STREAM(handle, destroy(stream, handle));
-}
-
-/* Only asks, if there is a place for the answer. */
-static devpool_status synchronize(sim_stream *stream, bool *done)
-{
+    SIM_CALL_ON(stream, handle);
     const char *call = done ? "a stream query" : "a stream synchronisation";
     if (stream->capture)
         return dp_sim_ruin(stream->capture, call);
@@ -145,31 +139,27 @@ static devpool_status synchronize(sim_stream *stream, bool *done)
 
 devpool_status dp_sim_stream_synchronize(devpool_stream handle)
 {
-    RETURN_ON_STREAM(handle, synchronize(stream, NULL));
-}
-
-devpool_status dp_sim_stream_query(devpool_stream handle, bool *done)
-{
-    RETURN_ON_STREAM(handle, synchronize(stream, done));
+    return dp_sim_stream_query(handle, NULL);
 }
 
 devpool_status dp_sim_stream_wait(devpool_stream handle, void *event)
 {
     const sim_event *e = event;
-    RETURN_ON_STREAM(handle, stream->capture || e->capture ? dp_sim_capture_wait(stream, e)
-                                                           : dp_sim_queue_wait(stream, &e->clock));
+    SIM_CALL_ON(stream, handle);
+    return stream->capture || e->capture ? dp_sim_capture_wait(stream, e)
+                                         : dp_sim_queue_wait(stream, &e->clock);
 }
 
 devpool_status dp_sim_event_create(void **event)
 {
-    DP_TRY(dp_sim_begin());
+    SIM_CALL();
     sim_event *e = dp_sim_new(sizeof *e);
     if (!e)
-        return dp_sim_end(DEVPOOL_ERROR_OUT_OF_MEMORY);
+        return DEVPOOL_ERROR_OUT_OF_MEMORY;
     e->card = dp_sim_card;
     dp_sim_cards[e->card].gauges.objects++;
     *event = e;
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 /* Never fails on purpose: a caller could do nothing about it. */
@@ -183,36 +173,31 @@ devpool_status dp_sim_event_destroy(void *event)
     return dp_sim_end(DEVPOOL_OK);
 }
 
-static devpool_status record(sim_event *event, sim_stream *stream)
-{
-    if (event->card != stream->card)
-        return dp_fail(DEVPOOL_ERROR_DRIVER, "an event of sim:%d is recorded on a stream of sim:%d",
-                       event->card, stream->card);
-    event->clock.count = 0;
-    event->capture = 0;
-    if (stream->capture)
-        return dp_sim_capture_record(stream, event);
-    dp_sim_clock_take(&event->clock, stream);
-    event->time = stream->spun;
-    return DEVPOOL_OK;
-}
-
 devpool_status dp_sim_event_record(void *event, devpool_stream handle)
 {
-    RETURN_ON_STREAM(handle, record(event, stream));
+    sim_event *e = event;
+    SIM_CALL_ON(stream, handle);
+    if (e->card != stream->card)
+        return dp_fail(DEVPOOL_ERROR_DRIVER, "an event of sim:%d is recorded on a stream of sim:%d",
+                       e->card, stream->card);
+    e->clock.count = 0;
+    e->capture = 0;
+    if (stream->capture)
+        return dp_sim_capture_record(stream, e);
+    dp_sim_clock_take(&e->clock, stream);
+    e->time = stream->spun;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_event_record_all(void *event)
 {
     sim_event *e = event;
-    DP_TRY(dp_sim_begin());
-    devpool_status status = dp_sim_needs_no_capture("a context-wide event");
-    if (status == DEVPOOL_OK) {
-        e->clock.count = 0;
-        e->capture = 0;
-        dp_sim_clock_take_card(&e->clock, dp_sim_card);
-    }
-    return dp_sim_end(status);
+    SIM_CALL();
+    DP_TRY(dp_sim_needs_no_capture("a context-wide event"));
+    e->clock.count = 0;
+    e->capture = 0;
+    dp_sim_clock_take_card(&e->clock, dp_sim_card);
+    return DEVPOOL_OK;
 }
 
 static devpool_status may_observe(const sim_event *event)
@@ -225,44 +210,40 @@ static devpool_status may_observe(const sim_event *event)
 devpool_status dp_sim_event_query(void *event, bool *done)
 {
     const sim_event *e = event;
-    DP_TRY(dp_sim_begin());
-    devpool_status status = may_observe(e);
-    if (status == DEVPOOL_OK)
-        *done = dp_sim_poll(&e->clock, true);
-    return dp_sim_end(status);
+    SIM_CALL();
+    DP_TRY(may_observe(e));
+    *done = dp_sim_poll(&e->clock, true);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_event_synchronize(void *event)
 {
     const sim_event *e = event;
-    DP_TRY(dp_sim_begin());
-    devpool_status status = may_observe(e);
-    if (status == DEVPOOL_OK)
-        dp_sim_finish(&e->clock);
-    return dp_sim_end(status);
-}
-
-static devpool_status measure(const sim_event *start, const sim_event *end, uint64_t *elapsed)
-{
-    DP_TRY(may_observe(start));
-    DP_TRY(may_observe(end));
-    if (!dp_sim_poll(&start->clock, false) || !dp_sim_poll(&end->clock, false))
-        return dp_sim_fault("an event is timed before it has completed");
-    *elapsed = dp_excess(end->time, start->time);
+    SIM_CALL();
+    DP_TRY(may_observe(e));
+    dp_sim_finish(&e->clock);
     return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_event_elapsed(void *start, void *end, uint64_t *nanoseconds)
 {
-    DP_TRY(dp_sim_begin());
-    return dp_sim_end(measure(start, end, nanoseconds));
+    const sim_event *first = start, *last = end;
+    SIM_CALL();
+    DP_TRY(may_observe(first));
+    DP_TRY(may_observe(last));
+    if (!dp_sim_poll(&first->clock, false) || !dp_sim_poll(&last->clock, false))
+        return dp_sim_fault("an event is timed before it has completed");
+    *nanoseconds = dp_excess(last->time, first->time);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_synchronize(void)
 {
-    DP_TRY(dp_sim_begin());
-    devpool_status status = dp_sim_needs_no_capture("a device synchronisation");
-    if (status == DEVPOOL_OK)
-        dp_sim_finish_card(dp_sim_card);
-    return dp_sim_end(status);
+    sim_clock all = {0};
+    SIM_CALL();
+    DP_TRY(dp_sim_needs_no_capture("a device synchronisation"));
+    dp_sim_clock_take_card(&all, dp_sim_card);
+    dp_sim_finish(&all);
+    free(all.items);
+    return DEVPOOL_OK;
 }
