@@ -191,7 +191,8 @@ static devpool_status acquire(const devpool_buffer *buffer, devpool_side side, u
 devpool_status devpool_buffer_acquire(devpool_buffer *buffer, devpool_side side, unsigned access,
                                       devpool_queue *queue, void **ptr)
 {
-    DP_RETURN_LOCKED(buffer, acquire(buffer, side, access, dp_extent_of(buffer), queue, ptr));
+    DP_LOCK_BUFFER(buffer);
+    return acquire(buffer, side, access, dp_extent_of(buffer), queue, ptr);
 }
 
 devpool_status devpool_buffer_acquire_range(devpool_buffer *buffer, devpool_side side,
@@ -199,11 +200,9 @@ devpool_status devpool_buffer_acquire_range(devpool_buffer *buffer, devpool_side
                                             devpool_queue *queue, void **ptr)
 {
     dp_extent extent;
-    DP_TRY(dp_buffer_enter(buffer));
-    devpool_status status = dp_buffer_bounds(buffer, offset, count, &extent);
-    if (status == DEVPOOL_OK)
-        status = acquire(buffer, side, access, extent, queue, ptr);
-    return dp_buffer_leave(buffer, status);
+    DP_LOCK_BUFFER(buffer);
+    DP_TRY(dp_buffer_bounds(buffer, offset, count, &extent));
+    return acquire(buffer, side, access, extent, queue, ptr);
 }
 
 static void note_device_work(dp_block *block, dp_extent extent, bool writes, dp_mark mark)
@@ -215,8 +214,15 @@ static void note_device_work(dp_block *block, dp_extent extent, bool writes, dp_
     }
 }
 
-static devpool_status release(dp_storage *storage, const void *ptr, devpool_queue *queue)
+devpool_status devpool_buffer_release(devpool_buffer *buffer, const void *ptr, devpool_queue *queue)
 {
+    if (dp_unlikely(!buffer))
+        return dp_fail_null("buffer");
+    if (!ptr)
+        return DEVPOOL_OK;
+    dp_storage *storage = buffer->storage;
+    DP_TRY(dp_lock(&storage->lock));
+    DP_UNLOCK_AT_END(&storage->lock);
     dp_block *device = storage->blocks[DEVPOOL_DEVICE];
     bool on_device = device && (uintptr_t)ptr - (uintptr_t)device->ptr < device->size;
     dp_user user;
@@ -236,16 +242,6 @@ static devpool_status release(dp_storage *storage, const void *ptr, devpool_queu
     }
     drop_hold(storage, hold);
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_buffer_release(devpool_buffer *buffer, const void *ptr, devpool_queue *queue)
-{
-    if (dp_unlikely(!buffer))
-        return dp_fail_null("buffer");
-    if (!ptr)
-        return DEVPOOL_OK;
-    DP_TRY(dp_lock(&buffer->storage->lock));
-    return dp_buffer_leave(buffer, release(buffer->storage, ptr, queue));
 }
 
 static devpool_status check_not_capturing(const request *asked)
@@ -275,7 +271,8 @@ static devpool_status sync_side(const devpool_buffer *buffer, devpool_side side,
 devpool_status devpool_buffer_sync(devpool_buffer *buffer, devpool_side side, unsigned access,
                                    devpool_queue *queue)
 {
-    DP_RETURN_LOCKED(buffer, sync_side(buffer, side, access, queue, NULL));
+    DP_LOCK_BUFFER(buffer);
+    return sync_side(buffer, side, access, queue, NULL);
 }
 
 devpool_status dp_storage_lend(const devpool_buffer *buffer, devpool_side side, unsigned access,
@@ -293,14 +290,15 @@ devpool_status devpool_buffer_get_pointer(devpool_buffer *buffer, devpool_side s
 {
     if (!ptr)
         return dp_fail_null("ptr");
-    DP_RETURN_LOCKED(buffer,
-                     dp_storage_lend(buffer, side,
-                                     buffer->storage->read_only ? DEVPOOL_READ : DEVPOOL_READ_WRITE,
-                                     queue, ptr));
+    DP_LOCK_BUFFER(buffer);
+    return dp_storage_lend(
+        buffer, side, buffer->storage->read_only ? DEVPOOL_READ : DEVPOOL_READ_WRITE, queue, ptr);
 }
 
-static devpool_status put_pointer(dp_storage *storage, devpool_side side)
+devpool_status devpool_buffer_put_pointer(devpool_buffer *buffer, devpool_side side)
 {
+    DP_LOCK_BUFFER(buffer);
+    dp_storage *storage = buffer->storage;
     DP_TRY(dp_check_side(storage, side));
     if (!storage->pointers[side])
         return dp_fail(DEVPOOL_ERROR_INVALID, "no pointer to the %s side is out",
@@ -309,14 +307,10 @@ static devpool_status put_pointer(dp_storage *storage, devpool_side side)
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_buffer_put_pointer(devpool_buffer *buffer, devpool_side side)
+devpool_status devpool_buffer_mark(devpool_buffer *buffer, devpool_side side, unsigned access,
+                                   size_t offset, size_t count, devpool_queue *queue)
 {
-    DP_RETURN_LOCKED(buffer, put_pointer(buffer->storage, side));
-}
-
-static devpool_status mark(const devpool_buffer *buffer, devpool_side side, unsigned access,
-                           size_t offset, size_t count, devpool_queue *queue)
-{
+    DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     dp_extent extent;
     request asked;
@@ -338,15 +332,10 @@ static devpool_status mark(const devpool_buffer *buffer, devpool_side side, unsi
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_buffer_mark(devpool_buffer *buffer, devpool_side side, unsigned access,
-                                   size_t offset, size_t count, devpool_queue *queue)
+devpool_status devpool_buffer_force_sync(devpool_buffer *buffer, devpool_side side,
+                                         devpool_queue *queue)
 {
-    DP_RETURN_LOCKED(buffer, mark(buffer, side, access, offset, count, queue));
-}
-
-static devpool_status force_sync(const devpool_buffer *buffer, devpool_side side,
-                                 devpool_queue *queue)
-{
+    DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     dp_extent extent = dp_extent_of(buffer);
     devpool_side other = dp_other(side);
@@ -367,14 +356,11 @@ static devpool_status force_sync(const devpool_buffer *buffer, devpool_side side
     return sync_side(buffer, side, DEVPOOL_READ, queue, NULL);
 }
 
-devpool_status devpool_buffer_force_sync(devpool_buffer *buffer, devpool_side side,
-                                         devpool_queue *queue)
+devpool_status devpool_buffer_is_current(devpool_buffer *buffer, devpool_side side, bool *current)
 {
-    DP_RETURN_LOCKED(buffer, force_sync(buffer, side, queue));
-}
-
-static devpool_status is_current(const devpool_buffer *buffer, devpool_side side, bool *current)
-{
+    if (!current)
+        return dp_fail_null("current");
+    DP_LOCK_BUFFER(buffer);
     DP_TRY(dp_check_side(buffer->storage, side));
     dp_walk stale = dp_walk_start(&buffer->storage->states, dp_extent_of(buffer),
                                   (dp_filter){.without = dp_on(side)});
@@ -382,15 +368,9 @@ static devpool_status is_current(const devpool_buffer *buffer, devpool_side side
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_buffer_is_current(devpool_buffer *buffer, devpool_side side, bool *current)
+devpool_status devpool_buffer_prefetch(devpool_buffer *buffer, devpool_queue *queue)
 {
-    if (!current)
-        return dp_fail_null("current");
-    DP_RETURN_LOCKED(buffer, is_current(buffer, side, current));
-}
-
-static devpool_status prefetch(const devpool_buffer *buffer, devpool_queue *queue)
-{
+    DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     dp_extent extent = dp_extent_of(buffer);
     DP_TRY(dp_check_side(storage, DEVPOOL_DEVICE));
@@ -404,9 +384,4 @@ static devpool_status prefetch(const devpool_buffer *buffer, devpool_queue *queu
     DP_TRY(dp_storage_bring(storage, DEVPOOL_DEVICE, extent, (dp_filter){0}, queue));
     dp_spill_note_use(storage);
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_buffer_prefetch(devpool_buffer *buffer, devpool_queue *queue)
-{
-    DP_RETURN_LOCKED(buffer, prefetch(buffer, queue));
 }

@@ -61,6 +61,26 @@ static inline dp_extent dp_block_whole(const dp_block *block)
     return (dp_extent){0, block->size};
 }
 
+/* Of what workspaces and runners hand out. */
+#define DP_WORKSPACE_ALIGNMENT 256
+
+/* Host pools align to less than a card's, so a workspace's block has slack to align in. */
+static inline size_t dp_block_slack(const dp_device *device)
+{
+    return dp_excess(DP_WORKSPACE_ALIGNMENT, device->context.alignment);
+}
+
+static inline char *dp_block_start(const dp_block *block)
+{
+    return (char *)dp_round_up((uintptr_t)block->ptr, DP_WORKSPACE_ALIGNMENT);
+}
+
+/* The bytes from that start on. NULL is allowed. */
+static inline size_t dp_block_capacity(const dp_block *block)
+{
+    return block ? block->size - dp_block_slack(block->device) : 0;
+}
+
 /* touch.c */
 
 /* The most touches that one step of a call adds to a block. */

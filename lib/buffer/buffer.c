@@ -34,7 +34,9 @@ devpool_status dp_buffer_enter(const devpool_buffer *buffer)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the buffer is NULL");
     DP_TRY(dp_lock(&buffer->storage->lock));
     devpool_status status = dp_storage_refresh(buffer->storage);
-    return status == DEVPOOL_OK ? status : dp_buffer_leave(buffer, status);
+    if (status != DEVPOOL_OK)
+        pthread_mutex_unlock(&buffer->storage->lock);
+    return status;
 }
 
 devpool_status dp_buffer_bounds(const devpool_buffer *buffer, size_t offset, size_t count,
@@ -197,9 +199,12 @@ devpool_status devpool_buffer_create(const char *device, devpool_type type, size
     return status;
 }
 
-static devpool_status make_view(const devpool_buffer *buffer, size_t offset, size_t count,
-                                devpool_buffer **out)
+devpool_status devpool_buffer_view(devpool_buffer *buffer, size_t offset, size_t count,
+                                   devpool_buffer **out)
 {
+    if (!out)
+        return dp_fail_null("view");
+    DP_LOCK_BUFFER(buffer);
     dp_extent extent;
     DP_TRY(dp_buffer_bounds(buffer, offset, count, &extent));
     devpool_buffer *view = malloc(sizeof *view);
@@ -209,14 +214,6 @@ static devpool_status make_view(const devpool_buffer *buffer, size_t offset, siz
     buffer->storage->references++;
     *out = view;
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_buffer_view(devpool_buffer *buffer, size_t offset, size_t count,
-                                   devpool_buffer **view)
-{
-    if (!view)
-        return dp_fail_null("view");
-    DP_RETURN_LOCKED(buffer, make_view(buffer, offset, count, view));
 }
 
 void dp_storage_clear(dp_storage *storage)
@@ -263,7 +260,9 @@ void dp_storage_unref(dp_storage *storage)
 
 static devpool_status check_released(const devpool_buffer *buffer)
 {
-    const dp_storage *storage = buffer->storage;
+    dp_storage *storage = buffer->storage;
+    DP_TRY(dp_lock(&storage->lock));
+    DP_UNLOCK_AT_END(&storage->lock);
     for (size_t i = 0; i < storage->hold_count; i++)
         if (storage->holds[i].handle == buffer)
             return dp_fail(DEVPOOL_ERROR_BUSY, "the buffer is busy: release its %s side first",
@@ -275,16 +274,16 @@ devpool_status devpool_buffer_destroy(devpool_buffer *buffer)
 {
     if (!buffer)
         return DEVPOOL_OK;
-    DP_TRY(dp_lock(&buffer->storage->lock));
-    DP_TRY(dp_buffer_leave(buffer, check_released(buffer)));
+    DP_TRY(check_released(buffer));
     dp_storage_unref(buffer->storage);
     free(buffer);
     dp_blocks_reap();
     return DEVPOOL_OK;
 }
 
-static devpool_status describe(const devpool_buffer *buffer, devpool_buffer_info *out)
+devpool_status devpool_buffer_get_info(devpool_buffer *buffer, devpool_buffer_info *out)
 {
+    DP_LOCK_BUFFER(buffer);
     const dp_storage *storage = buffer->storage;
     const dp_device *device =
         storage->card ? storage->card : dp_device_of_pool(storage->pools[DEVPOOL_HOST]);
@@ -307,9 +306,4 @@ static devpool_status describe(const devpool_buffer *buffer, devpool_buffer_info
     for (size_t i = 0; i < storage->hold_count; i++)
         info.acquires += storage->holds[i].count;
     return dp_struct_write(out, &info, sizeof info, "devpool_buffer_info");
-}
-
-devpool_status devpool_buffer_get_info(devpool_buffer *buffer, devpool_buffer_info *info)
-{
-    DP_RETURN_LOCKED(buffer, describe(buffer, info));
 }

@@ -54,7 +54,8 @@ static devpool_status zero(dp_storage *storage, dp_extent extent, devpool_queue 
 
 devpool_status devpool_buffer_zero(devpool_buffer *buffer, devpool_queue *queue)
 {
-    DP_RETURN_LOCKED(buffer, zero(buffer->storage, dp_extent_of(buffer), queue));
+    DP_LOCK_BUFFER(buffer);
+    return zero(buffer->storage, dp_extent_of(buffer), queue);
 }
 
 /* The side that lacks the least, or else the one that suits the target. */
@@ -138,22 +139,23 @@ devpool_status devpool_buffer_copy(devpool_buffer *to, size_t to_offset, devpool
 {
     if (!to || !from)
         return dp_fail_null(to ? "from" : "to");
-    if (to->storage == from->storage)
-        DP_RETURN_LOCKED(to, check_and_copy(to, to_offset, from, from_offset, count, queue));
     bool to_first = (uintptr_t)to->storage < (uintptr_t)from->storage;
     const devpool_buffer *first = to_first ? to : from, *second = to_first ? from : to;
-    DP_TRY(dp_buffer_enter(first));
+    DP_LOCK_BUFFER(first);
+    if (to->storage == from->storage)
+        return check_and_copy(to, to_offset, from, from_offset, count, queue);
     first->storage->occupied++;
     devpool_status status = dp_buffer_enter(second);
     first->storage->occupied--;
-    if (status == DEVPOOL_OK)
-        status =
-            dp_buffer_leave(second, check_and_copy(to, to_offset, from, from_offset, count, queue));
-    return dp_buffer_leave(first, status);
+    DP_TRY(status);
+    status = check_and_copy(to, to_offset, from, from_offset, count, queue);
+    pthread_mutex_unlock(&second->storage->lock);
+    return status;
 }
 
 static devpool_status make_like(const devpool_buffer *buffer, size_t *length, devpool_buffer **like)
 {
+    DP_LOCK_BUFFER(buffer);
     const dp_storage *storage = buffer->storage;
     devpool_buffer_options options = {.struct_size = sizeof options,
                                       .flags = storage->flags,
@@ -171,8 +173,7 @@ devpool_status devpool_buffer_clone(devpool_buffer *buffer, devpool_queue *queue
     size_t length;
     if (!out)
         return dp_fail_null("clone");
-    DP_TRY(dp_buffer_enter(buffer));
-    DP_TRY(dp_buffer_leave(buffer, make_like(buffer, &length, &clone)));
+    DP_TRY(make_like(buffer, &length, &clone));
     devpool_status status = devpool_buffer_copy(clone, 0, buffer, 0, length, queue);
     if (status == DEVPOOL_OK)
         *out = clone;
@@ -198,9 +199,12 @@ static devpool_status upload(dp_storage *storage, dp_extent extent, const void *
     return DEVPOOL_OK;
 }
 
-static devpool_status write_range(const devpool_buffer *buffer, size_t offset, const void *from,
-                                  size_t count, devpool_queue *queue)
+devpool_status devpool_buffer_write(devpool_buffer *buffer, size_t offset, const void *from,
+                                    size_t count, devpool_queue *queue)
 {
+    if (!from && count)
+        return dp_fail_null("from");
+    DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     dp_extent extent;
     DP_TRY(dp_buffer_bounds(buffer, offset, count, &extent));
@@ -219,14 +223,6 @@ static devpool_status write_range(const devpool_buffer *buffer, size_t offset, c
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_buffer_write(devpool_buffer *buffer, size_t offset, const void *from,
-                                    size_t count, devpool_queue *queue)
-{
-    if (!from && count)
-        return dp_fail_null("from");
-    DP_RETURN_LOCKED(buffer, write_range(buffer, offset, from, count, queue));
-}
-
 devpool_status dp_storage_peek(dp_storage *storage, dp_extent extent, devpool_queue *queue,
                                void *to)
 {
@@ -243,9 +239,12 @@ devpool_status dp_storage_peek(dp_storage *storage, dp_extent extent, devpool_qu
     return status;
 }
 
-static devpool_status read_range(const devpool_buffer *buffer, size_t offset, char *to,
-                                 size_t count, devpool_queue *queue)
+devpool_status devpool_buffer_read(devpool_buffer *buffer, size_t offset, void *to, size_t count,
+                                   devpool_queue *queue)
 {
+    if (!to && count)
+        return dp_fail_null("to");
+    DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     dp_block *host = storage->blocks[DEVPOOL_HOST];
     dp_extent extent;
@@ -265,14 +264,6 @@ static devpool_status read_range(const devpool_buffer *buffer, size_t offset, ch
     }
     for (dp_walk zeros = dp_walk_start(&storage->states, extent, (dp_filter){.with = DP_ZERO});
          dp_walk_next(&zeros);)
-        memset(to + (zeros.part.start - extent.start), 0, dp_extent_size(zeros.part));
+        memset((char *)to + (zeros.part.start - extent.start), 0, dp_extent_size(zeros.part));
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_buffer_read(devpool_buffer *buffer, size_t offset, void *to, size_t count,
-                                   devpool_queue *queue)
-{
-    if (!to && count)
-        return dp_fail_null("to");
-    DP_RETURN_LOCKED(buffer, read_range(buffer, offset, to, count, queue));
 }

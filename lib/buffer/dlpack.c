@@ -109,10 +109,11 @@ static void describe(exported *export, devpool_side side, void *ptr, const int64
                                           .tensor = tensor};
 }
 
-static devpool_status export_locked(const devpool_buffer *buffer, devpool_side side,
-                                    unsigned access, const int64_t *shape, size_t dimensions,
-                                    devpool_queue *queue, exported **out)
+static devpool_status export_side(const devpool_buffer *buffer, devpool_side side, unsigned access,
+                                  const int64_t *shape, size_t dimensions, devpool_queue *queue,
+                                  exported **out)
 {
+    DP_LOCK_BUFFER(buffer);
     int64_t flat = (int64_t)(dp_extent_size(dp_extent_of(buffer)) / buffer->storage->element);
     size_t length;
     void *ptr;
@@ -134,13 +135,6 @@ static devpool_status export_locked(const devpool_buffer *buffer, devpool_side s
     describe(export, side, ptr, shape, dimensions);
     *out = export;
     return DEVPOOL_OK;
-}
-
-static devpool_status export_side(const devpool_buffer *buffer, devpool_side side, unsigned access,
-                                  const int64_t *shape, size_t dimensions, devpool_queue *queue,
-                                  exported **export)
-{
-    DP_RETURN_LOCKED(buffer, export_locked(buffer, side, access, shape, dimensions, queue, export));
 }
 
 devpool_status devpool_buffer_to_dlpack(devpool_buffer *buffer, devpool_side side, unsigned access,
@@ -218,11 +212,6 @@ static devpool_status find_place(const dp_dl_tensor *tensor, const char **name, 
     return DEVPOOL_OK;
 }
 
-static devpool_status adopt(const devpool_buffer *buffer, dp_block model, devpool_queue *queue)
-{
-    DP_RETURN_LOCKED(buffer, dp_storage_adopt(buffer->storage, model, queue));
-}
-
 static devpool_status import(const dp_dl_tensor *tensor, bool read_only, dp_block model,
                              const char *device, devpool_queue *queue, devpool_buffer **out)
 {
@@ -241,7 +230,7 @@ static devpool_status import(const dp_dl_tensor *tensor, bool read_only, dp_bloc
     model.origin = DP_BORROWED;
     model.ptr = length ? (char *)tensor->data + tensor->byte_offset : NULL;
     model.size = buffer->storage->size;
-    devpool_status status = adopt(buffer, model, queue);
+    devpool_status status = dp_buffer_adopt(buffer, model, queue);
     if (status != DEVPOOL_OK) {
         devpool_buffer_destroy(buffer);
         return status;

@@ -152,6 +152,7 @@ static devpool_status print_side(FILE *out, dp_storage *storage, devpool_side si
 
 static devpool_status print(FILE *out, const devpool_buffer *buffer, size_t count)
 {
+    DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     dp_extent extent = dp_extent_of(buffer);
     fprintf(out, "%s[%zu] on %s", dp_types[storage->type].name,
@@ -165,11 +166,6 @@ static devpool_status print(FILE *out, const devpool_buffer *buffer, size_t coun
     return storage->card ? print_side(out, storage, DEVPOOL_DEVICE, extent, count) : DEVPOOL_OK;
 }
 
-static devpool_status print_locked(FILE *out, const devpool_buffer *buffer, size_t count)
-{
-    DP_RETURN_LOCKED(buffer, print(out, buffer, count));
-}
-
 /* The text is made first, so that a failure writes nothing and a slow file holds no lock. */
 devpool_status devpool_buffer_print(devpool_buffer *buffer, size_t count, FILE *file)
 {
@@ -180,7 +176,7 @@ devpool_status devpool_buffer_print(devpool_buffer *buffer, size_t count, FILE *
     FILE *out = open_memstream(&text, &length);
     if (!out)
         return dp_fail_metadata();
-    devpool_status status = print_locked(out, buffer, count);
+    devpool_status status = print(out, buffer, count);
     bool whole = !ferror(out);
     if ((fclose(out) != 0 || !whole) && status == DEVPOOL_OK)
         status = dp_fail_metadata();

@@ -36,8 +36,9 @@ static devpool_status fill_larger(dp_storage *storage, size_t size, devpool_queu
     return DEVPOOL_OK;
 }
 
-static devpool_status expand(const devpool_buffer *buffer, size_t length, devpool_queue *queue)
+devpool_status devpool_buffer_expand(devpool_buffer *buffer, size_t length, devpool_queue *queue)
 {
+    DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     dp_block *larger[2] = {NULL, NULL};
     DP_TRY(check_not_view(buffer, "expand"));
@@ -58,13 +59,10 @@ static devpool_status expand(const devpool_buffer *buffer, size_t length, devpoo
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_buffer_expand(devpool_buffer *buffer, size_t length, devpool_queue *queue)
+devpool_status devpool_buffer_drop(devpool_buffer *buffer, devpool_side side, devpool_queue *queue)
 {
-    DP_RETURN_LOCKED(buffer, expand(buffer, length, queue));
-}
-
-static devpool_status drop(dp_storage *storage, devpool_side side, devpool_queue *queue)
-{
+    DP_LOCK_BUFFER(buffer);
+    dp_storage *storage = buffer->storage;
     DP_TRY(dp_check_side(storage, side));
     DP_TRY(dp_check_movable(storage));
     if (!storage->blocks[side])
@@ -75,11 +73,6 @@ static devpool_status drop(dp_storage *storage, devpool_side side, devpool_queue
     if (side == DEVPOOL_HOST && !storage->listed_on)
         dp_spill_note_use(storage);
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_buffer_drop(devpool_buffer *buffer, devpool_side side, devpool_queue *queue)
-{
-    DP_RETURN_LOCKED(buffer, drop(buffer->storage, side, queue));
 }
 
 /* Gives a copy of the device side on another card of the same runtime. */
@@ -101,8 +94,13 @@ static devpool_status copy_to_card(dp_storage *storage, devpool_pool *pool, dp_d
     return status;
 }
 
-static devpool_status migrate(dp_storage *storage, dp_device *card, devpool_queue *queue)
+devpool_status devpool_buffer_migrate(devpool_buffer *buffer, const char *device,
+                                      devpool_queue *queue)
 {
+    dp_device *card, *host;
+    DP_TRY(dp_buffer_card(device, &card, &host));
+    DP_LOCK_BUFFER(buffer);
+    dp_storage *storage = buffer->storage;
     devpool_pool *pool = NULL;
     dp_block *moved = NULL;
     if (card == storage->card)
@@ -121,14 +119,6 @@ static devpool_status migrate(dp_storage *storage, dp_device *card, devpool_queu
     storage->pools[DEVPOOL_DEVICE] = pool;
     dp_storage_replace(storage, DEVPOOL_DEVICE, moved, NULL);
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_buffer_migrate(devpool_buffer *buffer, const char *device,
-                                      devpool_queue *queue)
-{
-    dp_device *card, *host;
-    DP_TRY(dp_buffer_card(device, &card, &host));
-    DP_RETURN_LOCKED(buffer, migrate(buffer->storage, card, queue));
 }
 
 static devpool_status check_adoptable(const dp_storage *storage, const dp_block *model)
@@ -162,8 +152,10 @@ static devpool_status charge(dp_storage *storage, const dp_block *model)
     return status;
 }
 
-devpool_status dp_storage_adopt(dp_storage *storage, dp_block model, devpool_queue *queue)
+devpool_status dp_buffer_adopt(const devpool_buffer *buffer, dp_block model, devpool_queue *queue)
 {
+    DP_LOCK_BUFFER(buffer);
+    dp_storage *storage = buffer->storage;
     dp_device *device = storage->card;
     dp_block *block;
     DP_TRY(dp_check_side(storage, model.side));
@@ -206,5 +198,5 @@ devpool_status devpool_buffer_adopt(devpool_buffer *buffer, devpool_side side, v
                       .origin = deleter ? DP_OWNED : DP_BORROWED,
                       .deleter = deleter,
                       .arg = arg};
-    DP_RETURN_LOCKED(buffer, dp_storage_adopt(buffer->storage, model, queue));
+    return dp_buffer_adopt(buffer, model, queue);
 }

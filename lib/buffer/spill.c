@@ -219,16 +219,13 @@ devpool_status dp_spill_and_alloc(devpool_pool *pool, size_t size, devpool_queue
     return status;
 }
 
-static devpool_status set_spillable(dp_storage *storage, bool spillable)
+devpool_status devpool_buffer_set_spillable(devpool_buffer *buffer, bool spillable)
 {
+    DP_LOCK_BUFFER(buffer);
+    dp_storage *storage = buffer->storage;
     storage->flags &= ~DEVPOOL_BUFFER_NO_SPILL;
     storage->flags |= spillable ? 0 : DEVPOOL_BUFFER_NO_SPILL;
     if (!spillable || !storage->listed_on)
         dp_spill_note_use(storage);
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_buffer_set_spillable(devpool_buffer *buffer, bool spillable)
-{
-    DP_RETURN_LOCKED(buffer, set_spillable(buffer->storage, spillable));
 }

@@ -101,18 +101,10 @@ devpool_status dp_storage_refresh(dp_storage *storage);
 /* Locks a handle's storage and refreshes it. After a failure it is not locked. */
 devpool_status dp_buffer_enter(const devpool_buffer *buffer);
 
-static inline devpool_status dp_buffer_leave(const devpool_buffer *buffer, devpool_status status)
-{
-    pthread_mutex_unlock(&buffer->storage->lock);
-    return status;
-}
-
-/* Returns the result of `call`, made with the buffer's storage locked. */
-#define DP_RETURN_LOCKED(buffer, call)                                                             \
-    do {                                                                                           \
-        DP_TRY(dp_buffer_enter(buffer));                                                           \
-        return dp_buffer_leave(buffer, call);                                                      \
-    } while (0)
+/* The same, until the end of the enclosing block. Returns from the caller after a failure. */
+#define DP_LOCK_BUFFER(buffer)                                                                     \
+    DP_TRY(dp_buffer_enter(buffer));                                                               \
+    DP_UNLOCK_AT_END(&(buffer)->storage->lock)
 
 /* Makes room for one step of a call, and for the release of every hold. */
 devpool_status dp_storage_reserve(dp_storage *storage);
@@ -224,8 +216,8 @@ devpool_status dp_storage_peek(dp_storage *storage, dp_extent extent, devpool_qu
 
 /* reshape.c */
 
-/* Makes outside memory, described by `model`, a side. */
-devpool_status dp_storage_adopt(dp_storage *storage, dp_block model, devpool_queue *queue);
+/* Makes outside memory, described by `model`, a side. Locks the storage itself. */
+devpool_status dp_buffer_adopt(const devpool_buffer *buffer, dp_block model, devpool_queue *queue);
 
 /* workspace.c */
 

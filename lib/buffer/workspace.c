@@ -4,8 +4,6 @@
 #include <devpool/workspace.h>
 #include <stdlib.h>
 
-#define ALIGNMENT 256
-
 /* What ends with a scope: a buffer, or memory that did not fit in the block. */
 typedef struct member {
     dp_storage *storage;
@@ -35,13 +33,11 @@ struct devpool_workspace {
     uint64_t cycles, overflows;
 };
 
-#define RETURN_LOCKED(workspace, call)                                                             \
-    if (!(workspace))                                                                              \
-        return dp_fail(DEVPOOL_ERROR_INVALID, "the workspace is NULL");                            \
-    DP_TRY(dp_lock(&(workspace)->lock));                                                           \
-    devpool_status status_ = (call);                                                               \
-    pthread_mutex_unlock(&(workspace)->lock);                                                      \
-    return status_
+/* Until the end of the enclosing block. Returns from the caller after a failure. */
+#define LOCK(workspace)                                                                            \
+    DP_TRY((workspace) ? dp_lock(&(workspace)->lock)                                               \
+                       : dp_fail(DEVPOOL_ERROR_INVALID, "the workspace is NULL"));                 \
+    DP_UNLOCK_AT_END(&(workspace)->lock)
 
 devpool_status devpool_workspace_create(devpool_pool *pool, size_t least_bytes,
                                         devpool_workspace **out)
@@ -61,7 +57,7 @@ devpool_status devpool_workspace_create(devpool_pool *pool, size_t least_bytes,
                                      .pool = pool,
                                      .device = card ? card : host,
                                      .side = card ? DEVPOOL_DEVICE : DEVPOOL_HOST,
-                                     .least = dp_round_up(least_bytes, ALIGNMENT)};
+                                     .least = dp_round_up(least_bytes, DP_WORKSPACE_ALIGNMENT)};
     workspace->wanted = workspace->least;
     *out = workspace;
     return DEVPOOL_OK;
@@ -88,26 +84,11 @@ devpool_status devpool_workspace_destroy(devpool_workspace *workspace)
     return DEVPOOL_OK;
 }
 
-/* Host pools align to less than a card's, so their blocks have slack to align in. */
-static size_t slack_of(const devpool_workspace *workspace)
-{
-    return dp_excess(ALIGNMENT, workspace->device->context.alignment);
-}
-
-static char *start_of(const dp_block *block)
-{
-    return (char *)dp_round_up((uintptr_t)block->ptr, ALIGNMENT);
-}
-
-static size_t capacity_of(const devpool_workspace *workspace)
-{
-    return workspace->block ? workspace->block->size - slack_of(workspace) : 0;
-}
-
 static devpool_status take_block(devpool_workspace *workspace, size_t size, devpool_queue *queue,
                                  dp_block **block)
 {
-    return dp_block_alloc(workspace->pool, size + slack_of(workspace), queue ? queue->device : NULL,
+    return dp_block_alloc(workspace->pool, size + dp_block_slack(workspace->device),
+                          queue ? queue->device : NULL,
                           workspace->side == DEVPOOL_DEVICE ? queue : NULL, block);
 }
 
@@ -116,7 +97,8 @@ static devpool_status begin_cycle(devpool_workspace *workspace, devpool_queue *q
     bool on_card = workspace->side == DEVPOOL_DEVICE;
     if (on_card || queue)
         DP_TRY(dp_queue_resolve(queue, on_card ? workspace->device : NULL, &queue));
-    if (dp_block_lost(workspace->block) || capacity_of(workspace) != workspace->wanted) {
+    if (dp_block_lost(workspace->block) ||
+        dp_block_capacity(workspace->block) != workspace->wanted) {
         dp_block_discard(workspace->block, NULL);
         workspace->block = NULL;
     }
@@ -138,8 +120,9 @@ static devpool_status begin_cycle(devpool_workspace *workspace, devpool_queue *q
     return DEVPOOL_OK;
 }
 
-static devpool_status open_scope(devpool_workspace *workspace, devpool_queue *queue)
+devpool_status devpool_workspace_open(devpool_workspace *workspace, devpool_queue *queue)
 {
+    LOCK(workspace);
     DP_TRY(DP_ARRAY_RESERVE(workspace->scopes, workspace->scope_capacity, workspace->depth + 1));
     if (!workspace->depth)
         DP_TRY(begin_cycle(workspace, queue));
@@ -147,11 +130,6 @@ static devpool_status open_scope(devpool_workspace *workspace, devpool_queue *qu
         return dp_fail(DEVPOOL_ERROR_INVALID, "a nested scope is on the outermost scope's queue");
     workspace->scopes[workspace->depth++] = workspace->now;
     return DEVPOOL_OK;
-}
-
-devpool_status devpool_workspace_open(devpool_workspace *workspace, devpool_queue *queue)
-{
-    RETURN_LOCKED(workspace, open_scope(workspace, queue));
 }
 
 /* Gives the cycle's queue, if it has one, and leaves room for two more members. */
@@ -187,27 +165,30 @@ static devpool_status bump(devpool_workspace *workspace, size_t size, devpool_qu
     scope *now = &workspace->now;
     if (size > PTRDIFF_MAX)
         return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "no device has %zu bytes", size);
-    size = dp_round_up(size, ALIGNMENT);
+    size = dp_round_up(size, DP_WORKSPACE_ALIGNMENT);
     if (!size) {
         *ptr = NULL;
-    } else if (size <= capacity_of(workspace) - now->offset) {
+    } else if (size <= dp_block_capacity(workspace->block) - now->offset) {
         DP_TRY(prepare_part(workspace, (dp_extent){now->offset, now->offset + size}, queue));
-        *ptr = start_of(workspace->block) + now->offset;
+        *ptr = dp_block_start(workspace->block) + now->offset;
         now->offset += size;
     } else {
         dp_block *overflow;
         DP_TRY(take_block(workspace, size, queue, &overflow));
         workspace->members[now->members++] = (member){.overflow = overflow};
         workspace->overflows++;
-        *ptr = start_of(overflow);
+        *ptr = dp_block_start(overflow);
     }
     now->used += size;
     workspace->peak = dp_max(workspace->peak, now->used);
     return DEVPOOL_OK;
 }
 
-static devpool_status alloc(devpool_workspace *workspace, size_t size, void **out)
+devpool_status devpool_workspace_alloc(devpool_workspace *workspace, size_t size, void **out)
 {
+    if (!out)
+        return dp_fail_null("ptr");
+    LOCK(workspace);
     devpool_queue *queue;
     char *ptr;
     DP_TRY(check_open(workspace, &queue));
@@ -216,15 +197,9 @@ static devpool_status alloc(devpool_workspace *workspace, size_t size, void **ou
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_workspace_alloc(devpool_workspace *workspace, size_t size, void **ptr)
+devpool_status dp_workspace_take_in(devpool_workspace *workspace, dp_storage *storage)
 {
-    if (!ptr)
-        return dp_fail_null("ptr");
-    RETURN_LOCKED(workspace, alloc(workspace, size, ptr));
-}
-
-static devpool_status take_in(devpool_workspace *workspace, dp_storage *storage)
-{
+    LOCK(workspace);
     devpool_side side = workspace->side;
     devpool_queue *queue;
     DP_TRY(check_open(workspace, &queue));
@@ -255,11 +230,6 @@ static devpool_status take_in(devpool_workspace *workspace, dp_storage *storage)
     return DEVPOOL_OK;
 }
 
-devpool_status dp_workspace_take_in(devpool_workspace *workspace, dp_storage *storage)
-{
-    RETURN_LOCKED(workspace, take_in(workspace, storage));
-}
-
 static void set_closing(dp_storage *storage, bool closing)
 {
     pthread_mutex_lock(&storage->lock);
@@ -274,6 +244,8 @@ static devpool_status begin_closing(const devpool_workspace *workspace, const me
     dp_block *block = ending->place;
     devpool_queue *queue =
         workspace->side == DEVPOOL_DEVICE ? dp_queue_if_alive(workspace->queue) : NULL;
+    DP_TRY(dp_lock(&storage->lock));
+    DP_UNLOCK_AT_END(&storage->lock);
     if (!dp_block_lost(block)) {
         DP_TRY(dp_loans_settle(storage));
         DP_TRY(dp_check_movable(storage));
@@ -288,14 +260,8 @@ static devpool_status begin_closing(const devpool_workspace *workspace, const me
 static devpool_status begin_closing_all(devpool_workspace *workspace, size_t first)
 {
     for (size_t i = first; i < workspace->now.members; i++) {
-        dp_storage *storage = workspace->members[i].storage;
-        if (!storage)
-            continue;
-        devpool_status status = dp_lock(&storage->lock);
-        if (status == DEVPOOL_OK) {
-            status = begin_closing(workspace, &workspace->members[i]);
-            pthread_mutex_unlock(&storage->lock);
-        }
+        const member *ending = &workspace->members[i];
+        devpool_status status = ending->storage ? begin_closing(workspace, ending) : DEVPOOL_OK;
         if (status == DEVPOOL_OK)
             continue;
         while (i-- > first)
@@ -336,14 +302,15 @@ static void end_member(const devpool_workspace *workspace, member ending)
 /* The block shrinks only when more than half of it went unused, so similar cycles keep it. */
 static void learn(devpool_workspace *workspace)
 {
-    size_t capacity = capacity_of(workspace), peak = workspace->peak;
+    size_t capacity = dp_block_capacity(workspace->block), peak = workspace->peak;
     workspace->cycles++;
     if (peak > capacity || (peak && peak < capacity / 2))
         workspace->wanted = dp_max(peak, workspace->least);
 }
 
-static devpool_status close_scope(devpool_workspace *workspace)
+devpool_status devpool_workspace_close(devpool_workspace *workspace)
 {
+    LOCK(workspace);
     dp_block *block = workspace->block;
     if (!workspace->depth)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the workspace has no open scope");
@@ -363,24 +330,14 @@ static devpool_status close_scope(devpool_workspace *workspace)
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_workspace_close(devpool_workspace *workspace)
+devpool_status devpool_workspace_get_info(devpool_workspace *workspace, devpool_workspace_info *out)
 {
-    RETURN_LOCKED(workspace, close_scope(workspace));
-}
-
-static devpool_status describe(const devpool_workspace *workspace, devpool_workspace_info *out)
-{
-    devpool_workspace_info info = {.block_bytes = capacity_of(workspace),
+    LOCK(workspace);
+    devpool_workspace_info info = {.block_bytes = dp_block_capacity(workspace->block),
                                    .used_bytes = workspace->now.used,
                                    .peak_bytes = workspace->peak,
                                    .open_scopes = workspace->depth,
                                    .cycles = workspace->cycles,
                                    .overflows = workspace->overflows};
     return dp_struct_write(out, &info, sizeof info, "devpool_workspace_info");
-}
-
-devpool_status devpool_workspace_get_info(devpool_workspace *workspace,
-                                          devpool_workspace_info *info)
-{
-    RETURN_LOCKED(workspace, describe(workspace, info));
 }

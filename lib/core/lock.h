@@ -119,6 +119,15 @@ DP_INLINE void dp_biased_drop(dp_biased_lock *lock)
     atomic_store_explicit(lock->held_by, 0, memory_order_release);
 }
 
+static inline void dp_unlock_held(pthread_mutex_t *const *held)
+{
+    pthread_mutex_unlock(*held);
+}
+
+/* Unlocks a mutex, which is held, whichever way the enclosing block is left. */
+#define DP_UNLOCK_AT_END(mutex)                                                                    \
+    pthread_mutex_t *const held_ __attribute__((cleanup(dp_unlock_held), unused)) = (mutex)
+
 void dp_sleep_us(long microseconds);
 
 /* Nanoseconds on a clock that never steps. Inline, since single calls are timed with it. */

@@ -41,19 +41,12 @@ static dp_cuda_context *add(CUcontext handle, int card)
     return context;
 }
 
-static bool is_active(int card)
-{
-    unsigned flags;
-    int active = 0;
-    return dp_cu.DevicePrimaryCtxGetState(card, &flags, &active) == CUDA_SUCCESS && active;
-}
-
 /* NULL if the card has no primary context now. */
 static dp_cuda_context *primary_of(int card)
 {
     CUcontext handle;
     pthread_mutex_lock(&contexts_lock);
-    if (!primaries[card] && is_active(card) &&
+    if (!primaries[card] && dp_cuda_table.card_active(card) &&
         dp_cu.DevicePrimaryCtxRetain(&handle, card) == CUDA_SUCCESS) {
         if (retained[card])
             dp_next.DevicePrimaryCtxRelease_v2(card);
@@ -261,7 +254,7 @@ static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice card, bool rese
     pthread_mutex_lock(&contexts_lock);
     dp_cuda_context *context = primaries[card];
     pthread_mutex_unlock(&contexts_lock);
-    if (context && ((resets && result == CUDA_SUCCESS) || !is_active(card)))
+    if (context && ((resets && result == CUDA_SUCCESS) || !dp_cuda_table.card_active(card)))
         forget(context);
     pthread_rwlock_unlock(&dp_lifetimes);
     return result;

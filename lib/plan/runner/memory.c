@@ -11,15 +11,11 @@
 #define DEFAULT_SLOTS 128
 #define DEFAULT_RING_BYTES (16 * DP_MIB)
 
-/* Host pools align to less than a card's, so their blocks have slack to align in. */
-static size_t slack_of(const dp_arena *arena)
-{
-    return dp_excess(DEVPOOL_RUNNER_ALIGNMENT, dp_device_of_pool(arena->pool)->context.alignment);
-}
+_Static_assert(DEVPOOL_RUNNER_ALIGNMENT == DP_WORKSPACE_ALIGNMENT, "blocks have slack for it");
 
 size_t dp_arena_bytes(const dp_arena *arena)
 {
-    return arena->block && !dp_block_lost(arena->block) ? arena->block->size - slack_of(arena) : 0;
+    return dp_block_lost(arena->block) ? 0 : dp_block_capacity(arena->block);
 }
 
 void dp_arena_trim(dp_arena *arena)
@@ -38,7 +34,8 @@ void dp_ring_trim(dp_ring *ring)
 static devpool_status allocate_workspace(dp_pass *run, dp_block **block)
 {
     devpool_runner *runner = run->runner;
-    size_t size = run->setup->info.workspace_bytes + slack_of(runner->arena);
+    size_t size =
+        run->setup->info.workspace_bytes + dp_block_slack(dp_device_of_pool(runner->arena->pool));
     devpool_status status =
         dp_block_alloc(runner->arena->pool, size, runner->card, run->args.queue, block);
     if (status != DEVPOOL_OK)
@@ -68,7 +65,7 @@ static devpool_status take_workspace(dp_pass *run)
     DP_TRY(dp_block_reserve(arena->block, 0));
     DP_TRY(dp_block_order(arena->block, dp_block_whole(arena->block), true, run->args.queue));
     run->shared = arena->block;
-    run->workspace = (char *)dp_round_up((uintptr_t)arena->block->ptr, DEVPOOL_RUNNER_ALIGNMENT);
+    run->workspace = dp_block_start(arena->block);
     return DEVPOOL_OK;
 }
 

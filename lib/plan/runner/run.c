@@ -155,9 +155,11 @@ static devpool_status queue_all(dp_pass *run)
     return make_moves(run, false);
 }
 
-static devpool_status run_locked(dp_pass *run)
+devpool_status devpool_runner_run(devpool_runner *runner, const devpool_run_args *args)
 {
-    devpool_runner *runner = run->runner;
+    dp_pass pass = {.runner = runner}, *run = &pass;
+    DP_TRY(dp_struct_read(&run->args, sizeof run->args, args, "devpool_run_args"));
+    DP_LOCK_RUNNER(runner);
     DP_TRY(find_queue(run));
     DP_TRY(dp_runner_choose(runner, run->args.input_shapes, run->args.input_count));
     run->setup = runner->newest;
@@ -172,11 +174,4 @@ static devpool_status run_locked(dp_pass *run)
     runner->stats.runs += status == DEVPOOL_OK;
     runner->stats.captured_runs += status == DEVPOOL_OK && run->captured;
     return status;
-}
-
-devpool_status devpool_runner_run(devpool_runner *runner, const devpool_run_args *args)
-{
-    dp_pass run = {.runner = runner};
-    DP_TRY(dp_struct_read(&run.args, sizeof run.args, args, "devpool_run_args"));
-    DP_RETURN_ON_RUNNER(runner, run_locked(&run));
 }

@@ -25,12 +25,6 @@ devpool_status dp_runner_lock(devpool_runner *runner)
     return DEVPOOL_OK;
 }
 
-devpool_status dp_runner_unlock(devpool_runner *runner, devpool_status status)
-{
-    pthread_mutex_unlock(&runner->arena->lock);
-    return status;
-}
-
 static devpool_status new_arena(devpool_pool *pool, dp_arena **out)
 {
     dp_arena *arena = calloc(1, sizeof *arena);
@@ -166,7 +160,7 @@ devpool_status devpool_runner_destroy(devpool_runner *runner)
     if (!runner)
         return DEVPOOL_OK;
     DP_TRY(dp_runner_lock(runner));
-    dp_runner_unlock(runner, DEVPOOL_OK);
+    pthread_mutex_unlock(&runner->arena->lock);
     dispose(runner);
     dp_blocks_reap();
     return DEVPOOL_OK;
@@ -177,7 +171,7 @@ devpool_status devpool_runner_trim(devpool_runner *runner)
     DP_TRY(dp_runner_lock(runner));
     dp_arena_trim(runner->arena);
     dp_ring_trim(&runner->ring);
-    dp_runner_unlock(runner, DEVPOOL_OK);
+    pthread_mutex_unlock(&runner->arena->lock);
     dp_blocks_reap();
     return DEVPOOL_OK;
 }
@@ -224,10 +218,11 @@ devpool_status dp_runner_choose(devpool_runner *runner, const devpool_shape *inp
     return DEVPOOL_OK;
 }
 
-static devpool_status set_up(devpool_runner *runner, const devpool_shape *input_shapes,
-                             size_t input_count, devpool_shape *output_shapes,
-                             devpool_setup_info *info)
+devpool_status devpool_runner_setup(devpool_runner *runner, const devpool_shape *input_shapes,
+                                    size_t input_count, devpool_shape *output_shapes,
+                                    devpool_setup_info *info)
 {
+    DP_LOCK_RUNNER(runner);
     DP_TRY(dp_runner_choose(runner, input_shapes, input_count));
     const dp_setup *setup = runner->newest;
     if (info)
@@ -237,29 +232,19 @@ static devpool_status set_up(devpool_runner *runner, const devpool_shape *input_
     return DEVPOOL_OK;
 }
 
-devpool_status devpool_runner_setup(devpool_runner *runner, const devpool_shape *input_shapes,
-                                    size_t input_count, devpool_shape *output_shapes,
-                                    devpool_setup_info *info)
+devpool_status devpool_runner_get_stats(devpool_runner *runner, devpool_runner_stats *out)
 {
-    DP_RETURN_ON_RUNNER(runner, set_up(runner, input_shapes, input_count, output_shapes, info));
-}
-
-static devpool_status describe(const devpool_runner *runner, devpool_runner_stats *out)
-{
+    DP_LOCK_RUNNER(runner);
     devpool_runner_stats stats = runner->stats;
     stats.workspace_bytes = dp_arena_bytes(runner->arena);
     stats.pinned_bytes = runner->ring.slots * runner->ring.slot_bytes;
     return dp_struct_write(out, &stats, sizeof stats, "devpool_runner_stats");
 }
 
-devpool_status devpool_runner_get_stats(devpool_runner *runner, devpool_runner_stats *stats)
+devpool_status devpool_runner_get_node_stats(devpool_runner *runner, size_t position,
+                                             devpool_node_stats *out)
 {
-    DP_RETURN_ON_RUNNER(runner, describe(runner, stats));
-}
-
-static devpool_status describe_node(devpool_runner *runner, size_t position,
-                                    devpool_node_stats *out)
-{
+    DP_LOCK_RUNNER(runner);
     const dp_setup *setup = runner->newest;
     if (!setup)
         return dp_refuse("the runner has made no set-up yet");
@@ -277,10 +262,4 @@ static devpool_status describe_node(devpool_runner *runner, size_t position,
                                 .device_ns = runner->card ? step->device_ns : step->host_ns};
     snprintf(stats.name, sizeof stats.name, "%s", step->call.name);
     return dp_struct_write(out, &stats, sizeof stats, "devpool_node_stats");
-}
-
-devpool_status devpool_runner_get_node_stats(devpool_runner *runner, size_t position,
-                                             devpool_node_stats *stats)
-{
-    DP_RETURN_ON_RUNNER(runner, describe_node(runner, position, stats));
 }

@@ -68,11 +68,11 @@ static inline bool dp_runner_debugs(const devpool_runner *runner)
 /* runner.c */
 
 devpool_status dp_runner_lock(devpool_runner *runner);
-devpool_status dp_runner_unlock(devpool_runner *runner, devpool_status status);
 
-#define DP_RETURN_ON_RUNNER(runner, call)                                                          \
+/* The same, until the end of the enclosing block. Returns from the caller after a failure. */
+#define DP_LOCK_RUNNER(runner)                                                                     \
     DP_TRY(dp_runner_lock(runner));                                                                \
-    return dp_runner_unlock(runner, (call))
+    DP_UNLOCK_AT_END(&(runner)->arena->lock)
 
 /* Makes the set-up for these shapes the newest in the cache. */
 devpool_status dp_runner_choose(devpool_runner *runner, const devpool_shape *input_shapes,
