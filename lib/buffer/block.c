@@ -65,16 +65,18 @@ devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
 {
     dp_block *block;
     void *ptr;
+    bool on_card = dp_device_of_pool(pool)->kind == DP_DEVICE_CARD;
     dp_block model = {.size = size,
-                      .side = queue ? DEVPOOL_DEVICE : DEVPOOL_HOST,
+                      .side = on_card ? DEVPOOL_DEVICE : DEVPOOL_HOST,
                       .origin = DP_FROM_POOL,
                       .device = dp_device_of_pool(pool),
                       .card = card,
                       .pool = pool};
     DP_TRY(dp_block_new(model, NULL, &block));
     dp_calling_out++;
-    devpool_status status = queue ? dp_spill_and_alloc(pool, size, queue, &ptr)
-                                  : devpool_pool_alloc(pool, size, DEVPOOL_NO_STREAM, &ptr);
+    devpool_status status =
+        on_card ? dp_spill_and_alloc(pool, size, queue, &ptr)
+                : devpool_pool_alloc(pool, size, queue ? queue->stream : DEVPOOL_NO_STREAM, &ptr);
     dp_calling_out--;
     if (status != DEVPOOL_OK) {
         dp_block_forget(block);
@@ -82,7 +84,7 @@ devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
     }
     block->ptr = ptr;
     /* The memory's last owner may still be at work on this queue. */
-    if (queue)
+    if (on_card)
         dp_block_touch(block, dp_block_whole(block), true, dp_mark_now(queue));
     *out = block;
     return DEVPOOL_OK;

@@ -129,7 +129,7 @@ devpool_status dp_block_new(dp_block model, devpool_queue *queue, dp_block **out
 /* Frees the record alone. NULL is allowed. */
 void dp_block_forget(dp_block *block);
 
-/* `queue` is NULL for a host pool. */
+/* In the order of `queue`. A host pool may be given none: its block is then free to use at once. */
 devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
                               devpool_queue *queue, dp_block **out);
 

@@ -130,25 +130,13 @@ static devpool_status take_plain_for_graph(dp_pass *run)
 static devpool_status take_for_graph(dp_pass *run)
 {
     devpool_pool *pool;
-    void *ptr;
-    dp_block *block;
+    dp_device *card = run->runner->card;
     DP_TRY(devpool_default_pool("pinned", &pool));
-    dp_block model = {.size = run->setup->info.parameter_bytes,
-                      .side = DEVPOOL_HOST,
-                      .origin = DP_FROM_POOL,
-                      .device = dp_device_of_pool(pool),
-                      .card = run->runner->card,
-                      .pool = pool};
-    if (model.device->runtime != model.card->runtime)
+    if (dp_device_of_pool(pool)->runtime != card->runtime)
         return take_plain_for_graph(run);
-    DP_TRY(dp_block_new(model, NULL, &block));
-    devpool_status status = devpool_pool_alloc(pool, model.size, run->args.queue->stream, &ptr);
-    if (status != DEVPOOL_OK) {
-        dp_block_forget(block);
-        return status;
-    }
-    run->host_parameters = block->ptr = ptr;
-    run->own_parameters = block;
+    DP_TRY(dp_block_alloc(pool, run->setup->info.parameter_bytes, card, run->args.queue,
+                          &run->own_parameters));
+    run->host_parameters = run->own_parameters->ptr;
     run->runner->stats.allocations++;
     return DEVPOOL_OK;
 }
