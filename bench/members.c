@@ -6,7 +6,7 @@
  * take their seats in the card's group file without a pool. */
 #include "core/lock.h"
 #include "core/size.h"
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/counter.h"
 #include "limit/member.h"
 #include "observe/publish.h"

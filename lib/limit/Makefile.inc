@@ -1,6 +1,6 @@
 lib_libinternal_la_SOURCES += \
-	lib/limit/context.c \
-	lib/limit/context.h \
+	lib/limit/context_charge.c \
+	lib/limit/context_charge.h \
 	lib/limit/counter.c \
 	lib/limit/counter.h \
 	lib/limit/groups.c \

@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "core/lock.h"
 #include "core/text.h"
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/groups.h"
 #include "limit/member.h"
 #include <stdio.h>

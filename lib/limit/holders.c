@@ -1,6 +1,6 @@
 #include "limit/holders.h"
 
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/member.h"
 #include <fcntl.h>
 #include <stdio.h>

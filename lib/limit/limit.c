@@ -3,7 +3,7 @@
 
 #include "core/error.h"
 #include "core/lock.h"
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/member.h"
 #include "limit/pressure.h"
 

@@ -1,6 +1,6 @@
 #include "observe/describe.h"
 
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/groups.h"
 #include "limit/holders.h"
 #include "limit/member.h"

@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "core/lock.h"
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/holders.h"
 #include "observe/peaks.h"
 #include <stdio.h>

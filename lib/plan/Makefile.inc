@@ -6,7 +6,7 @@ lib_libinternal_la_SOURCES += \
 	lib/plan/first_fit.c \
 	lib/plan/heuristic.c \
 	lib/plan/heuristic.h \
-	lib/plan/lesson.c \
+	lib/plan/learn.c \
 	lib/plan/nogoods.c \
 	lib/plan/nogoods.h \
 	lib/plan/problem.c \

@@ -8,14 +8,14 @@
 #define BLAME_GROWTH 1.005
 #define BLAME_MAX 1e100
 
-static void begin_conflict(dp_search *s, bool is_known)
+static void begin_conflict(dp_plan_search *s, bool is_known)
 {
     while (s->member_count)
         s->needs[s->members[--s->member_count]] = DP_NO_BOUND;
     s->is_known = is_known;
 }
 
-static void blame(dp_search *s, uint32_t section)
+static void blame(dp_plan_search *s, uint32_t section)
 {
     s->last_blamed = section;
     s->blame[section] += s->next_blame;
@@ -28,7 +28,7 @@ static void blame(dp_search *s, uint32_t section)
 }
 
 /* The bound is the lowest at which these items still do not fit, so that it serves most often. */
-static bool overflow_at(dp_search *s, uint32_t section, size_t level)
+static bool overflow_at(dp_plan_search *s, uint32_t section, size_t level)
 {
     size_t load = 0;
     begin_conflict(s, false);
@@ -44,7 +44,7 @@ static bool overflow_at(dp_search *s, uint32_t section, size_t level)
 }
 
 /* The section that overflows by most, or DP_NO_ITEM. */
-static uint32_t worst_section(const dp_search *s, uint32_t first, uint32_t end, size_t level)
+static uint32_t worst_section(const dp_plan_search *s, uint32_t first, uint32_t end, size_t level)
 {
     uint32_t worst = DP_NO_ITEM;
     size_t most = 0;
@@ -60,7 +60,7 @@ static uint32_t worst_section(const dp_search *s, uint32_t first, uint32_t end, 
 
 /* Only the sections from `first` to `end`, and the levels above `was` up to `level`, have changed.
  */
-static bool find_overflow(dp_search *s, uint32_t first, uint32_t end, size_t was, size_t level)
+static bool find_overflow(dp_plan_search *s, uint32_t first, uint32_t end, size_t was, size_t level)
 {
     size_t *loads = s->loads, between = 0;
     memset(loads + first, 0, (end - first + 1) * sizeof *loads);
@@ -99,7 +99,7 @@ static bool find_overflow(dp_search *s, uint32_t first, uint32_t end, size_t was
     return false;
 }
 
-bool dp_find_conflict(dp_search *s, size_t mark, size_t level)
+bool dp_find_conflict(dp_plan_search *s, size_t mark, size_t level)
 {
     uint32_t first = s->sections, end = 0;
     size_t was = level, count;

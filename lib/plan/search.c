@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The most that the path, the trail or the lessons may each take. */
+/* The most that the path, the trail or the items' own nogoods may each take. */
 #define MAX_ARRAY_BYTES (256 * DP_MIB)
 #define WORK_PER_CLOCK_READ 100000
 /* The dead ends after which the shortest run starts afresh. */
@@ -37,32 +37,31 @@ static progress grow(void *array, size_t *capacity, size_t wanted, size_t size)
 }
 
 /* For one more step, whatever it does. */
-static progress make_room(dp_search *s)
+static progress make_room(dp_plan_search *s)
 {
-    dp_bounds *lessons = &s->lesson_bounds;
+    dp_bounds *own = &s->own_bounds;
     progress room = grow(&s->path, &s->path_capacity, s->depth + 1, sizeof *s->path);
     if (room == GOING)
         room = grow(&s->trail.at, &s->trail.capacity, s->trail.count + s->count, sizeof(dp_bound));
     if (room == GOING)
-        room = grow(&lessons->at, &lessons->capacity, lessons->count + 2 * (size_t)s->count,
-                    sizeof(dp_bound));
+        room = grow(&own->at, &own->capacity, own->count + 2 * (size_t)s->count, sizeof(dp_bound));
     return room;
 }
 
-static dp_step step_for(const dp_search *s, uint32_t item, bool places)
+static dp_step step_for(const dp_plan_search *s, uint32_t item, bool places)
 {
-    return (dp_step){item, places, (uint32_t)s->trail.count, (uint32_t)s->lesson_bounds.count,
-                     s->lessons[item]};
+    return (dp_step){item, places, (uint32_t)s->trail.count, (uint32_t)s->own_bounds.count,
+                     s->own_nogoods[item]};
 }
 
-static void raise_low(dp_search *s, uint32_t item, size_t level)
+static void raise_low(dp_plan_search *s, uint32_t item, size_t level)
 {
     s->trail.at[s->trail.count++] = (dp_bound){s->lows[item], item};
     s->lows[item] = dp_align(level, s->items[item].alignment);
 }
 
 /* True if the step leads to a conflict. */
-static bool take(dp_search *s, dp_step step)
+static bool take(dp_plan_search *s, dp_step step)
 {
     const dp_item *item = &s->items[step.item];
     size_t level;
@@ -85,7 +84,7 @@ static bool take(dp_search *s, dp_step step)
 }
 
 /* Undoes the last step. With `explaining`, the conflict is made to hold without a lift. */
-static dp_step undo(dp_search *s, bool explaining)
+static dp_step undo(dp_plan_search *s, bool explaining)
 {
     dp_step step = s->path[--s->depth];
     while (s->trail.count > step.trail) {
@@ -95,14 +94,14 @@ static dp_step undo(dp_search *s, bool explaining)
     s->placed[step.item] = false;
     if (explaining && !step.places)
         dp_explain_lift(s, step.item);
-    s->lessons[step.item] = step.replaced;
-    s->lesson_bounds.count = step.lessons;
+    s->own_nogoods[step.item] = step.replaced;
+    s->own_bounds.count = step.own_bounds;
     return step;
 }
 
 /* Goes back to the last placement that the conflict rests on. Gives the lift that takes its place,
  * or false if the conflict rests on none. The room made for the placement serves the lift. */
-static bool go_back(dp_search *s, dp_step *lift)
+static bool go_back(dp_plan_search *s, dp_step *lift)
 {
     while (s->depth) {
         *lift = undo(s, true);
@@ -125,7 +124,7 @@ static double chance(uint64_t seed)
 
 /* Long items first, or large areas, measured in sections or in time: no one order suits every
  * problem, so they take turns. */
-static double rank_of(const dp_search *s, uint32_t index, uint64_t order)
+static double rank_of(const dp_plan_search *s, uint32_t index, uint64_t order)
 {
     const dp_item *item = &s->items[index];
     double length = order & 2 ? (double)item->duration : item->end - item->first;
@@ -133,14 +132,14 @@ static double rank_of(const dp_search *s, uint32_t index, uint64_t order)
     return length * bulk * (1 + NOISE * chance(order << 32 | index));
 }
 
-static bool is_next_of_its_kind(const dp_search *s, uint32_t item)
+static bool is_next_of_its_kind(const dp_plan_search *s, uint32_t item)
 {
     return !s->placed[item] && (!s->repeats[item] || s->placed[item - 1]);
 }
 
 /* Placing long items cuts the rest into pieces that do not meet. Staying in one saves the others
  * from being undone with it. Gives the piece at or after the last blame, or else the last piece. */
-static void find_piece(const dp_search *s, uint32_t *from, uint32_t *to)
+static void find_piece(const dp_plan_search *s, uint32_t *from, uint32_t *to)
 {
     uint32_t end = 0;
     for (*from = *to = 0; *to < s->count; ++*to) {
@@ -157,8 +156,8 @@ static void find_piece(const dp_search *s, uint32_t *from, uint32_t *to)
 }
 
 /* Lists in `group` the items with the lowest low, and those that only their alignment keeps from
- * it. Nothing fits beneath any of them, so a lesson always lifts them. */
-static uint32_t list_lowest(dp_search *s)
+ * it. Nothing fits beneath any of them, so an item's own nogood always lifts them. */
+static uint32_t list_lowest(dp_plan_search *s)
 {
     uint32_t count = 0, from, to;
     size_t level = SIZE_MAX, top = SIZE_MAX;
@@ -181,7 +180,7 @@ static uint32_t list_lowest(dp_search *s)
 }
 
 /* Of the lowest items, the best ranked in the section with the most blame. */
-static uint32_t choose(dp_search *s)
+static uint32_t choose(dp_plan_search *s)
 {
     const uint32_t *lowest = s->group;
     uint32_t count = list_lowest(s), section = 0, chosen = DP_NO_ITEM;
@@ -206,7 +205,7 @@ static uint32_t choose(dp_search *s)
 
 /* Only the sections around the last conflict get a new order. The others were not the trouble, and
  * with the nogoods their order soon leads them to where they were. */
-static void reorder(dp_search *s, uint64_t order, bool everywhere)
+static void reorder(dp_plan_search *s, uint64_t order, bool everywhere)
 {
     uint32_t first = s->sections, end = 0;
     for (uint32_t i = 0; i < s->member_count; i++) {
@@ -219,7 +218,7 @@ static void reorder(dp_search *s, uint64_t order, bool everywhere)
             s->orders[section] = order;
 }
 
-static bool out_of_time(dp_search *s, const dp_search_clock *clock)
+static bool out_of_time(dp_plan_search *s, const dp_search_clock *clock)
 {
     if (s->work < WORK_PER_CLOCK_READ)
         return false;
@@ -227,7 +226,7 @@ static bool out_of_time(dp_search *s, const dp_search_clock *clock)
     return dp_now_us() >= clock->deadline_us;
 }
 
-static devpool_status run(dp_search *s, uint64_t dead_ends, dp_search_clock *clock,
+static devpool_status run(dp_plan_search *s, uint64_t dead_ends, dp_search_clock *clock,
                           dp_answer *answer)
 {
     while (s->depth)
@@ -246,7 +245,7 @@ static devpool_status run(dp_search *s, uint64_t dead_ends, dp_search_clock *clo
         if (stuck ? !go_back(s, &step) : (step.item = choose(s)) == DP_NO_ITEM)
             return DEVPOOL_OK;
         if (!stuck)
-            step = step_for(s, step.item, !dp_lesson_applies(s, step.item));
+            step = step_for(s, step.item, !dp_own_nogood_applies(s, step.item));
         stuck = take(s, step);
     }
     *answer = DP_OUT_OF_STEPS;
@@ -262,14 +261,14 @@ static uint64_t luby(uint64_t index)
     return (index + 1) / 2;
 }
 
-static bool allocate(dp_search *s, const dp_part *part)
+static bool allocate(dp_plan_search *s, const dp_part *part)
 {
     size_t count = s->count, sections = s->sections + 1;
     return (s->lows = calloc(count, sizeof *s->lows)) &&
            (s->ceilings = calloc(count, sizeof *s->ceilings)) &&
            (s->placed = calloc(count, sizeof *s->placed)) &&
            (s->repeats = calloc(count, sizeof *s->repeats)) &&
-           (s->lessons = calloc(count, sizeof *s->lessons)) &&
+           (s->own_nogoods = calloc(count, sizeof *s->own_nogoods)) &&
            (s->orders = calloc(sections, sizeof *s->orders)) &&
            (s->roofs = dp_part_paddings(part)) && (s->loads = calloc(sections, sizeof *s->loads)) &&
            (s->blame = calloc(sections, sizeof *s->blame)) &&
@@ -280,17 +279,17 @@ static bool allocate(dp_search *s, const dp_part *part)
            (s->seen = calloc(count, sizeof *s->seen)) && dp_nogoods_create(&s->nogoods, s->count);
 }
 
-static void release(dp_search *s)
+static void release(dp_plan_search *s)
 {
-    void *arrays[] = {s->lows,  s->ceilings, s->placed, s->repeats,  s->lessons,         s->orders,
-                      s->roofs, s->loads,    s->blame,  s->members,  s->needs,           s->sorted,
-                      s->group, s->seen,     s->path,   s->trail.at, s->lesson_bounds.at};
+    void *arrays[] = {s->lows,  s->ceilings, s->placed, s->repeats,  s->own_nogoods,  s->orders,
+                      s->roofs, s->loads,    s->blame,  s->members,  s->needs,        s->sorted,
+                      s->group, s->seen,     s->path,   s->trail.at, s->own_bounds.at};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
         free(arrays[i]);
     dp_nogoods_destroy(&s->nogoods);
 }
 
-static void prepare(dp_search *s, size_t capacity, size_t unit)
+static void prepare(dp_plan_search *s, size_t capacity, size_t unit)
 {
     s->roof = SIZE_MAX;
     for (uint32_t i = 0; i < s->count; i++) {
@@ -306,12 +305,12 @@ static void prepare(dp_search *s, size_t capacity, size_t unit)
 devpool_status dp_search_part(dp_part *part, size_t capacity, uint64_t runs, dp_search_clock *clock,
                               dp_answer *answer)
 {
-    dp_search s = {.items = part->items,
-                   .count = part->count,
-                   .sections = part->sections,
-                   .aligned = part->aligned,
-                   .next_blame = 1,
-                   .work = WORK_PER_CLOCK_READ};
+    dp_plan_search s = {.items = part->items,
+                        .count = part->count,
+                        .sections = part->sections,
+                        .aligned = part->aligned,
+                        .next_blame = 1,
+                        .work = WORK_PER_CLOCK_READ};
     devpool_status status = allocate(&s, part) ? DEVPOOL_OK : dp_fail_metadata();
     if (status == DEVPOOL_OK)
         prepare(&s, capacity, part->unit);

@@ -5,10 +5,10 @@
  *
  * A dead end comes with a conflict: a few items, each with a bound that its low meets, that cannot
  * be planned even by themselves. Going back, the search passes over every step that has no part in
- * the conflict. At a placement that has, it keeps the conflict as a nogood, and draws a lesson: one
- * of the conflict's items that this item raised must lie beneath it. So it lifts the item's low,
- * and goes on. No plan is lost that way. The search starts afresh now and then, with the nogoods
- * and another order of items. */
+ * the conflict. At a placement that has, it keeps the conflict as a nogood, and gives the item a
+ * nogood of its own: one of the conflict's items that this item raised must lie beneath it. So it
+ * lifts the item's low, and goes on. No plan is lost that way. The search starts afresh now and
+ * then, with the nogoods and another order of items. */
 #ifndef DP_PLAN_SEARCH_H
 #define DP_PLAN_SEARCH_H
 
@@ -45,22 +45,23 @@ typedef struct dp_bounds {
     size_t count, capacity;
 } dp_bounds;
 
-/* If `item` is at `least` or above and the `given` bounds hold, one of the `unders` is beneath it.
- * Both lists are in the search's `lesson_bounds`, the unders first. */
-typedef struct dp_lesson {
+/* An item's own nogood, which justifies lifting it. If the item is at `least` or above and the
+ * `given` bounds hold, one of the `unders` is beneath it. Both lists are in the search's
+ * `own_bounds`, the unders first. */
+typedef struct dp_own_nogood {
     size_t least;
     uint32_t start, unders, given;
-} dp_lesson;
+} dp_own_nogood;
 
 typedef struct dp_step {
     uint32_t item;
-    bool places;      /* or else it lifts */
-    uint32_t trail;   /* its length before the step */
-    uint32_t lessons; /* the length of `lesson_bounds` before it */
-    dp_lesson replaced;
+    bool places;         /* or else it lifts */
+    uint32_t trail;      /* its length before the step */
+    uint32_t own_bounds; /* the length of `own_bounds` before it */
+    dp_own_nogood replaced;
 } dp_step;
 
-typedef struct dp_search {
+typedef struct dp_plan_search {
     const dp_item *items;
     uint32_t count, sections;
     bool aligned;
@@ -72,7 +73,7 @@ typedef struct dp_search {
     size_t *ceilings;
     bool *placed;
     bool *repeats; /* it equals the item before it, and must lie above that one */
-    dp_lesson *lessons;
+    dp_own_nogood *own_nogoods;
 
     /* For each section. */
     size_t *roofs;    /* the highest ceiling of its items */
@@ -84,7 +85,7 @@ typedef struct dp_search {
     dp_step *path;
     size_t depth, path_capacity;
     dp_bounds trail; /* lows as they were */
-    dp_bounds lesson_bounds;
+    dp_bounds own_bounds;
     dp_nogoods nogoods;
 
     /* The conflict. */
@@ -96,10 +97,10 @@ typedef struct dp_search {
     struct dp_keyed *sorted;
     uint32_t *group;
     bool *seen;
-} dp_search;
+} dp_plan_search;
 
 /* Adds a bound to the conflict. */
-static inline void dp_conflict_add(dp_search *s, uint32_t item, size_t least)
+static inline void dp_conflict_add(dp_plan_search *s, uint32_t item, size_t least)
 {
     if (s->needs[item] == DP_NO_BOUND)
         s->members[s->member_count++] = item;
@@ -110,20 +111,20 @@ static inline void dp_conflict_add(dp_search *s, uint32_t item, size_t least)
 
 /* Looks for a dead end, now that the items on the trail from `mark` on have risen to `level` or, by
  * their alignment, past it. True if it has set the conflict. */
-bool dp_find_conflict(dp_search *s, size_t mark, size_t level);
+bool dp_find_conflict(dp_plan_search *s, size_t mark, size_t level);
 
 /* The conflict followed from placing `item`, which has been undone. False if the conflict, perhaps
- * changed, still holds. True if the item has a new lesson. `lesson_bounds` must have room for two
- * bounds for each member. */
-bool dp_learn(dp_search *s, uint32_t item);
+ * changed, still holds. True if the item has a new nogood of its own. `own_bounds` must have room
+ * for two bounds for each member. */
+bool dp_learn(dp_plan_search *s, uint32_t item);
 
-/* Whether the item's lesson still says that it cannot be placed at its low. */
-bool dp_lesson_applies(const dp_search *s, uint32_t item);
+/* Whether the item's own nogood still says that it cannot be placed at its low. */
+bool dp_own_nogood_applies(const dp_plan_search *s, uint32_t item);
 
-/* The low that the item's lesson gives it. */
-size_t dp_lifted_low(dp_search *s, uint32_t item);
+/* The low that the item's own nogood gives it. */
+size_t dp_lifted_low(dp_plan_search *s, uint32_t item);
 
 /* Lifting `item` has been undone. Puts its reasons in the place of its bound in the conflict. */
-void dp_explain_lift(dp_search *s, uint32_t item);
+void dp_explain_lift(dp_plan_search *s, uint32_t item);
 
 #endif

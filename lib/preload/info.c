@@ -1,5 +1,5 @@
 /* The card's size, as CUDA and NVML tell it: the limit, with what is cached counted as free. */
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/limit.h"
 #include "preload/accounts.h"
 #include <stdio.h>

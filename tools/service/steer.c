@@ -2,7 +2,7 @@
 #include "cli/message.h"
 #include "core/lock.h"
 #include "core/text.h"
-#include "limit/context.h"
+#include "limit/context_charge.h"
 #include "limit/ledger.h"
 #include "service/census.h"
 #include "service/tables.h"

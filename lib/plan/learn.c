@@ -10,7 +10,7 @@ static size_t weakest(const dp_item *item, size_t least)
 }
 
 /* Equal items lie in order, so what is beneath one of them has this one beneath it too. */
-static uint32_t lowest_unplaced_equal(const dp_search *s, uint32_t item)
+static uint32_t lowest_unplaced_equal(const dp_plan_search *s, uint32_t item)
 {
     while (s->repeats[item] && !s->placed[item - 1])
         item--;
@@ -19,7 +19,7 @@ static uint32_t lowest_unplaced_equal(const dp_search *s, uint32_t item)
 
 /* If the item meets all of the conflict, any plan of them could have it at the bottom, with those
  * that were beneath it moved up. That was just tried. */
-static bool could_go_first(const dp_search *s, uint32_t item)
+static bool could_go_first(const dp_plan_search *s, uint32_t item)
 {
     if (s->aligned || s->ceilings[item] != s->roof)
         return false;
@@ -32,9 +32,9 @@ static bool could_go_first(const dp_search *s, uint32_t item)
     return true;
 }
 
-static void store_nogood(dp_search *s, uint32_t raised)
+static void store_nogood(dp_plan_search *s, uint32_t raised)
 {
-    dp_bound *bounds = s->lesson_bounds.at + s->lesson_bounds.count;
+    dp_bound *bounds = s->own_bounds.at + s->own_bounds.count;
     size_t count = 1;
     bounds[0] = (dp_bound){s->needs[raised], raised};
     for (uint32_t i = 0; i < s->member_count; i++)
@@ -43,10 +43,11 @@ static void store_nogood(dp_search *s, uint32_t raised)
     dp_nogoods_add(&s->nogoods, bounds, count);
 }
 
-static void write_lesson(dp_search *s, uint32_t item, size_t least)
+static void write_own_nogood(dp_plan_search *s, uint32_t item, size_t least)
 {
-    dp_bounds *all = &s->lesson_bounds;
-    dp_lesson lesson = {.least = least, .start = (uint32_t)all->count, .given = s->member_count};
+    dp_bounds *all = &s->own_bounds;
+    dp_own_nogood nogood = {
+        .least = least, .start = (uint32_t)all->count, .given = s->member_count};
     for (uint32_t i = 0; i < s->member_count; i++) {
         uint32_t member = s->members[i];
         if (s->needs[member] <= s->lows[member])
@@ -55,16 +56,16 @@ static void write_lesson(dp_search *s, uint32_t item, size_t least)
         if (under != item)
             all->at[all->count++] = (dp_bound){0, under};
     }
-    lesson.unders = (uint32_t)all->count - lesson.start;
+    nogood.unders = (uint32_t)all->count - nogood.start;
     for (uint32_t i = 0; i < s->member_count; i++) {
         uint32_t member = s->members[i];
         all->at[all->count++] =
             (dp_bound){s->needs[member] <= s->lows[member] ? s->needs[member] : 0, member};
     }
-    s->lessons[item] = lesson;
+    s->own_nogoods[item] = nogood;
 }
 
-bool dp_learn(dp_search *s, uint32_t item)
+bool dp_learn(dp_plan_search *s, uint32_t item)
 {
     uint32_t raised = DP_NO_ITEM;
     size_t size = s->items[item].size, top = 0;
@@ -82,7 +83,7 @@ bool dp_learn(dp_search *s, uint32_t item)
         store_nogood(s, raised);
     s->is_known = false;
     if (!could_go_first(s, item)) {
-        write_lesson(s, item, dp_excess(top, size));
+        write_own_nogood(s, item, dp_excess(top, size));
         return true;
     }
     for (uint32_t i = 0; i < s->member_count; i++) {
@@ -94,16 +95,16 @@ bool dp_learn(dp_search *s, uint32_t item)
     return false;
 }
 
-bool dp_lesson_applies(const dp_search *s, uint32_t item)
+bool dp_own_nogood_applies(const dp_plan_search *s, uint32_t item)
 {
-    const dp_lesson *lesson = &s->lessons[item];
-    for (uint32_t i = 0; i < lesson->unders; i++)
-        if (s->placed[s->lesson_bounds.at[lesson->start + i].item])
+    const dp_own_nogood *nogood = &s->own_nogoods[item];
+    for (uint32_t i = 0; i < nogood->unders; i++)
+        if (s->placed[s->own_bounds.at[nogood->start + i].item])
             return false;
-    return lesson->given > 0;
+    return nogood->given > 0;
 }
 
-/* Lists the item in `group`, and with `follow` also the unders that are as low and have lessons of
+/* Lists the item in `group`, and with `follow` also the unders that are as low and have nogoods of
  * their own. Some under from outside the group must be beneath them all: without this, they would
  * lift each other in small steps. Those unders are listed from the end of `group` down. */
 typedef struct support {
@@ -111,21 +112,21 @@ typedef struct support {
     size_t top; /* the lowest that an outside under can have */
 } support;
 
-static support find_support(dp_search *s, uint32_t item, bool follow)
+static support find_support(dp_plan_search *s, uint32_t item, bool follow)
 {
     support found = {.inside = 1, .top = s->ceilings[item]};
     s->group[0] = item;
     s->seen[item] = true;
     for (uint32_t next = 0; next < found.inside; next++) {
-        const dp_lesson *lesson = &s->lessons[s->group[next]];
-        s->work += lesson->given;
-        for (uint32_t i = 0; i < lesson->unders; i++) {
-            uint32_t under = s->lesson_bounds.at[lesson->start + i].item;
+        const dp_own_nogood *nogood = &s->own_nogoods[s->group[next]];
+        s->work += nogood->given;
+        for (uint32_t i = 0; i < nogood->unders; i++) {
+            uint32_t under = s->own_bounds.at[nogood->start + i].item;
             if (s->seen[under])
                 continue;
             s->seen[under] = true;
             if (follow && s->lows[under] < s->lows[item] + s->items[under].alignment &&
-                dp_lesson_applies(s, under)) {
+                dp_own_nogood_applies(s, under)) {
                 s->group[found.inside++] = under;
             } else {
                 s->group[s->count - ++found.outside] = under;
@@ -140,12 +141,12 @@ static support find_support(dp_search *s, uint32_t item, bool follow)
     return found;
 }
 
-size_t dp_lifted_low(dp_search *s, uint32_t item)
+size_t dp_lifted_low(dp_plan_search *s, uint32_t item)
 {
     return dp_max(find_support(s, item, false).top, find_support(s, item, true).top);
 }
 
-void dp_explain_lift(dp_search *s, uint32_t item)
+void dp_explain_lift(dp_plan_search *s, uint32_t item)
 {
     size_t need = 0;
     uint32_t equal = item;
@@ -162,10 +163,10 @@ void dp_explain_lift(dp_search *s, uint32_t item)
     if (found.top < need)
         found = find_support(s, item, true);
     for (uint32_t i = 0; i < found.inside; i++) {
-        const dp_lesson *lesson = &s->lessons[s->group[i]];
-        const dp_bound *given = s->lesson_bounds.at + lesson->start + lesson->unders;
-        dp_conflict_add(s, s->group[i], lesson->least);
-        for (uint32_t j = 0; j < lesson->given; j++)
+        const dp_own_nogood *nogood = &s->own_nogoods[s->group[i]];
+        const dp_bound *given = s->own_bounds.at + nogood->start + nogood->unders;
+        dp_conflict_add(s, s->group[i], nogood->least);
+        for (uint32_t j = 0; j < nogood->given; j++)
             dp_conflict_add(s, given[j].item, given[j].least);
     }
     for (uint32_t i = 1; i <= found.outside; i++) {

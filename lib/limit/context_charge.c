@@ -1,4 +1,4 @@
-#include "limit/context.h"
+#include "limit/context_charge.h"
 
 #include "core/error.h"
 #include <dlfcn.h>

@@ -1,6 +1,6 @@
 /* What a process's context takes from a card. */
-#ifndef DP_LIMIT_CONTEXT_H
-#define DP_LIMIT_CONTEXT_H
+#ifndef DP_LIMIT_CONTEXT_CHARGE_H
+#define DP_LIMIT_CONTEXT_CHARGE_H
 
 #include "ctx/device/device.h"
 #include "limit/ledger.h"
