@@ -42,7 +42,7 @@ static void set_up(int i)
 static void scribble(char *at, size_t size)
 {
     if (pool->is_host) {
-        dp_shadow_allow(pool, (uintptr_t)at, size); /* or a sanitized build would end here */
+        dp_shadow_bytes(pool, (uintptr_t)at, size, true); /* or a sanitized build would end here */
         memset(at, 7, size);
     } else {
         OK(work->spin(stream, 2000000));
@@ -136,7 +136,7 @@ START_TEST(a_freed_block_is_poisoned_and_a_write_to_it_is_named)
     scribble(block, sizeof bytes);
     OK(devpool_pool_free(pool, block, stream));
     FAILS(devpool_pool_free(pool, block, stream), BAD_POINTER, "twice");
-    dp_shadow_allow(pool, (uintptr_t)block, sizeof bytes);
+    dp_shadow_bytes(pool, (uintptr_t)block, sizeof bytes, true);
     OK(runtime->copy(bytes, block, sizeof bytes, stream));
     OK(runtime->stream_synchronize(stream));
     EXPECT(!memcmp(bytes, memset(poison, 0xff, sizeof poison), sizeof bytes));
