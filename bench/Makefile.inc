@@ -57,3 +57,5 @@ EXTRA_DIST += bench/README.md bench/peers/cub.cc bench/peers/rmm.cc bench/peers/
 	bench/chart.py bench/fit.py bench/measure.py bench/report.py bench/results.py bench/run.py \
 	bench/speed.py bench/study.py bench/synthetic.py bench/training.py bench/training_worker.py \
 	bench/pinned.py bench/tensor_calls.cpp bench/tensor_calls.py bench/workers.py
+	bench/tensor_calls.cpp bench/tensor_calls.py bench/workers.py
+EXTRA_DIST += bench/sending.py

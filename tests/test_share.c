@@ -1,5 +1,8 @@
 /* Sharing blocks with another process. */
+#include "ctx/device/device.h"
 #include "support.h"
+#include <pthread.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -94,11 +97,199 @@ START_TEST(bad_handles_are_refused)
     ck_assert_int_eq(dp_sim_read(0).objects, objects);
 }
 
+static void *import_of(devpool_pool *pool, const void *block)
+{
+    devpool_share_handle handle;
+    void *ptr;
+    OK(devpool_share_export(pool, block, &handle));
+    OK(devpool_share_import(&handle, &ptr, NULL));
+    return ptr;
+}
+
+/* Pages, or segments. */
+START_TEST(many_imports_need_few_addresses_and_calls)
+{
+    enum {
+        BLOCKS = 100000
+    };
+    static void *blocks[BLOCKS], *imports[BLOCKS];
+    setenv("DEVPOOL_GPU_BACKING", _i ? "segments" : "pages", 1);
+    devpool_pool *pool = card_pool(0);
+    for (size_t i = 0; i < BLOCKS; i++)
+        blocks[i] = alloc(pool, 1536, NULL);
+    size_t held = stats_of(pool).reserved_bytes;
+    dp_sim_limit_addresses(3 * held);
+    dp_sim_gauges before = dp_sim_read(0);
+    for (size_t i = 0; i < BLOCKS; i++)
+        imports[i] = import_of(pool, blocks[i]);
+    for (size_t i = 0; i < BLOCKS; i++)
+        OK(devpool_share_drop(imports[i]));
+    ck_assert_uint_lt(dp_sim_read(0).calls - before.calls, 50 * held / (2 * MIB));
+    ck_assert_int_eq(dp_sim_read(0).objects, before.objects);
+}
+
+static _Atomic unsigned exports;
+static devpool_status (*real_export)(const dp_device *device, uint64_t page, int *fd);
+
+static devpool_status count_export(const dp_device *device, uint64_t page, int *fd)
+{
+    exports++;
+    return real_export(device, page, fd);
+}
+
+START_TEST(a_page_is_sent_once_and_goes_with_its_last_import)
+{
+    void *blocks[6], *imports[COUNT(blocks)];
+    dp_device *device;
+    OK(work->select(0));
+    devpool_pool *pool = new_pool(card, (devpool_pool_options){.page_size = 8 * MIB});
+    OK(dp_device_get(card, &device));
+    real_export = device->extras.page_export;
+    device->extras.page_export = count_export;
+    for (size_t i = 0; i < COUNT(imports); i++)
+        blocks[i] = alloc(pool, 3 * MIB, NULL); /* 0 1 2 | 2 3 4 5 | 5 */
+    OK(devpool_share_close(import_of(pool, blocks[0])));
+    exports = 0;
+    long objects = dp_sim_read(0).objects;
+    for (size_t i = 0; i < COUNT(imports); i++)
+        imports[i] = import_of(pool, blocks[i]);
+    ck_assert_uint_eq(exports, 3);
+
+    devpool_stream busy = new_stream();
+    long with_all = dp_sim_read(0).objects;
+    stall(busy);
+    OK(work->fill(busy, imports[2], 3 * MIB, 1));
+    for (size_t i = 1; i < 4; i++)
+        OK(devpool_share_drop(imports[i]));
+    EXPECT(!is_idle(busy) && dp_sim_read(0).objects == with_all);
+    OK(devpool_share_drop(imports[0]));
+    EXPECT(is_idle(busy));
+    /* The first page, its own view, and that of the block which reached into the second. */
+    ck_assert_int_eq(dp_sim_read(0).objects, with_all - 3);
+    OK(devpool_share_drop(imports[4]));
+    OK(devpool_share_drop(imports[5]));
+    OK(runtime->stream_destroy(busy));
+    ck_assert_int_eq(dp_sim_read(0).objects, objects);
+    expect_no_faults();
+}
+
+START_TEST(closing_waits_even_if_the_page_stays)
+{
+    devpool_pool *pool = card_pool(0);
+    void *block = alloc(pool, KIB, NULL), *first = import_of(pool, block);
+    void *second = import_of(pool, block);
+    devpool_stream busy = new_stream();
+    stall(busy);
+    OK(work->fill(busy, first, KIB, 1));
+    OK(devpool_share_close(first));
+    EXPECT(is_idle(busy));
+
+    devpool_capture_begin();
+    FAILS(devpool_share_drop(second), CAPTURE, "capture");
+    OK(devpool_capture_end());
+    OK(work->check(NULL, second, KIB, 1));
+    OK(devpool_share_drop(second));
+    FAILS(devpool_share_drop(second), BAD_POINTER, "not an imported");
+    expect_no_faults();
+}
+
+/* Blocks come and go, and pages move or are replaced, while the importer keeps others. */
+START_TEST(an_import_shows_its_own_block_or_is_refused)
+{
+    struct {
+        char *block, *import;
+        size_t size, offset;
+        devpool_share_handle handle;
+    } slots[12] = {0}, *s;
+    uint64_t seed = 1;
+    setenv("DEVPOOL_GPU_BACKING", _i == 2 ? "segments" : "pages", 1);
+    devpool_pool *pool = card_pool(_i == 1 ? 48 * MIB : 0);
+    void *ptr;
+    for (unsigned step = 0; step < 200; step++) {
+        unsigned char byte = (unsigned char)random_below(&seed, COUNT(slots));
+        if ((s = &slots[byte])->block) {
+            OK(work->check(NULL, s->import, s->size - s->offset, byte));
+            expect_no_faults();
+            OK(devpool_share_drop(s->import));
+            OK(devpool_pool_free(pool, s->block, NULL));
+            FAILS(devpool_share_import(&s->handle, &ptr, NULL), BAD_POINTER, "freed");
+        }
+        if (step % 16 == 0)
+            OK(devpool_pool_trim(pool, 0));
+        s->size = 512 * (1 + random_below(&seed, step % 2 ? 1500 : 6000));
+        s->offset = step % 3 ? 0 : 256 * random_below(&seed, s->size / 256);
+        s->block = alloc(pool, s->size, NULL);
+        OK(work->fill(NULL, s->block, s->size, byte));
+        expect_no_faults();
+        /* A view from the middle of the block on must not serve a handle from before that. */
+        void *later = import_of(pool, s->block + (s->offset + s->size) / 2);
+        OK(devpool_share_export(pool, s->block + s->offset, &s->handle));
+        OK(devpool_share_import(&s->handle, (void **)&s->import, NULL));
+        OK(devpool_share_drop(later));
+    }
+}
+
+/* The first release's tickets end early, and it takes them for requests. */
+START_TEST(a_handle_of_the_first_release_opens)
+{
+    devpool_share_handle handle;
+    void *imports[2];
+    devpool_pool *pool = card_pool(0);
+    for (unsigned char i = 0; i < 2; i++) {
+        void *block = alloc(pool, KIB, NULL);
+        OK(work->fill(NULL, block, KIB, i));
+        OK(devpool_share_export(pool, block, &handle));
+        memset(handle.bytes + 96, 0, sizeof handle - 96);
+        OK(devpool_share_import(&handle, &imports[i], NULL));
+    }
+    for (unsigned char i = 0; i < 2; i++) {
+        OK(work->check(NULL, imports[i], KIB, i));
+        OK(devpool_share_close(imports[i]));
+    }
+    expect_no_faults();
+}
+
+static void *import_and_drop(void *handles)
+{
+    for (size_t i = 0; i < 300; i++) {
+        void *ptr;
+        OK(devpool_share_import((devpool_share_handle *)handles + i % 3, &ptr, NULL));
+        OK(work->fill(NULL, ptr, KIB, 1));
+        OK(i % 5 ? devpool_share_drop(ptr) : devpool_share_close(ptr));
+    }
+    return NULL;
+}
+
+START_TEST(threads_share_pages)
+{
+    devpool_share_handle handles[3];
+    pthread_t threads[4];
+    OK(work->select(0));
+    devpool_pool *pool = new_pool(card, (devpool_pool_options){.page_size = 4 * MIB});
+    for (size_t i = 0; i < COUNT(handles); i++)
+        OK(devpool_share_export(pool, alloc(pool, 5 * MIB / 2, NULL), &handles[i]));
+    long objects = dp_sim_read(0).objects;
+    for (size_t i = 0; i < COUNT(threads); i++)
+        EXPECT(!pthread_create(&threads[i], NULL, import_and_drop, handles));
+    for (size_t i = 0; i < COUNT(threads); i++)
+        EXPECT(!pthread_join(threads[i], NULL));
+    expect_no_faults();
+    OK(devpool_share_close(import_of(pool, alloc(pool, KIB, NULL))));
+    OK(devpool_pool_trim(pool, 0));
+    ck_assert_int_le(dp_sim_read(0).objects, objects + 2); /* that block's page and addresses */
+}
+
 int main(void)
 {
     const test_case cases[] = {
         {another_process_sees_the_same_bytes, ANYWHERE, 2},
         {bad_handles_are_refused, SIM_ONLY, 0},
+        {many_imports_need_few_addresses_and_calls, SIM_ONLY, 2},
+        {a_page_is_sent_once_and_goes_with_its_last_import, SIM_ONLY, 0},
+        {closing_waits_even_if_the_page_stays, SIM_ONLY, 0},
+        {an_import_shows_its_own_block_or_is_refused, SIM_ONLY, 3},
+        {a_handle_of_the_first_release_opens, SIM_ONLY, 0},
+        {threads_share_pages, SIM_ONLY, 0},
     };
     return run_tests("share", cases, COUNT(cases));
 }

@@ -21,14 +21,20 @@ DEVPOOL_API devpool_status devpool_share_export(devpool_pool *pool, const void *
 
 /* Maps an exported block on the card that holds it. Cards that can be its peers may use the block
  * once the program has enabled peer access. `size` may be NULL. The memory stays charged to the
- * exporter. Blocks until the exporter answers, for up to 10 seconds.
+ * exporter. Imports of the same memory may give the same pointer; close it once for each. May block
+ * until the exporter answers, for up to 10 seconds.
  * Errors: INVALID, NO_DEVICE (the card is not visible), BAD_POINTER (the block was freed), SYSTEM
  * (the exporter cannot be reached). */
 DEVPOOL_API devpool_status devpool_share_import(const devpool_share_handle *handle, void **ptr,
                                                 size_t *size);
 
-/* Waits for the card and its peers, then unmaps an imported block. Errors: BAD_POINTER, CAPTURE. */
+/* Waits for the card and its peers, then ends an import. Pages are released with the last import
+ * that lies on them. Errors: BAD_POINTER, CAPTURE. */
 DEVPOOL_API devpool_status devpool_share_close(void *ptr);
+
+/* The same, but waits only to release a page, or after many calls to give back addresses. So before
+ * the exporter frees the block, the caller must wait for its own work on it. */
+DEVPOOL_API devpool_status devpool_share_drop(void *ptr);
 
 #ifdef __cplusplus
 }

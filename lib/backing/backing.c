@@ -57,6 +57,12 @@ devpool_status dp_span_abandon(dp_span *span)
     return dp_fail_metadata();
 }
 
+uint64_t dp_piece_name(uint64_t *name)
+{
+    static _Atomic uint64_t names;
+    return *name ? *name : (*name = ++names);
+}
+
 size_t dp_footprint(const dp_backing *backing, size_t size)
 {
     const dp_device *device = backing->device;

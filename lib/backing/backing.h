@@ -35,6 +35,8 @@ typedef struct dp_span {
     const dp_backing_kind *kind;
     atomic_bool in_map;
 
+    bool exports;      /* the driver has exported a piece of it */
+    uint64_t name;     /* of a segment: see dp_exported_piece */
     size_t charged;    /* of a segment */
     dp_source *source; /* of a segment, or NULL */
     dp_page **slots;   /* for each granule, the page whose mapping starts there */
@@ -93,7 +95,8 @@ typedef struct dp_piece {
 typedef struct dp_exported_piece {
     uintptr_t start;
     size_t size;
-    int fd; /* of a page; -1 for a segment */
+    uint64_t name; /* not 0, and no other memory of this process ever has it */
+    int fd;        /* of a page; -1 for a segment */
     dp_ipc_handle segment;
 } dp_exported_piece;
 
@@ -107,7 +110,9 @@ struct dp_backing_kind {
     devpool_status (*vacate)(dp_span *span, uintptr_t start, size_t size);
     /* Gives back the addresses of a span that has no memory. */
     devpool_status (*close)(dp_span *span);
-    devpool_status (*export_piece)(const dp_span *span, uintptr_t address, dp_exported_piece *out);
+    /* The piece around an address, which has memory. Calls no driver; the next function does. */
+    dp_exported_piece (*name_piece)(dp_span *span, uintptr_t address);
+    devpool_status (*export_piece)(const dp_span *span, dp_exported_piece *piece);
 };
 
 extern const dp_backing_kind dp_pages, dp_segments;
@@ -122,6 +127,8 @@ devpool_status dp_span_open(dp_backing *backing, dp_need *need, dp_span **out);
 devpool_status dp_span_close(dp_span *span);
 /* Undoes the opening of a span that there is no host memory to keep, and fails with that. */
 devpool_status dp_span_abandon(dp_span *span);
+/* Gives a piece's name, after making one if it is still 0. */
+uint64_t dp_piece_name(uint64_t *name);
 /* What a segment of this size is charged. */
 size_t dp_footprint(const dp_backing *backing, size_t size);
 /* The first counts bytes that the counter has been charged; the second releases that charge too. */

@@ -7,7 +7,7 @@
 /* Physical memory. It is released when its last mapping goes, and is charged until then. */
 struct dp_page {
     dp_page *next; /* among the loose ones */
-    uint64_t handle;
+    uint64_t handle, name;
     size_t size;
     unsigned mappings;
 };

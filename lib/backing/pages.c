@@ -74,23 +74,29 @@ static devpool_status unmap(dp_span *span, uintptr_t start, size_t size)
     return DEVPOOL_OK;
 }
 
-static devpool_status export_page(const dp_span *span, uintptr_t address, dp_exported_piece *out)
+static dp_exported_piece name_page(dp_span *span, uintptr_t address)
 {
-    const dp_device *device = span->backing->device;
     dp_page **slot = dp_page_slot(span, address);
     while (!*slot)
         slot--;
-    *out = (dp_exported_piece){.start = span->start + (size_t)(slot - span->slots) * span->granule,
+    return (dp_exported_piece){.start = span->start + (size_t)(slot - span->slots) * span->granule,
                                .size = (*slot)->size,
+                               .name = dp_piece_name(&(*slot)->name),
                                .fd = -1};
-    devpool_status status = device->extras.page_export(device, (*slot)->handle, &out->fd);
+}
+
+static devpool_status export_page(const dp_span *span, dp_exported_piece *piece)
+{
+    const dp_device *device = span->backing->device;
+    devpool_status status =
+        device->extras.page_export(device, (*dp_page_slot(span, piece->start))->handle, &piece->fd);
     return status == DEVPOOL_OK
                ? status
                : dp_fail(status, "%s; try DEVPOOL_GPU_BACKING=segments", devpool_last_error());
 }
 
-const dp_backing_kind dp_pages = {"pages", reserve_addresses, find_page,
-                                  unmap,   free_addresses,    export_page};
+const dp_backing_kind dp_pages = {"pages",        reserve_addresses, find_page,  unmap,
+                                  free_addresses, name_page,         export_page};
 
 devpool_status dp_pages_release_loose(dp_backing *backing)
 {

@@ -95,13 +95,18 @@ static devpool_status close_segment(dp_span *span)
     return DEVPOOL_OK;
 }
 
-static devpool_status export_segment(const dp_span *span, uintptr_t address, dp_exported_piece *out)
+static dp_exported_piece name_segment(dp_span *span, uintptr_t address)
 {
-    const dp_device *device = span->backing->device;
     (void)address;
-    *out = (dp_exported_piece){.start = span->start, .size = span->size, .fd = -1};
-    return device->extras.ipc_export(device, (void *)span->start, &out->segment);
+    return (dp_exported_piece){
+        .start = span->start, .size = span->size, .name = dp_piece_name(&span->name), .fd = -1};
 }
 
-const dp_backing_kind dp_segments = {"segments",   open_segment,  find_segment,
-                                     free_segment, close_segment, export_segment};
+static devpool_status export_segment(const dp_span *span, dp_exported_piece *piece)
+{
+    const dp_device *device = span->backing->device;
+    return device->extras.ipc_export(device, (void *)span->start, &piece->segment);
+}
+
+const dp_backing_kind dp_segments = {"segments",    open_segment, find_segment,  free_segment,
+                                     close_segment, name_segment, export_segment};

@@ -86,6 +86,8 @@ static inline dp_range *dp_block_end(devpool_pool *pool, dp_range **link, devpoo
     dp_range *block = dp_block_remove(pool, link);
     if (block->flags & DP_OBSERVED)
         dp_block_unobserve(pool, block, stream);
+    if (block->flags & DP_EXPORTED)
+        dp_export_frees[block->export_id % DP_FREE_COUNTS]++;
     if (block->flags & DP_PADDED)
         dp_range_unpad(&pool->ranges, block);
     return block;

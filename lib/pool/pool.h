@@ -38,10 +38,22 @@ devpool_status dp_pool_refuse(devpool_pool *pool, size_t asked, devpool_stream s
 typedef struct dp_export {
     uint64_t pool, block, id;
 } dp_export;
+/* Where the part of a block from some address on lies. */
+typedef struct dp_export_extent {
+    uint64_t first, last; /* the names of the pieces at its ends */
+    uint64_t tail;        /* how far the last reaches past it */
+    uint64_t frees;       /* its entry in the table below, which changes when it is freed */
+} dp_export_extent;
+/* Counts the frees of exported blocks, by their ids. It must be set before the first export. */
+#define DP_FREE_COUNTS 16384
+extern _Atomic uint32_t *dp_export_frees;
 /* Marks the block around `ptr`, with `named->id` unless it has one. `size` is from `ptr` on. */
-devpool_status dp_pool_export(devpool_pool *pool, const void *ptr, dp_export *named, size_t *size);
-/* The piece around an address of that block. Fails with BAD_POINTER once it has been freed. */
-devpool_status dp_export_piece(const dp_export *named, uintptr_t address, dp_exported_piece *piece);
+devpool_status dp_pool_export(devpool_pool *pool, const void *ptr, dp_export *named, size_t *size,
+                              dp_export_extent *extent);
+/* The piece around an address of that block. It is only named, and not exported, if its name is one
+ * of the two in `known`, or that is NULL. Fails with BAD_POINTER once the block has been freed. */
+devpool_status dp_export_piece(const dp_export *named, uintptr_t address, const uint64_t *known,
+                               dp_exported_piece *piece);
 
 /* whole.c: blocks that are each one allocation of the driver's. */
 typedef struct dp_whole_block {

@@ -1,28 +1,18 @@
-/* The importer's side of sharing. */
-#include "core/error.h"
+/* The importer's side of sharing: asking the exporter, and the imports that are open. */
 #include "core/lock.h"
-#include "ctx/device/device.h"
-#include "ctx/runtime/capture.h"
-#include "share/share.h"
+#include "share/mapped.h"
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Pages are at most this large, and the last may reach that far past the block. */
-#define LARGEST_PAGE DP_GIB
-
 typedef struct import {
-    struct import *next;
-    const dp_device *device;
     void *ptr;
-    char *base;
-    size_t reserved; /* 0 for a segment */
-    size_t mapped;
-    uint64_t peers; /* a bit for each other card that may use it */
+    dp_share_view *view;
 } import;
 
 DP_FORK_SAFE_MUTEX(imports_lock, DP_LAYER_ABOVE_POOL);
-static import *imports;
+static void *imports;
 
 static devpool_status find_card(const dp_ticket *ticket, dp_device **device)
 {
@@ -37,11 +27,31 @@ static devpool_status find_card(const dp_ticket *ticket, dp_device **device)
     return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "this process does not see the block's card");
 }
 
-static devpool_status next_part(int socket, dp_share_part *part, int *fd)
+/* Gives the socket on which the answer comes. */
+static devpool_status ask(const dp_share_request *request, int *channel)
 {
-    if (!dp_share_receive(socket, part, sizeof *part, fd))
+    struct sockaddr_un address;
+    socklen_t length = dp_share_address(request->ticket.server, &address);
+    *channel = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (*channel < 0)
+        return dp_fail(DEVPOOL_ERROR_SYSTEM, "the exporter cannot be asked: %m");
+    dp_share_set_timeout(*channel, SO_SNDTIMEO, 10);
+    if (!connect(*channel, (struct sockaddr *)&address, length) &&
+        dp_share_send(*channel, request, sizeof *request, -1)) {
+        dp_share_set_timeout(*channel, SO_RCVTIMEO, 10);
+        return DEVPOOL_OK;
+    }
+    dp_set_error("the exporter cannot be reached (%m): it has exited, or is in another network "
+                 "namespace");
+    close(*channel);
+    return DEVPOOL_ERROR_SYSTEM;
+}
+
+static devpool_status next_part(int channel, dp_share_part *part, int *fd)
+{
+    if (!dp_share_receive(channel, part, sizeof *part, sizeof *part, fd))
         return dp_fail(DEVPOOL_ERROR_SYSTEM, "the exporter does not answer to this handle");
-    if (part->status == DEVPOOL_OK && part->is_page == (*fd >= 0))
+    if (part->status == DEVPOOL_OK && part->has_file == (*fd >= 0))
         return DEVPOOL_OK;
     if (*fd >= 0)
         close(*fd);
@@ -52,104 +62,103 @@ static devpool_status next_part(int socket, dp_share_part *part, int *fd)
                    "the exporter says: %.255s", part->error);
 }
 
-/* Closes `fd`. The mapping keeps the page alive. */
-static devpool_status map_page(import *in, const dp_share_part *part, int fd)
+static devpool_status check_live(dp_share_view *view, const dp_ticket *ticket)
 {
-    const dp_runtime *runtime = in->device->runtime;
-    uint64_t page;
-    devpool_status status = runtime->page_import(fd, &page);
-    close(fd);
-    DP_TRY(status);
-    status = part->size <= in->reserved - in->mapped
-                 ? runtime->page_map(in->base + in->mapped, part->size, page)
-                 : dp_fail(DEVPOOL_ERROR_INVALID, "the exporter sent too large a page");
-    runtime->page_release(page);
-    in->mapped += status == DEVPOOL_OK ? part->size : 0;
-    return status;
-}
-
-static devpool_status map_block(import *in, const dp_ticket *ticket, int socket)
-{
-    const dp_runtime *runtime = in->device->runtime;
     dp_share_part part;
-    void *base = NULL;
-    int fd;
-    DP_TRY(next_part(socket, &part, &fd));
-    size_t offset = ticket->address - part.start, end = offset + ticket->size;
-    size_t span = part.is_page ? dp_round_up(end + LARGEST_PAGE, LARGEST_PAGE) : 0;
-    devpool_status status =
-        span ? runtime->address_reserve(span, &base) : runtime->ipc_open(&part.segment, &base);
-    if (status != DEVPOOL_OK && fd >= 0)
-        close(fd);
-    DP_TRY(status);
-    in->base = base;
-    in->ptr = in->base + offset;
-    in->reserved = span;
-    if (!span)
+    int channel, fd;
+    if (dp_view_sees_live(view, ticket, -1))
         return DEVPOOL_OK;
+    DP_TRY(ask(&(dp_share_request){*ticket, .only_checks = true}, &channel));
+    devpool_status status = next_part(channel, &part, &fd);
+    close(channel);
+    DP_TRY(status);
+    dp_view_sees_live(view, ticket, fd);
+    close(fd);
+    return DEVPOOL_OK;
+}
 
-    DP_TRY(map_page(in, &part, fd));
-    while (in->mapped < end) {
-        DP_TRY(next_part(socket, &part, &fd));
-        DP_TRY(map_page(in, &part, fd));
+static devpool_status receive_view(import *in, const dp_share_request *request, int channel)
+{
+    const dp_ticket *ticket = &request->ticket;
+    dp_share_view *view = in->view;
+    dp_share_part part;
+    size_t offset = 0;
+    do {
+        int fd;
+        DP_TRY(next_part(channel, &part, &fd));
+        if (!view->size)
+            offset = ticket->address - part.start;
+        bool is_page =
+            fd >= 0 ||
+            (part.name && (part.name == request->known[0] || part.name == request->known[1]));
+        devpool_status status = is_page ? dp_view_add_page(view, ticket, &part, fd) : DEVPOOL_OK;
+        view->size += is_page ? 0 : part.size;
+        if (fd >= 0)
+            close(fd);
+        DP_TRY(status);
+    } while (view->size - offset < ticket->size);
+    DP_TRY(dp_view_map(view, ticket, &part));
+    in->ptr = view->base + offset;
+    return DEVPOOL_OK;
+}
+
+/* Only the pages at a block's ends can have come with other blocks. */
+static devpool_status fetch_view(import *in, const dp_ticket *ticket, const dp_device *device)
+{
+    if (!(in->view = calloc(1, sizeof *in->view)))
+        return dp_fail_metadata();
+    in->view->device = device;
+    dp_mapped_page *first = dp_mapped_hold(ticket, DP_MAPPED_PAGE, ticket->extent.first);
+    dp_mapped_page *last = dp_mapped_hold(ticket, DP_MAPPED_PAGE, ticket->extent.last);
+    dp_share_request request = {
+        *ticket, .known = {first ? ticket->extent.first : 0, last ? ticket->extent.last : 0}};
+    int channel;
+    devpool_status status = ask(&request, &channel);
+    if (status == DEVPOOL_OK) {
+        status = receive_view(in, &request, channel);
+        close(channel);
     }
-    return runtime->page_access(in->base, in->mapped, in->device->card, true);
-}
-
-static devpool_status unmap_block(import *in)
-{
-    const dp_runtime *runtime = in->device->runtime;
-    if (!in->reserved)
-        return in->base ? runtime->ipc_close(in->base) : DEVPOOL_OK;
-    if (in->mapped)
-        DP_TRY(runtime->page_unmap(in->base, in->mapped));
-    in->mapped = 0;
-    return runtime->address_free(in->base, in->reserved);
-}
-
-/* A segment obeys the peer access that the program enables, whenever it does. Pages do not, so they
- * are opened now to every card that could ask. That creates no context, and a card that refuses is
- * one more that cannot reach them. */
-static void open_to_peers(import *in, int cards)
-{
-    const dp_runtime *runtime = in->device->runtime;
-    for (int peer = 0; peer < cards; peer++)
-        if (peer != in->device->card && runtime->can_access_peer(peer, in->device->card) &&
-            (!in->mapped || runtime->page_access(in->base, in->mapped, peer, true) == DEVPOOL_OK))
-            in->peers |= 1ull << peer;
-}
-
-static devpool_status map_or_undo(import *in, const dp_ticket *ticket, int socket)
-{
-    int cards;
-    DP_TRY(dp_runtime_start(in->device->runtime, &cards));
-    devpool_status status = map_block(in, ticket, socket);
-    if (status == DEVPOOL_OK)
-        open_to_peers(in, cards);
-    else
-        unmap_block(in);
+    dp_mapped_page_drop(device->runtime, first);
+    dp_mapped_page_drop(device->runtime, last);
+    if (status != DEVPOOL_OK)
+        dp_view_end(in->view);
     return status;
 }
 
-static devpool_status fetch(import *in, const dp_ticket *ticket, int socket)
+static devpool_status open_import(import *in, const dp_ticket *ticket, const dp_device *device)
 {
-    struct sockaddr_un address;
-    socklen_t length = dp_share_address(ticket->server, &address);
-    dp_share_set_timeout(socket, 10);
-    if (socket < 0 || connect(socket, (struct sockaddr *)&address, length) ||
-        !dp_share_send(socket, ticket, sizeof *ticket, -1))
-        return dp_fail(DEVPOOL_ERROR_SYSTEM,
-                       "the exporter cannot be reached (%m): it has exited, or is in another "
-                       "network namespace");
-    DP_RETURN_ON_CARD(in->device->runtime, in->device->card, map_or_undo(in, ticket, socket));
+    const dp_export_extent *extent = &ticket->extent;
+    dp_share_view *view = extent->first == extent->last
+                              ? dp_mapped_hold(ticket, DP_MAPPED_PIECE_VIEW, extent->first)
+                              : dp_mapped_hold(ticket, DP_MAPPED_BLOCK_VIEW, ticket->export_id);
+    /* A block's view may begin further on than this handle does. */
+    if (view && ticket->size <= dp_excess(view->size, extent->tail)) {
+        *in = (import){view->base + view->size - extent->tail - ticket->size, view};
+        devpool_status status = check_live(view, ticket);
+        if (status != DEVPOOL_OK)
+            dp_view_leave(view, false);
+        return status;
+    }
+    if (view)
+        dp_view_leave(view, false);
+    DP_RETURN_ON_CARD(device->runtime, device->card, fetch_view(in, ticket, device));
 }
 
-static void remember(import *in)
+/* Several imports may have one pointer. A key without a view is equal to any of them. */
+static int compare(const void *first, const void *second)
+{
+    const import *a = first, *b = second;
+    if (a->ptr != b->ptr)
+        return (uintptr_t)a->ptr < (uintptr_t)b->ptr ? -1 : 1;
+    return a == b || !a->view || !b->view ? 0 : (uintptr_t)a < (uintptr_t)b ? -1 : 1;
+}
+
+static bool remember(import *in)
 {
     pthread_mutex_lock(&imports_lock);
-    in->next = imports;
-    imports = in;
+    bool is_kept = tsearch(in, &imports, compare);
     pthread_mutex_unlock(&imports_lock);
+    return is_kept;
 }
 
 devpool_status devpool_share_import(const devpool_share_handle *handle, void **ptr, size_t *size)
@@ -163,53 +172,46 @@ devpool_status devpool_share_import(const devpool_share_handle *handle, void **p
         return dp_fail(DEVPOOL_ERROR_INVALID, "this is not a handle from devpool_share_export");
     DP_TRY(find_card(&ticket, &device));
     import *in = calloc(1, sizeof *in);
-    if (!in)
-        return dp_fail_metadata();
-    in->device = device;
-
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    devpool_status status = fetch(in, &ticket, fd);
-    if (fd >= 0)
-        close(fd);
+    devpool_status status = in ? open_import(in, &ticket, device) : dp_fail_metadata();
+    void *opened = in ? in->ptr : NULL;
+    if (status == DEVPOOL_OK && !remember(in)) {
+        dp_view_leave(in->view, false);
+        status = dp_fail_metadata();
+    }
     if (status != DEVPOOL_OK) {
         free(in);
         return status;
     }
-    *ptr = in->ptr;
+    *ptr = opened;
     if (size)
         *size = ticket.size;
-    remember(in);
     return DEVPOOL_OK;
 }
 
-static devpool_status wait_and_unmap(import *in)
-{
-    int cards;
-    DP_TRY(dp_runtime_start(in->device->runtime, &cards));
-    for (int card = 0; card < cards; card++)
-        if (card == in->device->card ||
-            (in->peers >> card & 1 && in->device->runtime->card_active(card)))
-            DP_TRY(dp_card_fence_all(in->device->runtime, card, NULL));
-    DP_RETURN_ON_CARD(in->device->runtime, in->device->card, unmap_block(in));
-}
-
-devpool_status devpool_share_close(void *ptr)
+static devpool_status end_import(void *ptr, bool waits)
 {
     pthread_mutex_lock(&imports_lock);
-    import **link = &imports;
-    while (*link && (*link)->ptr != ptr)
-        link = &(*link)->next;
-    import *in = *link;
+    import **found = tfind(&(import){ptr, NULL}, &imports, compare), *in = found ? *found : NULL;
     if (in)
-        *link = in->next;
+        tdelete(in, &imports, compare);
     pthread_mutex_unlock(&imports_lock);
     if (!in)
         return dp_fail(DEVPOOL_ERROR_BAD_POINTER, "%p is not an imported block", ptr);
 
-    devpool_status status = wait_and_unmap(in);
+    devpool_status status = dp_device_usable(in->view->device);
     if (status == DEVPOOL_OK)
+        status = dp_view_leave(in->view, waits);
+    if (status == DEVPOOL_OK || !remember(in))
         free(in);
-    else
-        remember(in);
     return status;
+}
+
+devpool_status devpool_share_close(void *ptr)
+{
+    return end_import(ptr, true);
+}
+
+devpool_status devpool_share_drop(void *ptr)
+{
+    return end_import(ptr, false);
 }

@@ -18,11 +18,10 @@ socklen_t dp_share_address(uint64_t server, struct sockaddr_un *address)
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
 }
 
-void dp_share_set_timeout(int socket, int seconds)
+void dp_share_set_timeout(int socket, int option, int seconds)
 {
     struct timeval span = {.tv_sec = seconds};
-    setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &span, sizeof span);
-    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &span, sizeof span);
+    setsockopt(socket, SOL_SOCKET, option, &span, sizeof span);
 }
 
 bool dp_share_send(int socket, const void *message, size_t size, int fd)
@@ -41,7 +40,7 @@ bool dp_share_send(int socket, const void *message, size_t size, int fd)
     return TEMP_FAILURE_RETRY(sendmsg(socket, &header, MSG_NOSIGNAL)) == (ssize_t)size;
 }
 
-bool dp_share_receive(int socket, void *message, size_t size, int *fd)
+bool dp_share_receive(int socket, void *message, size_t least, size_t size, int *fd)
 {
     struct iovec body = {message, size};
     control extra = {.bytes = {0}};
@@ -54,8 +53,8 @@ bool dp_share_receive(int socket, void *message, size_t size, int *fd)
         *fd = -1;
         if (received >= 0 && extra.header.cmsg_type == SCM_RIGHTS)
             memcpy(fd, CMSG_DATA(&extra.header), sizeof *fd);
-        if (received != (long)size && *fd >= 0)
+        if (received < (long)least && *fd >= 0)
             close(*fd);
     }
-    return received == (long)size;
+    return received >= (long)least;
 }

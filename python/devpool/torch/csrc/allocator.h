@@ -273,7 +273,9 @@ class Allocator final : public CUDAAllocator
     devpool_status fetch_foreign(const PrivatePool &pool, const Block &block,
                                  Arena::Segment &segment, std::string &why);
     size_t release_segments(DeviceIndex device, const Choice &chosen);
-    void close_imports(void *another);
+    void end_import(void *ptr, bool waits);
+    void close_imports();
+    void drop_import(void *ptr);
     Context gather(RecordContext least);
 
     // These are called with the lock held.
@@ -281,6 +283,7 @@ class Allocator final : public CUDAAllocator
     Block forget(void *ptr, const Context &context);
     PrivatePool *routed_pool(const Block &block, bool saver);
     PrivatePool &private_pool(DeviceIndex device, MempoolId_t id);
+    void record_import(void *ptr);
     std::vector<void *> live_blocks(const PrivatePool &pool);
     void note(TraceEntry::Action action, const void *ptr, size_t size, const Block &block,
               const Context &context)
@@ -310,6 +313,7 @@ class Allocator final : public CUDAAllocator
     std::vector<Freed> postponed_;                           // until a capture has ended
     std::unordered_map<CUDAStream, std::deque<Mark>> marks_; // guarded by `capture_gate_`
     std::atomic<bool> has_marks_{false};
+    std::unordered_multimap<void *, bool> imports_; // whether dropping one waits for the card
     std::vector<void *> unclosed_imports_;
     std::vector<OutOfMemoryObserver> observers_;
 

@@ -7,6 +7,9 @@ namespace devpool_torch
 
 // PyTorch's own handles begin with a small version number, so it refuses this with a message.
 constexpr std::string_view HANDLE_PREFIX = "devpool1";
+// PyTorch's own allocator waits for the card when it drops the last received tensor of a segment.
+// So a program may use a tensor this large on any stream, and drop it without waiting.
+constexpr size_t LEAST_WITH_OWN_SEGMENT = 10 << 20;
 
 ShareableHandle Allocator::shareIpcHandle(void *ptr)
 {
@@ -23,23 +26,38 @@ ShareableHandle Allocator::shareIpcHandle(void *ptr)
     return {0, std::string(HANDLE_PREFIX).append(std::begin(handle.bytes), std::end(handle.bytes))};
 }
 
-// Closing waits for the card, which is not possible during a capture; then it is done later.
-void Allocator::close_imports(void *another)
+// Waiting for the card is not possible during a capture; then the import is closed later.
+void Allocator::end_import(void *ptr, bool waits)
+{
+    devpool_status status = waits ? devpool_share_close(ptr) : devpool_share_drop(ptr);
+    if (status != DEVPOOL_ERROR_CAPTURE)
+        return check_cleanup(status);
+    Lock lock(mutex_);
+    unclosed_imports_.push_back(ptr);
+}
+
+void Allocator::close_imports()
 {
     Lock lock(mutex_);
     std::vector<void *> imports = std::exchange(unclosed_imports_, {});
     lock.unlock();
-    if (another)
-        imports.push_back(another);
-    for (void *ptr : imports) {
-        devpool_status status = devpool_share_close(ptr);
-        if (status == DEVPOOL_ERROR_CAPTURE) {
-            Lock again(mutex_);
-            unclosed_imports_.push_back(ptr);
-        } else {
-            check_cleanup(status);
-        }
-    }
+    for (void *ptr : imports)
+        end_import(ptr, true);
+}
+
+// After this, PyTorch waits for the current stream and lets the sender reuse the memory.
+void Allocator::drop_import(void *ptr)
+{
+    Lock lock(mutex_);
+    auto import = imports_.extract(ptr);
+    lock.unlock();
+    end_import(ptr, import.mapped());
+}
+
+void Allocator::record_import(void *ptr)
+{
+    for (auto [at, end] = imports_.equal_range(ptr); at != end; ++at)
+        at->second = true;
 }
 
 std::shared_ptr<void> Allocator::getIpcDevPtr(std::string text)
@@ -52,9 +70,13 @@ std::shared_ptr<void> Allocator::getIpcDevPtr(std::string text)
     }
     std::memcpy(&handle, text.data() + HANDLE_PREFIX.size(), sizeof handle);
     void *ptr = nullptr;
-    TORCH_CHECK(devpool_share_import(&handle, &ptr, nullptr) == DEVPOOL_OK,
+    size_t size = 0;
+    TORCH_CHECK(devpool_share_import(&handle, &ptr, &size) == DEVPOOL_OK,
                 "devpool: a tensor from another process cannot be opened: ", devpool_last_error());
-    return {ptr, [this](void *import) { close_imports(import); }};
+    Lock lock(mutex_);
+    imports_.emplace(ptr, size >= LEAST_WITH_OWN_SEGMENT);
+    lock.unlock();
+    return {ptr, [this](void *import) { drop_import(import); }};
 }
 
 void Allocator::enablePeerAccess(DeviceIndex device, DeviceIndex owner)

@@ -35,9 +35,9 @@ void Allocator::recordStream(const c10::DataPtr &data, CUDAStream stream)
     void *ptr = data.get();
     Lock lock(mutex_);
     auto found = blocks_.find(ptr);
-    // Memory from another process or library is its owner's to keep.
+    // Memory from another library is its owner's to keep.
     if (found == blocks_.end())
-        return;
+        return record_import(ptr);
     const Block &block = found->second;
     bool same_card = block.device == stream.device_index();
     // torch.compile's graphs give out tensors that lie over a block without owning it.
@@ -155,7 +155,7 @@ void Allocator::release_postponed()
     lock.unlock();
     for (Freed &freed : postponed)
         hold(std::move(freed));
-    close_imports(nullptr);
+    close_imports();
 }
 
 } // namespace devpool_torch
