@@ -279,6 +279,24 @@ START_TEST(threads_share_pages)
     ck_assert_int_le(dp_sim_read(0).objects, objects + 2); /* that block's page and addresses */
 }
 
+/* The program's own call to enable peer access would answer "already enabled". */
+START_TEST(a_grant_leaves_the_peer_alone_until_there_is_a_segment)
+{
+    void *whole, *foreign;
+    setenv("DEVPOOL_SIM_CARDS", "2", 1);
+    devpool_pool *pool = card_pool(0);
+    OK(runtime->memory_alloc(MIB, &foreign));
+    if (_i)
+        OK(devpool_pool_alloc_whole(pool, MIB, &whole));
+    OK(devpool_pool_grant_peer(pool, "sim:1"));
+    EXPECT(dp_sim_peer_can_reach(alloc(pool, 8 * MIB, NULL), 1));
+    if (!_i) {
+        EXPECT(!runtime->card_active(1) && !dp_sim_peer_can_reach(foreign, 1));
+        OK(devpool_pool_alloc_whole(pool, MIB, &whole));
+    }
+    EXPECT(dp_sim_peer_can_reach(whole, 1));
+}
+
 int main(void)
 {
     const test_case cases[] = {
@@ -290,6 +308,7 @@ int main(void)
         {an_import_shows_its_own_block_or_is_refused, SIM_ONLY, 3},
         {a_handle_of_the_first_release_opens, SIM_ONLY, 0},
         {threads_share_pages, SIM_ONLY, 0},
+        {a_grant_leaves_the_peer_alone_until_there_is_a_segment, SIM_ONLY, 2},
     };
     return run_tests("share", cases, COUNT(cases));
 }

@@ -107,7 +107,8 @@ DEVPOOL_API devpool_status devpool_pool_grow(devpool_pool *pool, size_t bytes);
  * for the work on free blocks. */
 DEVPOOL_API devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes);
 
-/* Lets the card `peer` read and write the pool's memory, present and future.
+/* Lets the card `peer` read and write the pool's memory, present and future. Peer access is
+ * enabled in CUDA only once the pool has a segment or a whole block, since pages do not need it.
  * Errors: NO_DEVICE, UNSUPPORTED. */
 DEVPOOL_API devpool_status devpool_pool_grant_peer(devpool_pool *pool, const char *peer);
 

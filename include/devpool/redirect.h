@@ -17,8 +17,9 @@ DEVPOOL_API devpool_status devpool_redirect_malloc(void **ptr, size_t size, bool
 /* devpool_free, which first waits for the cards that were granted access to the block's. */
 DEVPOOL_API devpool_status devpool_redirect_free(void *ptr);
 
-/* Lets card `peer` use the default pool of card `owner`, and so enables peer access in CUDA. Pass
- * `unasked` if the program has asked for that too: it is set if, until now, only grants had. */
+/* Lets card `peer` use the default pool of card `owner`, which may enable peer access in CUDA. Pass
+ * `unasked` if the program has asked for that: it is then enabled, and `unasked` is set if only
+ * grants came before. */
 DEVPOOL_API devpool_status devpool_redirect_grant(int owner, int peer, bool *unasked);
 
 /* Logs why this thread's last call failed, since the program will not ask. A cause that no CUDA

@@ -62,9 +62,10 @@ struct dp_backing {
     _Atomic uint64_t driver_calls, page_moves;
 
     dp_span *paged_spans;
-    dp_page *loose_pages; /* mapped nowhere, and ready to be released */
-    size_t large_pages;   /* how many are larger than the granule */
-    uint64_t peers;
+    dp_page *loose_pages;                  /* mapped nowhere, and ready to be released */
+    size_t large_pages;                    /* how many are larger than the granule */
+    _Atomic uint64_t peers, enabled_peers; /* those that reach its pages, and its segments */
+    atomic_bool has_had_segments;
 };
 
 /* What a block needs of the backing, and what came of asking. */
@@ -151,6 +152,10 @@ bool dp_span_map_add(dp_span *span, dp_backing **overlapped);
 void dp_span_map_remove(dp_span *span);
 /* The backing of the span around an address, or NULL; and, if asked for, where that span starts. */
 dp_backing *dp_span_map_find(dp_span_map *map, uintptr_t address, uintptr_t *start);
+
+/* segments.c. Enables peer access in the driver, once for each of these GPUs. The program can tell,
+ * so it is put off while a pool has only pages. */
+devpool_status dp_backing_enable_peers(dp_backing *backing, uint64_t peers);
 
 /* pages.c */
 /* Releases the pages that are mapped nowhere. What fails stays for the next time. */

@@ -4,9 +4,20 @@
 #define SEGMENT_UNIT (2 * DP_MIB)
 #define LARGEST_SPARE (64 * DP_MIB)
 
+devpool_status dp_backing_enable_peers(dp_backing *backing, uint64_t peers)
+{
+    for (peers &= ~backing->enabled_peers; peers; peers &= peers - 1) {
+        DP_TRY(backing->device->extras.enable_peer(backing->device, __builtin_ctzll(peers)));
+        backing->enabled_peers |= peers & -peers;
+    }
+    return DEVPOOL_OK;
+}
+
 static devpool_status take(dp_span *span, dp_need *need, void **ptr)
 {
     dp_backing *backing = span->backing;
+    backing->has_had_segments = true; /* first, so that this or a grant sees the other */
+    DP_TRY(dp_backing_enable_peers(backing, backing->peers));
     if (span->source) {
         backing->driver_calls++;
         return span->source->take(span->source, need->source_arg, span->size, ptr);

@@ -2,6 +2,7 @@
 #include "core/error.h"
 #include "ctx/device/device.h"
 #include "ctx/runtime/capture.h"
+#include "pool/pool.h"
 #include <devpool/malloc.h>
 #include <devpool/pool.h>
 #include <devpool/redirect.h>
@@ -56,6 +57,8 @@ devpool_status devpool_redirect_grant(int owner, int peer, bool *unasked)
     DP_TRY(pool_of_card(owner, &pool));
     DP_TRY(devpool_pool_grant_peer(pool, device->name));
     uint64_t bit = 1ull << peer;
+    if (unasked && peer != owner)
+        DP_TRY(dp_backing_enable_peers(dp_pool_backing(pool), bit));
     bool is_first = !(atomic_fetch_or(&granted[owner], bit) & bit);
     if (unasked)
         *unasked = atomic_fetch_and(&enabled_unasked[owner], ~bit) & bit;

@@ -4,7 +4,7 @@ import functools
 import gc
 import os
 import warnings
-from ctypes import c_void_p
+from ctypes import byref, c_bool, c_void_p
 
 from ._dlpack import legacy_queue
 from ._errors import NoDeviceError, OutOfMemoryError, UnsupportedError
@@ -56,10 +56,13 @@ class Pool:
         """Keeps each block on its stream from now on, as CuPy's own pool does."""
         check(library.devpool_pool_confine(c_void_p(self.handle)))
 
-    def grant(self, peer: "Pool") -> None:
-        """Lets another card use the pool. A free with no stream then waits for that one too."""
+    def grant(self, peer: "Pool", enable: bool = False) -> None:
+        """Lets another card use the pool. A free with no stream then waits for that one too.
+
+        With `enable`, peer access is enabled in CUDA even if the pool does not need that.
+        """
         cards = card_names().index(self.device), card_names().index(peer.device)
-        status = library.devpool_redirect_grant(*cards, None)
+        status = library.devpool_redirect_grant(*cards, byref(c_bool()) if enable else None)
         if status != UnsupportedError.status:
             check(status)
             self._has_peers = True

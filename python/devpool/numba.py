@@ -48,7 +48,7 @@ class _SharedBlock(cuda.IpcHandle):  # type: ignore[misc]
         if self.source_info != context.device.get_device_identity():
             # As CUDA does when it opens a handle on another card.
             owner = _blocks.card_pool(driver.Device.from_identity(self.source_info).id)
-            owner.grant(_blocks.card_pool(context.device.id))
+            owner.grant(_blocks.card_pool(context.device.id), enable=True)
         address = ctypes.c_void_p()
         check(library.devpool_share_import(self.handle, address, None))
         self._address = address

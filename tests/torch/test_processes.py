@@ -38,6 +38,11 @@ def test_a_spawned_child_imports_pytorch_only_when_it_needs_to():
     assert run(sys.executable, SCRIPTS / "send_late.py") == "False devpool 45"
 
 
+def test_dropping_a_received_tensor_waits_only_where_pytorch_would_or_was_told_to():
+    waited = run(*UNDER_RUN, "--", sys.executable, SCRIPTS / "send_and_drop.py")
+    assert waited == "recorded large last"
+
+
 @needs_card
 def test_ddp_over_nccl_under_torchrun(tmp_path):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=1")

@@ -23,8 +23,10 @@ typedef struct dp_context_extras {
     devpool_status (*fill)(const dp_device *device, void *to, unsigned char byte, size_t size,
                            devpool_stream stream);
     devpool_status (*read)(const dp_device *device, void *to, const void *from, size_t size);
-    /* Lets a GPU reach the plain allocations. Pages also need `page_access`. */
+    /* Fails unless a GPU can be given access: to all plain allocations by the next function, which
+     * creates a context on it, and to pages by the one after. Without those, it has access. */
     devpool_status (*admit_peer)(const dp_device *device, const dp_device *peer);
+    devpool_status (*enable_peer)(const dp_device *device, int peer);
     devpool_status (*page_access)(const dp_device *device, void *address, size_t size, int peer,
                                   bool allow);
     devpool_status (*page_export)(const dp_device *device, uint64_t page, int *fd);

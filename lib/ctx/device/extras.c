@@ -44,12 +44,16 @@ static devpool_status read_back(const dp_device *device, void *to, const void *f
 static devpool_status admit_peer(const dp_device *device, const dp_device *peer)
 {
     bool is_card = peer->kind == DP_DEVICE_CARD && peer->runtime == device->runtime;
-    if (is_card && (peer == device || device->kind == DP_DEVICE_PINNED))
+    if (is_card && (peer == device || device->kind == DP_DEVICE_PINNED ||
+                    device->runtime->can_access_peer(peer->card, device->card)))
         return DEVPOOL_OK;
-    if (!is_card || !device->runtime->can_access_peer(peer->card, device->card))
-        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", peer->name,
-                       device->name);
-    return DP_CALL_RUNTIME(peer, peer_enable, device->card);
+    return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", peer->name,
+                   device->name);
+}
+
+static devpool_status enable_peer(const dp_device *device, int peer)
+{
+    return DP_ON_CARD(device->runtime, peer, device->runtime->peer_enable(device->card));
 }
 
 static devpool_status page_access(const dp_device *device, void *address, size_t size, int peer,
@@ -76,6 +80,6 @@ dp_context_extras dp_extras_of(const dp_device *device)
     if (device->kind == DP_DEVICE_PINNED)
         return (dp_context_extras){
             .alignment = alignment, .probe = probe, .admit_peer = admit_peer};
-    return (dp_context_extras){alignment,  probe,       fill,        read_back,
-                               admit_peer, page_access, page_export, ipc_export};
+    return (dp_context_extras){alignment,   probe,       fill,        read_back, admit_peer,
+                               enable_peer, page_access, page_export, ipc_export};
 }
