@@ -19,7 +19,7 @@ int repeats = 9, calls = 200000;
 devpool_queue *queue;
 cudaStream_t stream;
 
-__device__ unsigned long long wrong_on_card;
+__device__ unsigned long long wrong_on_gpu;
 __constant__ unsigned addend[2];
 
 void expect(bool condition, const char *message)
@@ -58,7 +58,7 @@ __global__ void verify(const unsigned *data, size_t count, unsigned first, unsig
 {
     for (size_t i = first_index(); i < count; i += gridDim.x * blockDim.x)
         if (data[i] != first + unsigned(i) * step)
-            atomicAdd(&wrong_on_card, 1);
+            atomicAdd(&wrong_on_gpu, 1);
 }
 
 __global__ void stay_busy(uint64_t nanoseconds)
@@ -74,7 +74,7 @@ void expect_nothing_wrong()
 {
     unsigned long long wrong;
     check(cudaDeviceSynchronize());
-    check(cudaMemcpyFromSymbol(&wrong, wrong_on_card, sizeof wrong));
+    check(cudaMemcpyFromSymbol(&wrong, wrong_on_gpu, sizeof wrong));
     expect(wrong == 0, "a kernel read wrong data");
 }
 
@@ -339,11 +339,11 @@ int main(int argc, char **argv)
         return 2;
     }
     static const unsigned one = 1;
-    cudaDeviceProp card;
+    cudaDeviceProp gpu;
     check(devpool_queue_active("gpu:0", &queue));
     stream = static_cast<cudaStream_t>(devpool_queue_stream(queue));
-    check(cudaGetDeviceProperties(&card, 0));
-    printf("%s\n", card.name);
+    check(cudaGetDeviceProperties(&gpu, 0));
+    printf("%s\n", gpu.name);
     check(devpool_copy_to_symbol(addend, sizeof one, &one, sizeof one, queue));
 
     Link link;

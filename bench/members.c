@@ -25,7 +25,7 @@
 
 static char directory[] = "/dev/shm/devpool-bench-XXXXXX";
 static const char *device = "sim:0";
-static dp_uuid_text *real_card; /* empty for any other device */
+static dp_uuid_text *real_gpu; /* empty for any other device */
 
 static void need(bool condition)
 {
@@ -71,17 +71,17 @@ static void time_growth(void)
 }
 
 /* In a child, since a process that has started the driver cannot fork members. */
-static void find_card(void)
+static void find_gpu(void)
 {
     int status;
-    dp_device *card;
-    real_card =
-        mmap(NULL, sizeof *real_card, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    need(real_card != MAP_FAILED);
+    dp_device *gpu;
+    real_gpu =
+        mmap(NULL, sizeof *real_gpu, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    need(real_gpu != MAP_FAILED);
     if (!fork()) {
-        need(!dp_device_get(device, &card));
-        if (card->runtime == &dp_gpu_runtime)
-            *real_card = dp_uuid_of(card);
+        need(!dp_device_get(device, &gpu));
+        if (gpu->runtime == &dp_gpu_runtime)
+            *real_gpu = dp_uuid_of(gpu);
         exit(0);
     }
     need(wait(&status) > 0 && !status);
@@ -92,12 +92,12 @@ static void join(void)
     static dp_counter counter = {.group = "bench"};
     devpool_pool *pool;
     void *block;
-    if (!*real_card->text) {
+    if (!*real_gpu->text) {
         need(!devpool_default_pool(device, &pool) &&
              !devpool_pool_alloc(pool, 2 * DP_MIB, DEVPOOL_NO_STREAM, &block));
         return;
     }
-    counter.member = dp_member_new(&counter, real_card->text, 8 * DP_GIB, "the benchmark");
+    counter.member = dp_member_new(&counter, real_gpu->text, 8 * DP_GIB, "the benchmark");
     need(counter.member && !dp_member_join(counter.member));
     dp_member_settle(counter.member, 2 * DP_MIB);
     dp_publish_start();
@@ -156,7 +156,7 @@ int main(int argc, char **argv)
     setenv("DEVPOOL_GROUP_GPU_LIMIT", "8G", 1);
     setenv("DEVPOOL_GROUP_HOST_LIMIT", "8G", 1);
     setenv("DEVPOOL_GPU_PAGE_SIZE", "2M", 1);
-    find_card();
+    find_gpu();
     printf("On %s%s:\n\n| Idle members | Their CPU, %% of a core | A growth, us |\n|--:|--:|--:|\n",
            device, *device == 's' ? " (simulated)" : "");
     fflush(stdout);

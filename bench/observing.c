@@ -6,7 +6,7 @@
  * happens to lie changes its speed by several percent, so the processes are replaced every few
  * rounds, and the first setting is run twice to show what is left of that. */
 #include "core/lock.h"
-#include "core/meeting.h"
+#include "core/shared_file.h"
 #include "core/size.h"
 #include <devpool/observe.h>
 #include <glob.h>
@@ -71,19 +71,19 @@ static double take_turn(devpool_pool *pool)
 static void open_own(const char *name, void *arg)
 {
     char own[32];
-    dp_meeting *file = arg;
+    dp_shared_file *file = arg;
     snprintf(own, sizeof own, "process.%d", (int)getpid());
-    if (dp_meeting_rest(name, own))
-        need(!dp_meeting_open(name, file));
+    if (dp_shared_file_rest(name, own))
+        need(!dp_shared_file_open(name, file));
 }
 
-/* Rings the process's own bell, as `devpool stats` would. */
+/* Signals the process's own futex, as `devpool stats` would. */
 static void *keep_reading(void *arg)
 {
-    dp_meeting file = {0};
-    need(!dp_meetings_list(open_own, &file) && file.is_open);
+    dp_shared_file file = {0};
+    need(!dp_shared_files_list(open_own, &file) && file.is_open);
     for (;; dp_sleep_us(10000))
-        dp_bell_ring(&file);
+        dp_futex_signal(&file);
     return arg;
 }
 

@@ -114,7 +114,7 @@ static void run_task(samples *s, devpool_stream stream)
 
 static void *run_thread(void *s)
 {
-    must(work->select(device->card));
+    must(work->select(device->gpu));
     run_task(s, DEVPOOL_STREAM_PER_THREAD);
     return NULL;
 }
@@ -216,11 +216,11 @@ int main(int argc, char **argv)
     argc -= as_json;
     argv += as_json;
     must(dp_device_get(argc > 1 ? argv[1] : "sim:0", &device));
-    if (device->kind != DP_DEVICE_CARD)
+    if (device->kind != DP_DEVICE_GPU)
         must(dp_fail(DEVPOOL_ERROR_INVALID, "%s is not a card", device->name));
     bool simulated = device->runtime == &dp_sim_runtime;
     work = simulated ? &dp_sim_workload : &dp_cuda_workload;
-    must(work->select(device->card));
+    must(work->select(device->gpu));
 
     long rounds = argc > 2 ? strtol(argv[2], NULL, 10) : 3;
     if (rounds < 1 || rounds > 100)

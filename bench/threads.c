@@ -54,7 +54,7 @@ static void *run_member(void *arg)
 
     r.pointers = calloc(t->options->trace->slot_count, sizeof *r.pointers);
     devpool_status status =
-        r.pointers ? t->workload->select(t->options->device->card) : dp_fail_metadata();
+        r.pointers ? t->workload->select(t->options->device->gpu) : dp_fail_metadata();
     if (status == DEVPOOL_OK)
         status = replay_events(&r, 0, t->options->trace->event_count);
 
@@ -107,7 +107,7 @@ static devpool_status run_team(team *t, member *members, size_t count)
     const dp_runtime *runtime = t->workload->runtime;
     bool binds = !options->raw_streams && calls->pool_bind_stream;
 
-    DP_TRY(t->workload->select(options->device->card));
+    DP_TRY(t->workload->select(options->device->gpu));
     DP_TRY(allocator_relay(calls, calls->limit_set(options->device->name, options->limit_bytes)));
     DP_TRY(allocator_relay(calls, calls->pool_create(options->device->name, NULL, &t->pool)));
     for (member *m = members; m < members + count; m++) {
@@ -145,7 +145,7 @@ static json_t *describe(const team *t, const member *members, size_t count, call
 devpool_status replay_on_threads(const replay_options *options, size_t count, json_t **report)
 {
     const trace *script = options->trace;
-    if (options->device->kind != DP_DEVICE_CARD)
+    if (options->device->kind != DP_DEVICE_GPU)
         return dp_fail(DEVPOOL_ERROR_INVALID, "%s is not a card", options->device->name);
     if (script->stream_count > 2 || script->uses_legacy_stream || script->leftover_count)
         return dp_fail(DEVPOOL_ERROR_INVALID,

@@ -52,7 +52,7 @@ static devpool_status look_up(void *library, const char *name, void *function)
 
 /* The copy of the library that is linked in here only makes streams and queues work. What is
  * measured is the shared library, as users get it. */
-static devpool_status load(const char *path, const char *peer, int card, allocator *calls)
+static devpool_status load(const char *path, const char *peer, int gpu, allocator *calls)
 {
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
@@ -64,7 +64,7 @@ static devpool_status load(const char *path, const char *peer, int card, allocat
     }
     peer_open_function *open_peer;
     DP_TRY(look_up(library, "peer_open", &open_peer));
-    const char *problem = open_peer(peer, card, calls);
+    const char *problem = open_peer(peer, gpu, calls);
     return problem ? dp_fail(DEVPOOL_ERROR_DRIVER, "%s: %s", peer, problem) : DEVPOOL_OK;
 }
 
@@ -146,9 +146,9 @@ static devpool_status start(int argc, char **argv, replay_options *options, allo
     const dp_device *device = options->device;
     DP_TRY(dp_device_total(device, &total_bytes));
     if (device->runtime == &dp_gpu_runtime)
-        DP_TRY(dp_cuda_workload.select(device->card));
+        DP_TRY(dp_cuda_workload.select(device->gpu));
     if (argc > 2)
-        DP_TRY(load(argv[2], argv[3], device->card, calls));
+        DP_TRY(load(argv[2], argv[3], device->gpu, calls));
 
     json_t *report = json_report();
     json_put(report, "description", json_text(device->info.description));

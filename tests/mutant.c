@@ -84,7 +84,7 @@ static devpool_status unmap_if_mapped(void *state, void *address, size_t size)
 const char *mutant_without(fence_kind fence)
 {
     dp_device *device;
-    OK(dp_device_get(card, &device));
+    OK(dp_device_get(gpu, &device));
     missing = fence;
     real = device->context;
     devpool_context context = real;

@@ -7,17 +7,17 @@
 #include <unistd.h>
 
 bool on_gpu;
-const char *card = "sim:0";
+const char *gpu = "sim:0";
 const dp_workload *work = &dp_sim_workload;
 const dp_runtime *runtime = &dp_sim_runtime;
 
 /* Asked in a child, because the cases are forked and CUDA does not survive that. */
 static bool has_gpu(void)
 {
-    int cards, status = 1;
+    int gpus, status = 1;
     pid_t child = fork();
     if (child == 0)
-        _exit(dp_gpu_runtime.start(&cards) != DEVPOOL_OK);
+        _exit(dp_gpu_runtime.start(&gpus) != DEVPOOL_OK);
     waitpid(child, &status, 0);
     return status == 0;
 }
@@ -32,7 +32,7 @@ int run_tests(const char *name, const test_case *cases, size_t count)
             printf("%s: skipped, there is no GPU\n", name);
             return 77;
         }
-        card = "gpu:0";
+        gpu = "gpu:0";
         work = &dp_cuda_workload;
         runtime = &dp_gpu_runtime;
     }
@@ -78,11 +78,11 @@ devpool_pool *new_pool(const char *device, devpool_pool_options options)
     return pool;
 }
 
-devpool_pool *card_pool(size_t limit)
+devpool_pool *gpu_pool(size_t limit)
 {
     OK(work->select(0));
-    OK(devpool_limit_set(card, limit));
-    return new_pool(card, (devpool_pool_options){0});
+    OK(devpool_limit_set(gpu, limit));
+    return new_pool(gpu, (devpool_pool_options){0});
 }
 
 void *alloc(devpool_pool *pool, size_t size, devpool_stream stream)

@@ -18,7 +18,7 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 extern bool on_gpu;
-extern const char *card; /* "sim:0" or "gpu:0" */
+extern const char *gpu; /* "sim:0" or "gpu:0" */
 extern const dp_workload *work;
 extern const dp_runtime *runtime;
 
@@ -48,7 +48,7 @@ void expect_status(const char *file, int line, const char *call, devpool_status 
 
 /* Each fails the case if its call fails. */
 devpool_pool *new_pool(const char *device, devpool_pool_options options);
-devpool_pool *card_pool(size_t limit); /* selects card 0 and sets its limit */
+devpool_pool *gpu_pool(size_t limit); /* selects card 0 and sets its limit */
 void *alloc(devpool_pool *pool, size_t size, devpool_stream stream);
 devpool_pool_stats stats_of(devpool_pool *pool);
 devpool_limit_info limit_of(const char *scope);

@@ -3,7 +3,7 @@
 
 static devpool_pool *confined_pool(size_t limit)
 {
-    devpool_pool *pool = card_pool(limit);
+    devpool_pool *pool = gpu_pool(limit);
     OK(devpool_pool_confine(pool));
     return pool;
 }
@@ -34,17 +34,17 @@ START_TEST(a_block_leaves_its_stream_only_under_pressure_and_after_the_device)
     EXPECT(s.stream_waits == 0 && (_i == 4 || s.device_events == tight));
     EXPECT(tight || s.host_waits == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_trim_waits_for_the_device)
 {
     devpool_pool *pool = confined_pool(0);
     free_under_a_reader(pool, 64 * MIB, stream_on(pool, true));
-    OK(_i ? devpool_limit_set(card, 2 * MIB) : devpool_pool_trim(pool, 0));
+    OK(_i ? devpool_limit_set(gpu, 2 * MIB) : devpool_pool_trim(pool, 0));
     ck_assert_uint_le(stats_of(pool).reserved_bytes, _i ? 2 * MIB : 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_moved_page_keeps_its_old_address_until_the_device_is_done)
@@ -65,7 +65,7 @@ START_TEST(a_moved_page_keeps_its_old_address_until_the_device_is_done)
     OK(devpool_pool_free(pool, moved, owner));
     OK(devpool_pool_free(pool, between, owner));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_marked_block_is_not_handed_out_even_on_its_own_stream)
@@ -81,7 +81,7 @@ START_TEST(a_marked_block_is_not_handed_out_even_on_its_own_stream)
     EXPECT((overwrite(pool, 64 * MIB, owner, late) == ptr) == _i);
     EXPECT(stats_of(pool).stream_waits == 0 && stats_of(pool).device_events == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(work_queued_after_the_free_does_not_hold_a_marked_block)
@@ -95,7 +95,7 @@ START_TEST(work_queued_after_the_free_does_not_hold_a_marked_block)
     stall(user);
     EXPECT(overwrite(pool, 64 * MIB, NULL, NULL) == ptr && !is_idle(user));
     ck_assert_uint_eq(stats_of(pool).shortages, 0);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_new_stream_inherits_what_was_left_under_its_handle)
@@ -110,12 +110,12 @@ START_TEST(a_new_stream_inherits_what_was_left_under_its_handle)
     }
     EXPECT(stats_of(pool).peak_reserved_bytes == 128 * MIB && stats_of(pool).device_events == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_free_on_the_owner_does_not_touch_its_handle)
 {
-    devpool_pool *pool = _i % 2 ? confined_pool(8 * MIB) : card_pool(8 * MIB);
+    devpool_pool *pool = _i % 2 ? confined_pool(8 * MIB) : gpu_pool(8 * MIB);
     devpool_stream owner = _i / 2 ? NULL : new_stream();
     void *ptr = alloc(pool, 8 * MIB, owner);
     stall(owner);
@@ -129,10 +129,10 @@ START_TEST(a_free_on_the_owner_does_not_touch_its_handle)
     devpool_stream next = new_stream();
     overwrite(pool, 8 * MIB, next, next);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
-static size_t card_free(void)
+static size_t gpu_free(void)
 {
     size_t free_bytes, total_bytes;
     OK(runtime->memory_info(&free_bytes, &total_bytes));
@@ -140,7 +140,7 @@ static size_t card_free(void)
 }
 
 /* pytorch/pytorch#128601 */
-START_TEST(a_card_that_was_filled_and_freed_has_room_for_the_driver)
+START_TEST(a_gpu_that_was_filled_and_freed_has_room_for_the_driver)
 {
     setenv("DEVPOOL_SIM_MEMORY", "16G", 1);
     devpool_pool *pool = confined_pool(0);
@@ -149,14 +149,14 @@ START_TEST(a_card_that_was_filled_and_freed_has_room_for_the_driver)
     for (int round = 0; round < 20; round++) {
         for (size_t i = 0; i < COUNT(blocks); i++)
             blocks[i] = alloc(pool, 256 * MIB, NULL);
-        ck_assert_uint_eq(card_free(), 0);
+        ck_assert_uint_eq(gpu_free(), 0);
         for (size_t i = 0; i < COUNT(blocks); i++)
             OK(devpool_pool_free(pool, blocks[_i ? i : COUNT(blocks) - 1 - i], NULL));
-        EXPECT(card_free() >= GIB || round > 2);
-        roomy += card_free() > 0;
+        EXPECT(gpu_free() >= GIB || round > 2);
+        roomy += gpu_free() > 0;
     }
     ck_assert_int_lt(roomy, 10); /* a job that does it at every step does not pay at every step */
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 int main(void)
@@ -169,7 +169,7 @@ int main(void)
         {work_queued_after_the_free_does_not_hold_a_marked_block, ANYWHERE, 0},
         {a_new_stream_inherits_what_was_left_under_its_handle, SIM_ONLY, 0},
         {a_free_on_the_owner_does_not_touch_its_handle, ANYWHERE, 4},
-        {a_card_that_was_filled_and_freed_has_room_for_the_driver, SIM_ONLY, 2},
+        {a_gpu_that_was_filled_and_freed_has_room_for_the_driver, SIM_ONLY, 2},
     };
     return run_tests("confined", cases, COUNT(cases));
 }

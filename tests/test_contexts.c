@@ -51,7 +51,7 @@ static const struct {
               {"pinned", 0, 256},
               {"cpu", 0, 64},
               {"mine", 0, 128}};
-#define ON_CARDS 3 /* the setups that use the card come first */
+#define ON_GPUS 3 /* the setups that use the card come first */
 
 static const char *device;
 
@@ -61,14 +61,14 @@ static devpool_pool *set_up(int i, devpool_policy policy)
         OK(work->select(0));
         OK(devpool_context_register("mine", &plain, (void *)&backend_total));
     }
-    device = setups[i].device ? setups[i].device : card;
+    device = setups[i].device ? setups[i].device : gpu;
     return new_pool(device, (devpool_pool_options){.backing = setups[i].backing, .policy = policy});
 }
 
 static void blocks_keep_their_bytes(int i, devpool_policy policy)
 {
     devpool_pool *pool = set_up(i, policy);
-    devpool_stream stream = i < ON_CARDS ? new_stream() : NULL;
+    devpool_stream stream = i < ON_GPUS ? new_stream() : NULL;
     char *blocks[24];
     uint64_t seed = 7;
     for (int round = 0; round < 3; round++) {
@@ -248,7 +248,7 @@ START_TEST(sixteen_threads_never_pass_the_limit)
     racer racers[16];
     OK(devpool_limit_set(device, 48 * MIB));
     for (int t = 0; t < 16; t++) {
-        racers[t] = (racer){pools[t % 4 == 0], (uint64_t)t, _i < ON_CARDS, 0};
+        racers[t] = (racer){pools[t % 4 == 0], (uint64_t)t, _i < ON_GPUS, 0};
         EXPECT(!pthread_create(&threads[t], NULL, race, &racers[t]));
     }
     for (int t = 0; t < 16; t++)

@@ -121,7 +121,7 @@ static void scenario(devpool_stream raw, devpool_stream bound)
 
 START_TEST(no_failure_leaks_or_breaks_the_pool)
 {
-    const char *device = _i % 3 == 2 ? "pinned" : card;
+    const char *device = _i % 3 == 2 ? "pinned" : gpu;
     devpool_pool_options options = {.struct_size = sizeof options,
                                     .backing = DEVPOOL_BACKING_PAGES + _i % 3 % 2};
     int kind = _i / 6;
@@ -143,7 +143,7 @@ START_TEST(no_failure_leaks_or_breaks_the_pool)
         OK(devpool_pool_free(pool, alloc(pool, 16 * MIB, raw), raw));
         if (SABOTAGED(devpool_pool_destroy(pool)) != DEVPOOL_OK)
             finish(pool, device);
-        OK(dp_card_fence_all(runtime, 0, NULL)); /* retries the clean-up after captures */
+        OK(dp_gpu_fence_all(runtime, 0, NULL)); /* retries the clean-up after captures */
         expect_no_faults();
         ck_assert_uint_eq(limit_of(device).held_bytes, 0);
         ck_assert_msg(dp_sim_read(0).used_bytes == 0 && dp_sim_read(0).objects == 2,

@@ -57,7 +57,7 @@ START_TEST(a_block_without_uses_is_free_at_once)
 
 START_TEST(a_block_waits_for_its_uses_up_to_the_free_and_for_nothing_else)
 {
-    const char *device = _i / 2 ? card : "pinned";
+    const char *device = _i / 2 ? gpu : "pinned";
     devpool_pool *pool = pool_on(device);
     devpool_stream quick = new_stream(), slow = _i % 2 ? NULL : new_stream(), other = new_stream();
     void *spare = alloc(pool, 8 * MIB, NO_STREAM), *ptr = alloc(pool, 8 * MIB, NO_STREAM);
@@ -100,7 +100,7 @@ START_TEST(a_use_is_not_fenced_while_its_stream_captures)
 START_TEST(many_blocks_are_freed_without_host_memory)
 {
     static void *blocks[200000];
-    const char *device = (const char *[]){"pinned", card, "cpu"}[_i];
+    const char *device = (const char *[]){"pinned", gpu, "cpu"}[_i];
     devpool_pool *pool = pool_on(device);
     devpool_stream known = new_stream();
     devpool_stream streams[] = {known,     new_stream(),         NULL,
@@ -122,7 +122,7 @@ START_TEST(many_blocks_are_freed_without_host_memory)
 
 START_TEST(a_free_without_host_memory_keeps_stream_order)
 {
-    const char *device = _i / 2 ? card : "pinned";
+    const char *device = _i / 2 ? gpu : "pinned";
     devpool_pool *pool = pool_on(device);
     OK(devpool_limit_set(device, 8 * MIB));
     devpool_stream reader = new_stream(), writer = new_stream();

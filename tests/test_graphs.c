@@ -32,7 +32,7 @@ static void replay_beside(devpool_pool *pool, void *graph, devpool_stream stream
 
 START_TEST(a_graph_owns_its_memory_until_it_is_gone)
 {
-    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_pool *pool = gpu_pool(64 * MIB);
     devpool_stream stream = new_stream();
     void *ptr;
     OK(work->capture_begin(stream, (dp_capture_mode)_i));
@@ -55,12 +55,12 @@ START_TEST(a_graph_owns_its_memory_until_it_is_gone)
     OK(work->graph_destroy(graph));
     scratch(pool, 64 * MIB, new_stream(), 4);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(streams_that_join_a_capture_keep_apart)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream origin = new_stream(), joiner = new_stream();
     if (_i % 2) {
         OK(devpool_pool_bind_stream(pool, origin));
@@ -80,14 +80,14 @@ START_TEST(streams_that_join_a_capture_keep_apart)
     replay_beside(pool, graph, joiner, 4 * MIB);
     OK(work->graph_destroy(graph));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* A block from before the capture is freed in it, or marked for it and freed outside.
  * pytorch/pytorch#193982 */
 START_TEST(a_block_that_a_graph_reads_is_not_reused)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream stream = new_stream(), other = new_stream();
     void *input = alloc(pool, 4 * MIB, other);
     OK(work->fill(other, input, 4 * MIB, 1));
@@ -103,13 +103,13 @@ START_TEST(a_block_that_a_graph_reads_is_not_reused)
     replay_beside(pool, graph, stream, 4 * MIB);
     OK(work->graph_destroy(graph));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* pytorch/pytorch#159594 */
 START_TEST(a_capture_gets_cached_memory_under_a_limit)
 {
-    devpool_pool *pool = card_pool(256 * MIB);
+    devpool_pool *pool = gpu_pool(256 * MIB);
     devpool_stream stream = new_stream();
     void *cached = alloc(pool, 200 * MIB, stream), *ptr;
     stall(stream);
@@ -122,13 +122,13 @@ START_TEST(a_capture_gets_cached_memory_under_a_limit)
     replay_beside(pool, graph, stream, 16 * MIB);
     OK(work->graph_destroy(graph));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* The memory has no fence but one over the whole device, which must wait for the capture's end. */
 START_TEST(the_last_resort_spares_an_open_capture)
 {
-    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_pool *pool = gpu_pool(64 * MIB);
     devpool_stream stream = new_stream(), other = new_stream();
     void *large = alloc(pool, 60 * MIB, NO_STREAM), *ptr;
     if (_i)
@@ -147,12 +147,12 @@ START_TEST(the_last_resort_spares_an_open_capture)
     replay_beside(pool, graph, other, 60 * MIB);
     OK(work->graph_destroy(graph));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_graph_keeps_its_pinned_blocks)
 {
-    devpool_pool *pool = card_pool(0), *pinned = new_pool("pinned", (devpool_pool_options){0});
+    devpool_pool *pool = gpu_pool(0), *pinned = new_pool("pinned", (devpool_pool_options){0});
     devpool_stream stream = new_stream();
     void *target = alloc(pool, KIB, stream);
     OK(work->capture_begin(stream, DP_CAPTURE_GLOBAL));
@@ -171,7 +171,7 @@ START_TEST(a_graph_keeps_its_pinned_blocks)
 
 START_TEST(blocks_can_be_freed_in_a_ruined_capture)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream stream = new_stream();
     uint64_t faults;
     void *ptr, *graph;
@@ -182,7 +182,7 @@ START_TEST(blocks_can_be_freed_in_a_ruined_capture)
     OK(devpool_pool_free(pool, block, stream));
     FAILS(work->capture_end(stream, &graph), CAPTURE, NULL);
     OK(work->faults(&faults));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 typedef struct bystander {
@@ -204,7 +204,7 @@ static void *churn(void *arg)
 
 START_TEST(other_threads_use_the_pool_during_captures)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream stream = new_stream();
     bystander others[3] = {{.pool = pool, .stream = new_stream()},
                            {.pool = pool, .stream = new_stream()},
@@ -228,7 +228,7 @@ START_TEST(other_threads_use_the_pool_during_captures)
         EXPECT(!pthread_join(threads[t], NULL));
     }
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 int main(void)

@@ -33,7 +33,7 @@ START_TEST(variables_set_the_limits)
 /* cupy/cupy#7678 */
 START_TEST(a_cached_block_makes_way_for_a_larger_one)
 {
-    devpool_pool *pool = card_pool(GIB);
+    devpool_pool *pool = gpu_pool(GIB);
     void *ptr;
     OK(devpool_pool_free(pool, alloc(pool, 512 * MIB, NULL), NULL));
     OK(devpool_pool_free(pool, alloc(pool, 768 * MIB, NULL), NULL));
@@ -41,8 +41,8 @@ START_TEST(a_cached_block_makes_way_for_a_larger_one)
     OK(devpool_pool_reset_peaks(pool));
     OK(devpool_pool_free(pool, alloc(pool, 10 * MIB, NULL), NULL));
     EXPECT(stats_of(pool).peak_live_bytes == 10 * MIB && stats_of(pool).failures == 1);
-    ck_assert_uint_le(limit_of(card).peak_held_bytes, GIB);
-    finish(pool, card);
+    ck_assert_uint_le(limit_of(gpu).peak_held_bytes, GIB);
+    finish(pool, gpu);
 }
 
 /* The other pool's memory is short under a limit, or on the card itself.
@@ -51,7 +51,7 @@ START_TEST(another_pool_gives_up_its_cache)
 {
     if (_i)
         setenv("DEVPOOL_SIM_MEMORY", "800M", 1);
-    devpool_pool *other = card_pool(_i ? 0 : 800 * MIB), *pool = card_pool(_i ? 0 : 800 * MIB);
+    devpool_pool *other = gpu_pool(_i ? 0 : 800 * MIB), *pool = gpu_pool(_i ? 0 : 800 * MIB);
     devpool_stream stream = new_stream();
     void *ptr = alloc(other, 600 * MIB, stream);
     stall(stream);
@@ -60,42 +60,42 @@ START_TEST(another_pool_gives_up_its_cache)
     OK(devpool_pool_free(pool, alloc(pool, 700 * MIB, NULL), NULL));
     expect_no_faults();
     OK(devpool_pool_destroy(other));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_lowered_limit_trims_and_live_blocks_stay)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     void *a = alloc(pool, 100 * MIB, NULL), *b = alloc(pool, 100 * MIB, NULL), *ptr;
     OK(devpool_pool_free(pool, alloc(pool, 300 * MIB, NULL), NULL));
     OK(work->fill(NULL, b, 100 * MIB, 5));
-    OK(devpool_limit_set(card, 150 * MIB));
-    ck_assert_uint_eq(limit_of(card).held_bytes, 200 * MIB);
+    OK(devpool_limit_set(gpu, 150 * MIB));
+    ck_assert_uint_eq(limit_of(gpu).held_bytes, 200 * MIB);
     FAILS(devpool_pool_alloc(pool, MIB, NULL, &ptr), OUT_OF_MEMORY, "devpool_limit_set");
     OK(devpool_pool_free(pool, a, NULL));
     FAILS(devpool_pool_alloc(pool, 100 * MIB, NULL, &ptr), OUT_OF_MEMORY, NULL);
     OK(devpool_pool_free(pool, alloc(pool, 50 * MIB, NULL), NULL));
-    ck_assert_uint_le(limit_of(card).held_bytes, 150 * MIB);
+    ck_assert_uint_le(limit_of(gpu).held_bytes, 150 * MIB);
     OK(work->check(NULL, b, 100 * MIB, 5));
     OK(devpool_pool_free(pool, b, NULL));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(memory_from_elsewhere_is_charged)
 {
-    devpool_pool *pool = card_pool(100 * MIB);
+    devpool_pool *pool = gpu_pool(100 * MIB);
     void *ptr;
     OK(devpool_pool_free(pool, alloc(pool, 80 * MIB, NULL), NULL));
-    FAILS(devpool_limit_charge(card, 101 * MIB), OUT_OF_MEMORY, "limit of 100 MiB");
-    ck_assert_uint_eq(limit_of(card).held_bytes, 80 * MIB);
-    OK(devpool_limit_charge(card, 60 * MIB));
-    EXPECT(limit_of(card).charged_bytes == 60 * MIB && limit_of("sim:all").held_bytes >= 60 * MIB);
+    FAILS(devpool_limit_charge(gpu, 101 * MIB), OUT_OF_MEMORY, "limit of 100 MiB");
+    ck_assert_uint_eq(limit_of(gpu).held_bytes, 80 * MIB);
+    OK(devpool_limit_charge(gpu, 60 * MIB));
+    EXPECT(limit_of(gpu).charged_bytes == 60 * MIB && limit_of("sim:all").held_bytes >= 60 * MIB);
     FAILS(devpool_pool_alloc(pool, 42 * MIB, NULL, &ptr), OUT_OF_MEMORY, NULL);
-    FAILS(devpool_limit_release(card, 61 * MIB), INVALID, "was charged");
-    OK(devpool_limit_release(card, 60 * MIB));
+    FAILS(devpool_limit_release(gpu, 61 * MIB), INVALID, "was charged");
+    OK(devpool_limit_release(gpu, 60 * MIB));
     OK(devpool_pool_free(pool, alloc(pool, 100 * MIB, NULL), NULL));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 typedef struct hoard {
@@ -109,7 +109,7 @@ static size_t give_one(void *arg, const char *scope, size_t bytes)
     hoard *h = arg;
     void *ptr;
     h->calls++;
-    EXPECT(!strcmp(scope, card) && bytes > 0);
+    EXPECT(!strcmp(scope, gpu) && bytes > 0);
     FAILS(devpool_pool_alloc(h->pool, 64 * MIB, NULL, &ptr), OUT_OF_MEMORY, NULL);
     FAILS(devpool_reclaimer_remove(give_one, h), BUSY, NULL);
     if (h->count == 1)
@@ -120,7 +120,7 @@ static size_t give_one(void *arg, const char *scope, size_t bytes)
 
 START_TEST(reclaimers_are_called_last_and_do_not_recurse)
 {
-    hoard h = {.pool = card_pool(64 * MIB)};
+    hoard h = {.pool = gpu_pool(64 * MIB)};
     void *ptr;
     OK(devpool_reclaimer_add(give_one, &h));
     for (; h.count < 4; h.count++)
@@ -144,7 +144,7 @@ static const struct {
 START_TEST(whole_allocations_are_rounded_and_reused_only_whole)
 {
     setenv("DEVPOOL_GPU_POLICY", roundings[_i].policy, 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     size_t usable;
     void *ptr = alloc(pool, roundings[_i].asked, NULL);
     OK(devpool_pool_find(pool, ptr, NULL, &usable));
@@ -157,13 +157,13 @@ START_TEST(whole_allocations_are_rounded_and_reused_only_whole)
 
 START_TEST(an_unpooled_pool_caches_nothing)
 {
-    devpool_pool *pool = new_pool(card, (devpool_pool_options){.policy = DEVPOOL_POLICY_UNPOOLED});
+    devpool_pool *pool = new_pool(gpu, (devpool_pool_options){.policy = DEVPOOL_POLICY_UNPOOLED});
     devpool_stream streams[] = {NULL, NO_STREAM, new_stream()};
     for (int i = 0; i < 600; i++) {
         OK(devpool_pool_free(pool, alloc(pool, 1000, streams[i % 3]), streams[i % 3]));
         EXPECT(stats_of(pool).reserved_bytes == 0);
     }
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(the_cache_is_dropped_before_the_reserve_is_touched)
@@ -171,14 +171,14 @@ START_TEST(the_cache_is_dropped_before_the_reserve_is_touched)
     setenv("DEVPOOL_SIM_MEMORY", "1000M", 1);
     setenv("DEVPOOL_GPU_POLICY", "page", 1);
     setenv("DEVPOOL_GPU_RESERVE", "20%", 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     OK(devpool_pool_free(pool, alloc(pool, 400 * MIB, NULL), NULL));
     OK(devpool_pool_free(pool, alloc(pool, 300 * MIB, NULL), NULL));
     ck_assert_uint_eq(stats_of(pool).reserved_bytes, 700 * MIB);
     OK(devpool_pool_free(pool, alloc(pool, 200 * MIB, NULL), NULL));
     ck_assert_uint_eq(stats_of(pool).reserved_bytes, 200 * MIB);
     OK(devpool_pool_free(pool, alloc(pool, 900 * MIB, NULL), NULL)); /* it is no cap */
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 int main(void)

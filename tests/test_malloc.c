@@ -50,7 +50,7 @@ START_TEST(the_counterparts_need_no_set_up)
 }
 
 /* rapidsai/rmm#1306 */
-START_TEST(blocks_find_their_card_whichever_is_current)
+START_TEST(blocks_find_their_gpu_whichever_is_current)
 {
     setenv("DEVPOOL_SIM_CARDS", "2", 1);
     void *first, *second, *third;
@@ -65,7 +65,7 @@ START_TEST(blocks_find_their_card_whichever_is_current)
     OK(devpool_free(first));
     OK(devpool_free(second));
     OK(devpool_free_async(third, stream));
-    OK(runtime->card_current(&current));
+    OK(runtime->gpu_current(&current));
     ck_assert_int_eq(current, 1);
     for (int i = 0; i < 2; i++) {
         devpool_pool *pool;
@@ -78,7 +78,7 @@ START_TEST(blocks_find_their_card_whichever_is_current)
 }
 
 /* rapidsai/rmm#1405 */
-START_TEST(an_unused_card_gets_no_call)
+START_TEST(an_unused_gpu_gets_no_call)
 {
     setenv("DEVPOOL_SIM_CARDS", "2", 1);
     setenv("DEVPOOL_GPU_TOTAL_LIMIT", "50%", 1);
@@ -89,7 +89,7 @@ START_TEST(an_unused_card_gets_no_call)
     OK(devpool_mem_get_info(NULL, NULL));
     OK(devpool_free_host(host));
     OK(devpool_free(block));
-    EXPECT(dp_sim_read(0).calls == 0 && !runtime->card_active(0));
+    EXPECT(dp_sim_read(0).calls == 0 && !runtime->gpu_active(0));
 }
 
 static void *churn_on_cpu(void *pool)
@@ -101,7 +101,7 @@ static void *churn_on_cpu(void *pool)
 
 START_TEST(a_forked_child_is_refused_the_gpu_but_keeps_the_cpu)
 {
-    devpool_pool *pool = card_pool(0), *cpu = new_pool("cpu", (devpool_pool_options){0});
+    devpool_pool *pool = gpu_pool(0), *cpu = new_pool("cpu", (devpool_pool_options){0});
     void *block = alloc(pool, MIB, NULL), *ptr;
     pthread_t thread;
     EXPECT(!pthread_create(&thread, NULL, churn_on_cpu, cpu));
@@ -119,7 +119,7 @@ START_TEST(a_forked_child_is_refused_the_gpu_but_keeps_the_cpu)
     }
     EXPECT(!pthread_join(thread, NULL));
     OK(devpool_pool_free(pool, block, NULL));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 static void *freed_at_exit[2];
@@ -167,8 +167,8 @@ int main(void)
 {
     const test_case cases[] = {
         {the_counterparts_need_no_set_up, ANYWHERE, 0},
-        {blocks_find_their_card_whichever_is_current, SIM_ONLY, 0},
-        {an_unused_card_gets_no_call, SIM_ONLY, 0},
+        {blocks_find_their_gpu_whichever_is_current, SIM_ONLY, 0},
+        {an_unused_gpu_gets_no_call, SIM_ONLY, 0},
         {a_forked_child_is_refused_the_gpu_but_keeps_the_cpu, ANYWHERE, 0},
         {a_free_from_an_exit_handler_works, ANYWHERE, 0},
         {a_reset_drops_everything, SIM_ONLY, 0},

@@ -83,7 +83,7 @@ static void disturb(model *m)
         EXPECT(!m->paged || !m->limit || stats_of(m->pool).reserved_bytes <= pinned_down(m));
     } else if (way == 1 && m->limit) {
         m->limit = (64 + random_below(&m->seed, 256)) * MIB;
-        OK(devpool_limit_set(card, m->limit));
+        OK(devpool_limit_set(gpu, m->limit));
     } else {
         stall(m->streams[way % 4]);
     }
@@ -98,12 +98,12 @@ START_TEST(the_pool_agrees_with_the_model)
     const char *asked = getenv("TEST_SEED");
     static model m;
     size_t variant = (size_t)_i % COUNT(options);
-    m = (model){.pool = new_pool(card, options[variant]),
+    m = (model){.pool = new_pool(gpu, options[variant]),
                 .streams = {NULL, new_stream(), new_stream(), new_stream()},
                 .limit = (size_t)_i < COUNT(options) ? 0 : 200 * MIB,
                 .paged = variant < 2,
                 .seed = (uint64_t)_i + (asked ? 1000 * strtoull(asked, NULL, 10) : 0)};
-    OK(devpool_limit_set(card, m.limit));
+    OK(devpool_limit_set(gpu, m.limit));
     OK(devpool_pool_bind_stream(m.pool, m.streams[1]));
     for (int step = 0; step < 4000; step++) {
         block *b = &m.blocks[random_below(&m.seed, SLOTS)];
@@ -118,7 +118,7 @@ START_TEST(the_pool_agrees_with_the_model)
         devpool_pool_stats s = stats_of(m.pool);
         EXPECT(s.live_bytes == m.live && s.peak_live_bytes == m.peak);
         EXPECT(!m.limit || s.reserved_bytes <= dp_max(m.limit, before));
-        EXPECT(s.reserved_bytes == limit_of(card).held_bytes);
+        EXPECT(s.reserved_bytes == limit_of(gpu).held_bytes);
         EXPECT(s.reserved_bytes >= dp_sim_read(0).used_bytes);
     }
     for (block *b = m.blocks; b < m.blocks + SLOTS; b++)
@@ -127,7 +127,7 @@ START_TEST(the_pool_agrees_with_the_model)
     if (m.limit && m.paged) /* all of it is usable again, as one block */
         OK(devpool_pool_free(m.pool, alloc(m.pool, dp_round_down(m.limit, PAGE), NULL), NULL));
     expect_no_faults();
-    finish(m.pool, card);
+    finish(m.pool, gpu);
     ck_assert_int_eq(dp_sim_read(0).objects, 3); /* the streams */
 }
 

@@ -4,7 +4,7 @@
 
 START_TEST(a_move_does_not_wait_for_a_stalled_stream)
 {
-    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_pool *pool = gpu_pool(64 * MIB);
     devpool_stream first = new_stream(), second = _i ? new_stream() : first;
     void *blocks[8];
     for (int i = 0; i < 8; i++)
@@ -29,7 +29,7 @@ START_TEST(a_move_does_not_wait_for_a_stalled_stream)
         OK(devpool_pool_free(pool, blocks[i], first));
     }
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* The limit comes first; or after the pool has grown; or while its large pages are in use; or there
@@ -42,13 +42,13 @@ START_TEST(medium_blocks_strand_nothing_near_the_limit)
     const size_t limit = PAIRS * (8 * MIB);
     static void *sixes[PAIRS];
     setenv("DEVPOOL_SIM_MEMORY", _i == 3 ? "4G" : "80G", 1);
-    devpool_pool *pool = card_pool(_i == 0 ? limit : 0);
+    devpool_pool *pool = gpu_pool(_i == 0 ? limit : 0);
     void *large = _i == 3 ? NULL : alloc(pool, limit, NULL);
     if (_i == 2)
-        OK(devpool_limit_set(card, limit));
+        OK(devpool_limit_set(gpu, limit));
     OK(devpool_pool_free(pool, large, NULL));
     if (_i == 1)
-        OK(devpool_limit_set(card, limit));
+        OK(devpool_limit_set(gpu, limit));
 
     for (int i = 0; i < PAIRS; i++) {
         sixes[i] = alloc(pool, 6 * MIB, NULL);
@@ -60,10 +60,10 @@ START_TEST(medium_blocks_strand_nothing_near_the_limit)
     check_pool(pool);
 }
 
-START_TEST(a_full_card_moves_pages_of_every_size)
+START_TEST(a_full_gpu_moves_pages_of_every_size)
 {
     setenv("DEVPOOL_SIM_MEMORY", "32G", 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     void *blocks[64], *ptr;
     for (int i = 0; i < 64; i++)
         blocks[i] = alloc(pool, i % 2 ? 30 * MIB : 994 * MIB, NULL);
@@ -73,12 +73,12 @@ START_TEST(a_full_card_moves_pages_of_every_size)
     OK(devpool_pool_free(pool, alloc(pool, 32 * (994 * MIB) - 2 * MIB, NULL), NULL));
     for (int i = 1; i < 64; i += 2)
         OK(devpool_pool_free(pool, blocks[i], NULL));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(the_error_says_how_much_is_stranded)
 {
-    devpool_pool *pool = card_pool(16 * MIB);
+    devpool_pool *pool = gpu_pool(16 * MIB);
     void *blocks[16], *ptr;
     for (int i = 0; i < 16; i++)
         blocks[i] = alloc(pool, MIB, NULL);
@@ -94,7 +94,7 @@ START_TEST(the_error_says_how_much_is_stranded)
 /* Without a limit, and once the job has settled, it is the best fit. */
 START_TEST(under_a_limit_a_block_takes_the_lowest_gap)
 {
-    devpool_pool *pool = card_pool(_i ? GIB : 0);
+    devpool_pool *pool = gpu_pool(_i ? GIB : 0);
     void *low = alloc(pool, 6 * MIB, NULL);
     alloc(pool, 2 * MIB, NULL);
     void *best = alloc(pool, 3 * MIB, NULL);
@@ -114,7 +114,7 @@ START_TEST(under_a_limit_a_block_takes_the_lowest_gap)
 /* A pool with `size` free below a live block, and room for nothing else. */
 static devpool_pool *pool_with_gap(size_t size)
 {
-    devpool_pool *pool = card_pool(size + 2 * MIB);
+    devpool_pool *pool = gpu_pool(size + 2 * MIB);
     void *gap = alloc(pool, size, NULL);
     alloc(pool, 2 * MIB, NULL);
     OK(devpool_pool_free(pool, gap, NULL));
@@ -146,19 +146,19 @@ START_TEST(gaps_before_lasting_blocks_stay_within_two_pages)
 START_TEST(blocks_that_are_only_added_fill_a_limit_exactly)
 {
     void *blocks[40];
-    devpool_pool *pool = card_pool(COUNT(blocks) / 2 * (11 * MIB));
+    devpool_pool *pool = gpu_pool(COUNT(blocks) / 2 * (11 * MIB));
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < COUNT(blocks); i++)
             blocks[i] = alloc(pool, i % 2 ? 8 * MIB : 3 * MIB, NULL);
         for (size_t i = 0; i < COUNT(blocks); i++)
             OK(devpool_pool_free(pool, blocks[i], NULL));
     }
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_free_range_gives_its_last_pages)
 {
-    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_pool *pool = gpu_pool(64 * MIB);
     void *blocks[3];
     for (size_t i = 0; i < COUNT(blocks); i++) {
         alloc(pool, 2 * MIB, NULL);
@@ -174,7 +174,7 @@ START_TEST(a_free_range_gives_its_last_pages)
 
 START_TEST(larger_ranges_give_first_and_leave_few_holes)
 {
-    devpool_pool *pool = card_pool(66 * MIB);
+    devpool_pool *pool = gpu_pool(66 * MIB);
     void *brief[7], *between[7];
     for (size_t i = 0; i < COUNT(brief); i++) {
         brief[i] = alloc(pool, i < 2 ? 16 * MIB : 4 * MIB, NULL);
@@ -193,7 +193,7 @@ START_TEST(larger_ranges_give_first_and_leave_few_holes)
 
 START_TEST(packing_costs_a_raw_stream_no_events)
 {
-    devpool_pool *pool = card_pool(GIB);
+    devpool_pool *pool = gpu_pool(GIB);
     devpool_stream stream = new_stream();
     uint64_t events = 0;
     for (int round = 0; round < 1000; round++) {
@@ -201,13 +201,13 @@ START_TEST(packing_costs_a_raw_stream_no_events)
         events = round <= 100 ? stats_of(pool).events : events;
     }
     ck_assert_uint_eq(stats_of(pool).events, events);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* Two pages to make and to map, and one call to open them. */
 START_TEST(a_medium_block_grows_the_pool_by_two_pages)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     alloc(pool, 2 * MIB, NULL);
     for (size_t size = 4 * MIB; size <= 64 * MIB; size += 2 * MIB) {
         devpool_pool_stats before = stats_of(pool);
@@ -220,7 +220,7 @@ START_TEST(a_medium_block_grows_the_pool_by_two_pages)
 
 START_TEST(a_range_between_two_bucket_sizes_fits_exactly)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     void *exact = alloc(pool, 64 * MIB + 512, NULL), *smaller[20];
     for (size_t i = 0; i <= COUNT(smaller); i++) {
         alloc(pool, MIB, NULL);
@@ -238,7 +238,7 @@ START_TEST(a_range_between_two_bucket_sizes_fits_exactly)
 START_TEST(refused_addresses_are_no_failure)
 {
     dp_sim_limit_addresses(_i ? 100 * MIB : 0);
-    devpool_pool *pool = card_pool(256 * MIB);
+    devpool_pool *pool = gpu_pool(256 * MIB);
     for (size_t size = 8 * MIB; size <= 256 * MIB; size *= 2) {
         void *ptr = alloc(pool, size, NULL);
         OK(work->fill(NULL, ptr, size, size));
@@ -246,14 +246,14 @@ START_TEST(refused_addresses_are_no_failure)
         check_pool(pool);
     }
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
     ck_assert_int_eq(dp_sim_read(0).objects, 0);
 }
 
 /* NVIDIA/cuda-python#771 */
 START_TEST(a_repeated_round_grows_the_pool_once)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream stream = new_stream();
     uint64_t calls = 0;
     for (int round = 0; round < 1000; round++) {
@@ -262,14 +262,14 @@ START_TEST(a_repeated_round_grows_the_pool_once)
         calls = round ? calls : stats_of(pool).driver_calls;
     }
     EXPECT(stats_of(pool).driver_calls == calls && stats_of(pool).reserved_bytes == 64 * MIB);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_peer_reaches_present_and_future_memory)
 {
     setenv("DEVPOOL_SIM_CARDS", "3", 1);
     setenv("DEVPOOL_GPU_BACKING", _i ? "segments" : "pages", 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     char *before = alloc(pool, 8 * MIB, NULL);
     EXPECT(!dp_sim_peer_can_reach(before, 1));
     OK(devpool_pool_grant_peer(pool, "sim:1"));
@@ -284,7 +284,7 @@ static size_t unmapped_bytes;
 
 static devpool_status unmap_after_release(void *state, void *address, size_t size)
 {
-    EXPECT(limit_of(card).held_bytes == 64 * MIB - unmapped_bytes);
+    EXPECT(limit_of(gpu).held_bytes == 64 * MIB - unmapped_bytes);
     unmapped_bytes += size;
     return real_unmap(state, address, size);
 }
@@ -293,14 +293,14 @@ static devpool_status unmap_after_release(void *state, void *address, size_t siz
 START_TEST(a_trim_gives_each_page_back_before_it_unmaps_the_next)
 {
     dp_device *device;
-    devpool_pool *pool = card_pool(GIB);
+    devpool_pool *pool = gpu_pool(GIB);
     OK(devpool_pool_free(pool, alloc(pool, 64 * MIB, NULL), NULL));
-    OK(dp_device_get(card, &device));
+    OK(dp_device_get(gpu, &device));
     real_unmap = device->context.page_unmap;
     device->context.page_unmap = unmap_after_release;
     OK(devpool_pool_trim(pool, 0));
     ck_assert_uint_eq(unmapped_bytes, 64 * MIB);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 int main(void)
@@ -309,7 +309,7 @@ int main(void)
         {a_trim_gives_each_page_back_before_it_unmaps_the_next, ANYWHERE, 0},
         {a_move_does_not_wait_for_a_stalled_stream, ANYWHERE, 2},
         {medium_blocks_strand_nothing_near_the_limit, ANYWHERE, 4},
-        {a_full_card_moves_pages_of_every_size, SIM_ONLY, 0},
+        {a_full_gpu_moves_pages_of_every_size, SIM_ONLY, 0},
         {the_error_says_how_much_is_stranded, SIM_ONLY, 0},
         {under_a_limit_a_block_takes_the_lowest_gap, SIM_ONLY, 2},
         {a_block_that_outlives_its_neighbour_strands_no_page, ANYWHERE, 0},

@@ -35,7 +35,7 @@ static void import_and_write(int channel, bool unprivileged)
     expect_no_faults();
     OK(devpool_share_close(ptr));
     FAILS(devpool_share_close(ptr), BAD_POINTER, "not an imported");
-    ck_assert_uint_eq(limit_of(card).held_bytes, 0);
+    ck_assert_uint_eq(limit_of(gpu).held_bytes, 0);
     take_turn(channel);
     FAILS(devpool_share_import(&handle, &ptr, NULL), BAD_POINTER, "freed");
     EXPECT(write(channel, &byte, 1) == 1);
@@ -56,7 +56,7 @@ START_TEST(another_process_sees_the_same_bytes)
         _exit(0);
     }
     EXPECT(!prctl(PR_SET_DUMPABLE, _i));
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_share_handle handle;
     OK(devpool_pool_grow(pool, 16 * MIB));
     void *neighbour = alloc(pool, MIB + 256, NULL);
@@ -81,7 +81,7 @@ START_TEST(another_process_sees_the_same_bytes)
 
 START_TEST(bad_handles_are_refused)
 {
-    devpool_pool *pool = card_pool(0), *cpu = new_pool("cpu", (devpool_pool_options){0});
+    devpool_pool *pool = gpu_pool(0), *cpu = new_pool("cpu", (devpool_pool_options){0});
     devpool_share_handle handle = {{0}};
     void *ptr, *block = alloc(pool, 100, NULL);
     FAILS(devpool_share_import(&handle, &ptr, NULL), INVALID, "not a handle");
@@ -114,7 +114,7 @@ START_TEST(many_imports_need_few_addresses_and_calls)
     };
     static void *blocks[BLOCKS], *imports[BLOCKS];
     setenv("DEVPOOL_GPU_BACKING", _i ? "segments" : "pages", 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     for (size_t i = 0; i < BLOCKS; i++)
         blocks[i] = alloc(pool, 1536, NULL);
     size_t held = stats_of(pool).reserved_bytes;
@@ -142,8 +142,8 @@ START_TEST(a_page_is_sent_once_and_goes_with_its_last_import)
     void *blocks[6], *imports[COUNT(blocks)];
     dp_device *device;
     OK(work->select(0));
-    devpool_pool *pool = new_pool(card, (devpool_pool_options){.page_size = 8 * MIB});
-    OK(dp_device_get(card, &device));
+    devpool_pool *pool = new_pool(gpu, (devpool_pool_options){.page_size = 8 * MIB});
+    OK(dp_device_get(gpu, &device));
     real_export = device->extras.page_export;
     device->extras.page_export = count_export;
     for (size_t i = 0; i < COUNT(imports); i++)
@@ -175,7 +175,7 @@ START_TEST(a_page_is_sent_once_and_goes_with_its_last_import)
 
 START_TEST(closing_waits_even_if_the_page_stays)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     void *block = alloc(pool, KIB, NULL), *first = import_of(pool, block);
     void *second = import_of(pool, block);
     devpool_stream busy = new_stream();
@@ -203,7 +203,7 @@ START_TEST(an_import_shows_its_own_block_or_is_refused)
     } slots[12] = {0}, *s;
     uint64_t seed = 1;
     setenv("DEVPOOL_GPU_BACKING", _i == 2 ? "segments" : "pages", 1);
-    devpool_pool *pool = card_pool(_i == 1 ? 48 * MIB : 0);
+    devpool_pool *pool = gpu_pool(_i == 1 ? 48 * MIB : 0);
     void *ptr;
     for (unsigned step = 0; step < 200; step++) {
         unsigned char byte = (unsigned char)random_below(&seed, COUNT(slots));
@@ -234,7 +234,7 @@ START_TEST(a_handle_of_the_first_release_opens)
 {
     devpool_share_handle handle;
     void *imports[2];
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     for (unsigned char i = 0; i < 2; i++) {
         void *block = alloc(pool, KIB, NULL);
         OK(work->fill(NULL, block, KIB, i));
@@ -265,7 +265,7 @@ START_TEST(threads_share_pages)
     devpool_share_handle handles[3];
     pthread_t threads[4];
     OK(work->select(0));
-    devpool_pool *pool = new_pool(card, (devpool_pool_options){.page_size = 4 * MIB});
+    devpool_pool *pool = new_pool(gpu, (devpool_pool_options){.page_size = 4 * MIB});
     for (size_t i = 0; i < COUNT(handles); i++)
         OK(devpool_share_export(pool, alloc(pool, 5 * MIB / 2, NULL), &handles[i]));
     long objects = dp_sim_read(0).objects;
@@ -284,14 +284,14 @@ START_TEST(a_grant_leaves_the_peer_alone_until_there_is_a_segment)
 {
     void *whole, *foreign;
     setenv("DEVPOOL_SIM_CARDS", "2", 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     OK(runtime->memory_alloc(MIB, &foreign));
     if (_i)
         OK(devpool_pool_alloc_whole(pool, MIB, &whole));
     OK(devpool_pool_grant_peer(pool, "sim:1"));
     EXPECT(dp_sim_peer_can_reach(alloc(pool, 8 * MIB, NULL), 1));
     if (!_i) {
-        EXPECT(!runtime->card_active(1) && !dp_sim_peer_can_reach(foreign, 1));
+        EXPECT(!runtime->gpu_active(1) && !dp_sim_peer_can_reach(foreign, 1));
         OK(devpool_pool_alloc_whole(pool, MIB, &whole));
     }
     EXPECT(dp_sim_peer_can_reach(whole, 1));

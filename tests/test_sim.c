@@ -22,7 +22,7 @@ static void *set_up(void)
 START_TEST(it_catches_a_pool_with_no_event_wait)
 {
     set_up();
-    const char *device = _i ? mutant_without(FENCE_STREAM_WAIT) : card;
+    const char *device = _i ? mutant_without(FENCE_STREAM_WAIT) : gpu;
     devpool_pool *pool = new_pool(device, (devpool_pool_options){0});
     OK(devpool_limit_set(device, 256 * MIB));
     for (uint64_t round = 0; round < 2; round++) {

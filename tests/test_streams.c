@@ -4,7 +4,7 @@
 
 START_TEST(a_bound_stream_reuses_its_blocks_with_no_driver_call)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream streams[] = {stream_on(pool, true), NULL, DEVPOOL_STREAM_LEGACY};
     void *ptr = free_while_in_use(pool, 4 * MIB, streams[_i]);
     uint64_t calls = dp_sim_read(0).calls;
@@ -17,7 +17,7 @@ START_TEST(a_bound_stream_reuses_its_blocks_with_no_driver_call)
 
 START_TEST(with_room_to_grow_no_stream_waits)
 {
-    devpool_pool *pool = card_pool(_i / 2 ? GIB : 0);
+    devpool_pool *pool = gpu_pool(_i / 2 ? GIB : 0);
     devpool_stream first = stream_on(pool, _i % 2), second = stream_on(pool, _i % 2);
     void *ptr = free_while_in_use(pool, 256 * MIB, first);
     EXPECT(overwrite(pool, 256 * MIB, second, second) != ptr);
@@ -26,12 +26,12 @@ START_TEST(with_room_to_grow_no_stream_waits)
     devpool_pool_stats s = stats_of(pool);
     EXPECT(s.stream_waits + s.host_waits + s.device_events + s.shortages == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(completed_memory_changes_streams)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream streams[] = {stream_on(pool, _i), stream_on(pool, _i)};
     for (int turn = 0; turn < 6; turn++) {
         overwrite(pool, 256 * MIB, streams[turn % 2], streams[turn % 2]);
@@ -39,12 +39,12 @@ START_TEST(completed_memory_changes_streams)
     }
     EXPECT(stats_of(pool).peak_reserved_bytes == 256 * MIB && stats_of(pool).stream_waits == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(another_stream_takes_a_block_behind_an_event_wait)
 {
-    devpool_pool *pool = card_pool(256 * MIB);
+    devpool_pool *pool = gpu_pool(256 * MIB);
     devpool_stream first = stream_on(pool, _i), second = stream_on(pool, _i);
     void *ptr = free_while_in_use(pool, 256 * MIB, first);
     EXPECT(overwrite(pool, 256 * MIB, second, second) == ptr);
@@ -52,36 +52,36 @@ START_TEST(another_stream_takes_a_block_behind_an_event_wait)
     EXPECT(s.stream_waits == 1 && s.host_waits == 0 && s.reserved_bytes == 256 * MIB);
     ck_assert_uint_eq(s.shortages, 1);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(forbidden_waits_make_the_pool_grow_or_the_host_wait)
 {
     setenv("DEVPOOL_STREAM_WAITS", "off", 1);
-    devpool_pool *pool = card_pool(_i ? 256 * MIB : 0);
+    devpool_pool *pool = gpu_pool(_i ? 256 * MIB : 0);
     devpool_stream first = stream_on(pool, true), second = new_stream();
     void *ptr = free_while_in_use(pool, 256 * MIB, first);
     EXPECT((overwrite(pool, 256 * MIB, second, second) == ptr) == _i);
     EXPECT(stats_of(pool).stream_waits == 0 && (stats_of(pool).host_waits > 0) == _i);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(memory_grown_ahead_is_shared_with_no_wait)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream first = stream_on(pool, _i), second = stream_on(pool, _i);
     OK(devpool_pool_grow(pool, 4 * GIB));
     free_while_in_use(pool, 4 * MIB, first);
     overwrite(pool, 64 * MIB, second, second);
     EXPECT(is_idle(second) && stats_of(pool).reserved_bytes == 4 * GIB);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_small_block_is_not_worth_a_wait)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream first = stream_on(pool, true), second = stream_on(pool, true);
     OK(devpool_pool_grow(pool, 2 * GIB));
     free_while_in_use(pool, 512 * MIB, first);
@@ -92,21 +92,21 @@ START_TEST(a_small_block_is_not_worth_a_wait)
         OK(devpool_pool_free(pool, small[i], first));
     overwrite(pool, 1000, second, second);
     EXPECT(is_idle(second) && stats_of(pool).stream_waits == 0);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(an_allocation_with_no_stream_takes_only_completed_memory)
 {
-    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_pool *pool = gpu_pool(64 * MIB);
     free_while_in_use(pool, 64 * MIB, stream_on(pool, _i));
     overwrite(pool, 64 * MIB, NO_STREAM, new_stream());
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_free_with_no_stream_waits_for_every_stream)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream user = new_stream();
     void *ptr = alloc(pool, MIB, NO_STREAM);
     OK(work->fill(user, ptr, MIB, 1));
@@ -115,14 +115,14 @@ START_TEST(a_free_with_no_stream_waits_for_every_stream)
     OK(devpool_pool_free(pool, ptr, NO_STREAM));
     EXPECT(overwrite(pool, MIB, NULL, NULL) == ptr);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* The mark comes before the work, on a stream that is raw, bound, or destroyed before the free.
  * cupy/cupy#8068 */
 START_TEST(a_block_used_on_a_further_stream_keeps_its_bytes)
 {
-    devpool_pool *pool = card_pool(_i / 3 ? 8 * MIB : 0);
+    devpool_pool *pool = gpu_pool(_i / 3 ? 8 * MIB : 0);
     devpool_stream owner = new_stream(), reader = stream_on(pool, _i % 3 == 1);
     char *ptr = alloc(pool, 8 * MIB, owner);
     OK(work->fill(owner, ptr, 8 * MIB, 1));
@@ -137,13 +137,13 @@ START_TEST(a_block_used_on_a_further_stream_keeps_its_bytes)
     overwrite(pool, 8 * MIB, owner, owner);
     EXPECT(stats_of(pool).host_waits == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* cupy/cupy#8068 */
 START_TEST(a_pinned_block_is_not_reused_under_a_copy)
 {
-    devpool_pool *pool = card_pool(0), *pinned = new_pool("pinned", (devpool_pool_options){0});
+    devpool_pool *pool = gpu_pool(0), *pinned = new_pool("pinned", (devpool_pool_options){0});
     devpool_stream copier = new_stream();
     OK(devpool_limit_set("pinned", _i / 2 ? 2 * MIB : 0));
     void *source = alloc(pinned, 2 * MIB, copier), *target = alloc(pool, 2 * MIB, copier);
@@ -164,7 +164,7 @@ START_TEST(a_pinned_block_is_not_reused_under_a_copy)
 /* rapidsai/rmm#2039 */
 START_TEST(short_lived_streams_leave_nothing_behind)
 {
-    devpool_pool *pool = card_pool(_i ? 0 : 256 * MIB);
+    devpool_pool *pool = gpu_pool(_i ? 0 : 256 * MIB);
     for (uint64_t round = 0; round < (on_gpu ? 100 : 1000); round++) {
         devpool_stream stream = new_stream();
         void *ptr = alloc(pool, 200 * MIB, stream);
@@ -178,12 +178,12 @@ START_TEST(short_lived_streams_leave_nothing_behind)
     }
     EXPECT(stats_of(pool).peak_reserved_bytes == 200 * MIB && stats_of(pool).device_events == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(streams_that_never_come_back_cost_bounded_memory)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     for (int round = 0; round < 1000; round++) {
         devpool_stream stream = new_stream();
         void *ptr = alloc(pool, 4 * MIB, NULL);
@@ -199,13 +199,13 @@ START_TEST(streams_that_never_come_back_cost_bounded_memory)
     }
     ck_assert_uint_le(stats_of(pool).peak_reserved_bytes, 512 * MIB);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* The old stream has made enough frees for its next ones to skip the query for its id. */
 START_TEST(a_free_on_a_new_stream_under_an_old_handle_is_safe)
 {
-    devpool_pool *pool = card_pool(4 * MIB);
+    devpool_pool *pool = gpu_pool(4 * MIB);
     devpool_stream old = new_stream();
     for (int i = 0; i < 200; i++)
         OK(devpool_pool_free(pool, alloc(pool, 1000, old), old));
@@ -223,7 +223,7 @@ START_TEST(a_free_on_a_new_stream_under_an_old_handle_is_safe)
     devpool_stream last = new_stream();
     overwrite(pool, 4 * MIB, last, last);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 static void *write_on_own_stream(void *pool)
@@ -236,19 +236,19 @@ static void *write_on_own_stream(void *pool)
 /* cupy/cupy#5069 */
 START_TEST(the_per_thread_stream_is_another_on_every_thread)
 {
-    devpool_pool *pool = card_pool(_i ? 4 * MIB : 0);
+    devpool_pool *pool = gpu_pool(_i ? 4 * MIB : 0);
     pthread_t thread;
     free_while_in_use(pool, 4 * MIB, DEVPOOL_STREAM_PER_THREAD);
     EXPECT(!pthread_create(&thread, NULL, write_on_own_stream, pool) &&
            !pthread_join(thread, NULL));
     FAILS(devpool_pool_bind_stream(pool, DEVPOOL_STREAM_PER_THREAD), INVALID, "every thread");
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(unbinding_fences_the_stream)
 {
-    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_pool *pool = gpu_pool(64 * MIB);
     devpool_stream stream = stream_on(pool, true);
     OK(devpool_pool_bind_stream(pool, stream));
     free_while_in_use(pool, 64 * MIB, stream);
@@ -260,14 +260,14 @@ START_TEST(unbinding_fences_the_stream)
     overwrite(pool, 64 * MIB, stream, stream);
     EXPECT(stats_of(pool).stream_waits == 1 && stats_of(pool).device_events == 0);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* Six busy streams take turns, or interleave, with blocks of varying sizes and one that lasts. With
  * `alone` from 0 to 5, only that one makes its calls. Gives the peak of reserved bytes. */
 static size_t work_side_by_side(int variant, int alone)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     devpool_stream streams[6];
     void *blocks[6][8] = {{0}};
     uint64_t seed = 3;

@@ -245,7 +245,7 @@ START_TEST(every_block_keeps_its_bytes)
     setenv("DEVPOOL_GUARD", _i == 4 ? "on" : "off", 1);
     OK(work->select(0));
     served = refused = 0;
-    start(card, _i);
+    start(gpu, _i);
     if (_i == 5)
         OK(devpool_pool_confine(pool));
     ck_assert_msg(run() == 0, "%s", devpool_last_error());
@@ -262,7 +262,7 @@ START_TEST(every_block_keeps_its_bytes)
     if (_i == 4)
         OK(devpool_pool_check_guards(pool, &stray_writes));
     ck_assert_uint_eq(stray_writes, 0);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(it_fails_without_any_one_kind_of_fence)

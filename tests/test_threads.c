@@ -123,17 +123,17 @@ START_TEST(a_biased_lock_still_excludes_other_threads)
 
 START_TEST(one_thread_gets_no_cache)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream streams[] = {seasoned_stream(true), seasoned_stream(false)};
     for (int i = 0; i < 20000; i++)
         OK(devpool_pool_free(pool, alloc(pool, SIZE, streams[i % 2]), streams[i % 2]));
     EXPECT(!pool->caches.first);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(statistics_stay_exact)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i);
     void *first = parked_block(stream);
     devpool_pool_stats before = stats_of(pool);
@@ -150,12 +150,12 @@ START_TEST(statistics_stay_exact)
         check_pool(pool);
     }
     OK(devpool_pool_free(pool, first, stream));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_parked_block_is_not_live)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i), other = seasoned_stream(!_i);
     devpool_share_handle handle;
     FAILS(devpool_pool_free(pool, parked_block(stream), stream), BAD_POINTER, "freed twice");
@@ -176,12 +176,12 @@ START_TEST(a_parked_block_is_not_live)
     FAILS(devpool_pool_destroy(pool), BUSY, "1 live blocks, of 100 KiB");
     OK(devpool_pool_free(pool, live, stream));
     parked_block(stream);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_block_that_another_stream_had_is_not_parked)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i), other = seasoned_stream(!_i);
     for (int marks = 0; marks < 2; marks++) {
         void *block = cached_block(stream);
@@ -198,12 +198,12 @@ START_TEST(a_block_that_another_stream_had_is_not_parked)
         expect_no_faults();
         OK(devpool_pool_free(pool, next, NO_STREAM));
     }
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_new_stream_does_not_inherit_the_cache_of_its_handle)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i);
     void *block = cached_block(stream);
     OK(work->fill(stream, block, SIZE, 1));
@@ -222,12 +222,12 @@ START_TEST(a_new_stream_does_not_inherit_the_cache_of_its_handle)
     OK(devpool_pool_free(pool, block, stream));
     expect_no_faults();
     EXPECT(_i || stats_of(pool).device_events == 0);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_capture_neither_takes_from_a_cache_nor_parks)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i);
     void *input = cached_block(stream), *graph;
     parked_block(stream);
@@ -245,13 +245,13 @@ START_TEST(a_capture_neither_takes_from_a_cache_nor_parks)
         OK(devpool_capture_end());
     EXPECT(stats_of(pool).pending_bytes == 2 * SIZE);
     OK(work->graph_destroy(graph));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(what_is_parked_comes_back_when_it_is_needed)
 {
-    pool = card_pool(LIMIT);
-    devpool_pool *rival = new_pool(card, (devpool_pool_options){0});
+    pool = gpu_pool(LIMIT);
+    devpool_pool *rival = new_pool(gpu, (devpool_pool_options){0});
     devpool_stream stream = seasoned_stream(!_i), other = new_stream();
 
     parked_block(stream);
@@ -267,15 +267,15 @@ START_TEST(what_is_parked_comes_back_when_it_is_needed)
     EXPECT(stats_of(pool).reserved_bytes == 0);
 
     parked_block(stream);
-    OK(devpool_limit_set(card, LIMIT / 2));
+    OK(devpool_limit_set(gpu, LIMIT / 2));
     EXPECT(take_census().open == 0);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_cache_keeps_to_its_budget_and_its_entries)
 {
     static void *blocks[3 * DP_STREAM_CACHE_ENTRIES];
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream stream = seasoned_stream(!_i);
     for (size_t size = 256; size <= 16 * KIB; size *= 8) {
         for (int round = 0; round < 2; round++) {
@@ -291,12 +291,12 @@ START_TEST(a_cache_keeps_to_its_budget_and_its_entries)
         }
     }
     EXPECT(pool->caches.first && pool->caches.first->budget <= LIMIT / 128);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(caches_end_when_the_threads_have_gone)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream streams[DP_MOST_STREAM_CACHES + 8];
     for (size_t s = 0; s < COUNT(streams); s++)
         streams[s] = seasoned_stream(true);
@@ -315,14 +315,14 @@ START_TEST(caches_end_when_the_threads_have_gone)
         OK(devpool_pool_free(pool, block, streams[0]));
     }
     EXPECT(!dp_stream_caches_are_on(pool));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(tags_and_snapshots_see_through_caches)
 {
     char path[] = "/tmp/devpool-threads-XXXXXX";
     close(mkstemp(path));
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     devpool_stream stream = seasoned_stream(true);
     parked_block(stream);
     OK(devpool_snapshot_write(path));
@@ -336,7 +336,7 @@ START_TEST(tags_and_snapshots_see_through_caches)
     OK(devpool_pool_get_tag_stats(pool, 0, &tag));
     EXPECT(tag.live_bytes == SIZE && stats_of(pool).live_bytes == SIZE);
     OK(devpool_pool_free(pool, tagged, stream));
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 /* Real threads. */
@@ -354,7 +354,7 @@ static void *churn(void *arg)
 
 START_TEST(contention_turns_caches_on_and_a_fork_finds_their_locks_free)
 {
-    pool = card_pool(LIMIT);
+    pool = gpu_pool(LIMIT);
     pthread_t threads[3];
     devpool_stream streams[COUNT(threads)];
     for (size_t t = 0; t < COUNT(threads); t++)
@@ -382,7 +382,7 @@ START_TEST(contention_turns_caches_on_and_a_fork_finds_their_locks_free)
     for (size_t t = 0; t < COUNT(threads); t++)
         EXPECT(!pthread_join(threads[t], NULL));
     EXPECT(stats_of(pool).live_blocks == 0);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 #define WORKERS 4
@@ -461,7 +461,7 @@ static void disturb(worker *w)
     if (way == 0) {
         OK(devpool_pool_trim(pool, 0));
     } else if (way == 1) {
-        OK(devpool_limit_set(card, (64 + random_below(&w->seed, 64)) * MIB));
+        OK(devpool_limit_set(gpu, (64 + random_below(&w->seed, 64)) * MIB));
     } else if (way == 2) {
         OK(devpool_pool_bind_stream(pool, w->stream));
         for (int i = 0; i < 100; i++)
@@ -497,7 +497,7 @@ START_TEST(threads_never_share_a_block)
 {
     const char *seed = getenv("TEST_SEED");
     setenv("DEVPOOL_GPU_BACKING", _i == 3 ? "segments" : "pages", 1);
-    pool = card_pool(128 * MIB);
+    pool = gpu_pool(128 * MIB);
     for (int t = 0; t < WORKERS; t++)
         workers[t] =
             (worker){.seed = (seed ? strtoull(seed, NULL, 10) * 100 : 0) + (uint64_t)(10 * _i + t),
@@ -521,7 +521,7 @@ START_TEST(threads_never_share_a_block)
     expect_no_faults();
     ck_assert_uint_eq(stats_of(pool).allocations, allocations);
     ck_assert_uint_gt(cached, 2 * WORKERS * (STEPS / DISTURB_EVERY) / 10);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 int main(void)

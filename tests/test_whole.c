@@ -10,7 +10,7 @@ static void *whole(devpool_pool *pool, size_t size)
 
 START_TEST(a_whole_block_is_one_allocation_of_the_drivers)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     size_t sizes[] = {1, 100, 4096, MIB + 1, 100 * MIB}, usable;
     for (size_t i = 0; i < COUNT(sizes); i++) {
         dp_ipc_handle handle;
@@ -23,12 +23,12 @@ START_TEST(a_whole_block_is_one_allocation_of_the_drivers)
         OK(devpool_pool_free(pool, ptr, NO_STREAM));
         FAILS(devpool_pool_free(pool, ptr, NO_STREAM), BAD_POINTER, "freed");
     }
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(only_the_same_size_reuses_it)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     void *ptr = whole(pool, 4 * MIB);
     OK(devpool_pool_free(pool, ptr, NO_STREAM));
     ck_assert_uint_eq(stats_of(pool).free_bytes, 4 * MIB);
@@ -40,7 +40,7 @@ START_TEST(only_the_same_size_reuses_it)
 
 START_TEST(freed_on_a_stream_it_waits_for_that_stream)
 {
-    devpool_pool *pool = card_pool(_i % 2 ? 8 * MIB : 0);
+    devpool_pool *pool = gpu_pool(_i % 2 ? 8 * MIB : 0);
     devpool_stream user = stream_on(pool, _i / 2), next = new_stream();
     void *ptr = whole(pool, 8 * MIB);
     stall(user);
@@ -51,12 +51,12 @@ START_TEST(freed_on_a_stream_it_waits_for_that_stream)
     OK(work->check(next, ptr, 8 * MIB, 2));
     OK(devpool_pool_free(pool, ptr, next));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(pages_and_whole_blocks_give_way_to_each_other)
 {
-    devpool_pool *pool = card_pool(64 * MIB);
+    devpool_pool *pool = gpu_pool(64 * MIB);
     void *ptr;
     if (_i)
         OK(devpool_pool_confine(pool));
@@ -68,16 +68,16 @@ START_TEST(pages_and_whole_blocks_give_way_to_each_other)
     }
     ck_assert_uint_eq(stats_of(pool).peak_reserved_bytes, 64 * MIB);
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(sizes_that_never_come_again_do_not_pile_up)
 {
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     for (size_t size = 2 * MIB; size <= 200 * MIB; size += 2 * MIB)
         OK(devpool_pool_free(pool, whole(pool, size), NO_STREAM));
     ck_assert_uint_le(stats_of(pool).reserved_bytes, 264 * MIB);
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 START_TEST(a_reset_drops_them)

@@ -13,7 +13,7 @@ using cache = cub::CachingDeviceAllocator;
 constexpr unsigned bin_growth = 2;
 constexpr unsigned smallest_bin = 9;
 
-int peer_card;
+int peer_gpu;
 thread_local const char *error_text = "";
 
 devpool_status check(cudaError_t error)
@@ -32,7 +32,7 @@ cache *cache_of(devpool_pool *pool)
 
 } // namespace
 
-const char *peer_open(const char *, int card, allocator *calls)
+const char *peer_open(const char *, int gpu, allocator *calls)
 {
     *calls = allocator{};
     calls->limit_set = [](const char *, size_t bytes) {
@@ -56,12 +56,12 @@ const char *peer_open(const char *, int card, allocator *calls)
     };
     // This is the peak unless the card has filled up: nothing else shrinks the cache.
     calls->pool_get_stats = [](devpool_pool *pool, devpool_pool_stats *stats) {
-        const auto &held = cache_of(pool)->cached_bytes[peer_card];
+        const auto &held = cache_of(pool)->cached_bytes[peer_gpu];
         stats->peak_reserved_bytes = held.free + held.live;
         return DEVPOOL_OK;
     };
     calls->last_error = [] { return error_text; };
 
-    peer_card = card;
-    return check(cudaSetDevice(card)) == DEVPOOL_OK ? nullptr : error_text;
+    peer_gpu = gpu;
+    return check(cudaSetDevice(gpu)) == DEVPOOL_OK ? nullptr : error_text;
 }

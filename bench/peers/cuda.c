@@ -3,9 +3,9 @@
 #include <cuda_runtime_api.h>
 #include <string.h>
 
-#define CARD_PAGE ((size_t)2 << 20)
+#define GPU_PAGE ((size_t)2 << 20)
 
-static int peer_card;
+static int peer_gpu;
 static size_t limit_bytes;
 static _Thread_local const char *error_text = "";
 
@@ -35,7 +35,7 @@ static devpool_status plain_create(const char *device, const devpool_pool_option
 {
     (void)device;
     (void)options;
-    *pool = (devpool_pool *)&peer_card;
+    *pool = (devpool_pool *)&peer_gpu;
     return DEVPOOL_OK;
 }
 
@@ -97,10 +97,10 @@ static devpool_status async_create(const char *device, const devpool_pool_option
     (void)options;
     struct cudaMemPoolProps properties = {
         .allocType = cudaMemAllocationTypePinned,
-        .location = {.type = cudaMemLocationTypeDevice, .id = peer_card},
+        .location = {.type = cudaMemLocationTypeDevice, .id = peer_gpu},
     };
 #if CUDART_VERSION >= 12020
-    properties.maxSize = limit_bytes < CARD_PAGE ? limit_bytes : limit_bytes & ~(CARD_PAGE - 1);
+    properties.maxSize = limit_bytes < GPU_PAGE ? limit_bytes : limit_bytes & ~(GPU_PAGE - 1);
 #endif
     cudaMemPool_t made;
     cudaError_t error = cudaMemPoolCreate(&made, &properties);
@@ -110,7 +110,7 @@ static devpool_status async_create(const char *device, const devpool_pool_option
     uint64_t keep_everything = UINT64_MAX;
     error = cudaMemPoolSetAttribute(made, cudaMemPoolAttrReleaseThreshold, &keep_everything);
     if (error == cudaSuccess)
-        error = cudaDeviceSetMemPool(peer_card, made);
+        error = cudaDeviceSetMemPool(peer_gpu, made);
     if (error == cudaSuccess)
         *pool = (devpool_pool *)made;
     else
@@ -180,7 +180,7 @@ static const allocator async = {
     .last_error = last_error,
 };
 
-const char *peer_open(const char *name, int card, allocator *calls)
+const char *peer_open(const char *name, int gpu, allocator *calls)
 {
     if (strcmp(name, "cudaMalloc") == 0)
         *calls = plain;
@@ -190,6 +190,6 @@ const char *peer_open(const char *name, int card, allocator *calls)
         *calls = async;
     else
         return "the peers here are cudaMalloc, cudaHostAlloc and cudaMallocAsync";
-    peer_card = card;
-    return check(cudaSetDevice(card)) == DEVPOOL_OK ? NULL : error_text;
+    peer_gpu = gpu;
+    return check(cudaSetDevice(gpu)) == DEVPOOL_OK ? NULL : error_text;
 }

@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 /* Starts the named peer on a card. Returns NULL, or why it cannot. */
-typedef const char *peer_open_function(const char *name, int card, allocator *calls);
+typedef const char *peer_open_function(const char *name, int gpu, allocator *calls);
 DEVPOOL_API peer_open_function peer_open;
 
 #ifdef __cplusplus

@@ -44,7 +44,7 @@ cuda::stream_ref stream_of(devpool_stream stream)
 
 } // namespace
 
-const char *peer_open(const char *, int card, allocator *calls)
+const char *peer_open(const char *, int gpu, allocator *calls)
 {
     *calls = allocator{};
     calls->limit_set = [](const char *, size_t bytes) {
@@ -79,6 +79,6 @@ const char *peer_open(const char *, int card, allocator *calls)
     };
     calls->last_error = [] { return error_text.c_str(); };
 
-    cudaError_t error = cudaSetDevice(card);
+    cudaError_t error = cudaSetDevice(gpu);
     return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }

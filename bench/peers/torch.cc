@@ -11,8 +11,8 @@ namespace
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 
-c10::DeviceIndex peer_card;
-size_t card_bytes;
+c10::DeviceIndex peer_gpu;
+size_t gpu_bytes;
 size_t limit_bytes;
 thread_local std::string error_text;
 
@@ -40,17 +40,17 @@ const char *last_error()
 devpool_status limit_set(const char *, size_t bytes)
 {
     limit_bytes = bytes;
-    double fraction = bytes && bytes < card_bytes ? double(bytes) / double(card_bytes) : 1.0;
-    return guarded([&] { caching::setMemoryFraction(fraction, peer_card); });
+    double fraction = bytes && bytes < gpu_bytes ? double(bytes) / double(gpu_bytes) : 1.0;
+    return guarded([&] { caching::setMemoryFraction(fraction, peer_gpu); });
 }
 
 // There is one allocator for the process, so a new pool is that one with an empty cache.
 devpool_status pool_create(const char *, const devpool_pool_options *, devpool_pool **pool)
 {
     return guarded([&] {
-        auto stats = caching::getDeviceStats(peer_card);
+        auto stats = caching::getDeviceStats(peer_gpu);
         TORCH_CHECK(stats.reserved_bytes[0].current == 0, "PyTorch's cache did not empty");
-        caching::resetPeakStats(peer_card);
+        caching::resetPeakStats(peer_gpu);
         *pool = reinterpret_cast<devpool_pool *>(caching::get());
     });
 }
@@ -74,7 +74,7 @@ devpool_status pool_free(devpool_pool *, void *ptr, devpool_stream)
 devpool_status pool_get_stats(devpool_pool *, devpool_pool_stats *stats)
 {
     return guarded([&] {
-        stats->peak_reserved_bytes = caching::getDeviceStats(peer_card).reserved_bytes[0].peak;
+        stats->peak_reserved_bytes = caching::getDeviceStats(peer_gpu).reserved_bytes[0].peak;
         stats->limit_bytes = limit_bytes;
     });
 }
@@ -92,7 +92,7 @@ void require_mode(bool expandable)
 
 } // namespace
 
-const char *peer_open(const char *name, int card, allocator *calls)
+const char *peer_open(const char *name, int gpu, allocator *calls)
 {
     std::string wanted = name;
     if (wanted != "pytorch" && wanted != "pytorch-expandable")
@@ -107,11 +107,11 @@ const char *peer_open(const char *name, int card, allocator *calls)
     calls->pool_get_stats = pool_get_stats;
     calls->last_error = last_error;
 
-    peer_card = static_cast<c10::DeviceIndex>(card);
+    peer_gpu = static_cast<c10::DeviceIndex>(gpu);
     devpool_status status = guarded([&] {
         size_t free_bytes;
-        c10::cuda::set_device(peer_card);
-        C10_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &card_bytes));
+        c10::cuda::set_device(peer_gpu);
+        C10_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &gpu_bytes));
         caching::init(c10::cuda::device_count());
         require_mode(wanted == "pytorch-expandable");
     });

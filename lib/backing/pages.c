@@ -133,17 +133,17 @@ devpool_status dp_backing_grant_peer(dp_backing *backing, const dp_device *peer)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", peer->name,
                        device->name);
     DP_TRY(device->extras.admit_peer(device, peer));
-    uint64_t bit = 1ull << peer->card;
+    uint64_t bit = 1ull << peer->gpu;
     if (peer == device || !device->extras.enable_peer)
         return DEVPOOL_OK;
     bool is_new = !(atomic_fetch_or(&backing->peers, bit) & bit);
-    devpool_status status = is_new ? set_access_everywhere(backing, peer->card, true) : DEVPOOL_OK;
+    devpool_status status = is_new ? set_access_everywhere(backing, peer->gpu, true) : DEVPOOL_OK;
     backing->enabled_peers &= ~bit; /* the peer may have been reset since */
     if (status == DEVPOOL_OK && (backing->kind == &dp_segments || backing->has_had_segments))
         status = dp_backing_enable_peers(backing, bit);
     if (status != DEVPOOL_OK && is_new) {
         backing->peers &= ~bit;
-        set_access_everywhere(backing, peer->card, false);
+        set_access_everywhere(backing, peer->gpu, false);
     }
     return status;
 }

@@ -65,7 +65,7 @@ static devpool_status open_segment(dp_span *span, dp_need *need)
         size_t spare = roomy ? dp_min(backing->reserved / 8, LARGEST_SPARE) : 0;
         size = dp_round_up(dp_max(size, spare - spare % size),
                            dp_max(SEGMENT_UNIT, backing->alignment));
-        if (backing->device->kind == DP_DEVICE_CARD)
+        if (backing->device->kind == DP_DEVICE_GPU)
             least = dp_round_up(least, SEGMENT_UNIT);
     }
     span->source = need->source;

@@ -97,7 +97,7 @@ static DP_NOINLINE devpool_status prepare_for_graph(const request *asked, uint64
 {
     dp_storage *storage = asked->storage;
     devpool_queue *uploads;
-    DP_TRY(dp_queue_of_job(storage->card, DP_JOB_UPLOADS, &uploads));
+    DP_TRY(dp_queue_of_job(storage->gpu, DP_JOB_UPLOADS, &uploads));
     /* The pool sees only the other queue, and must not wait for the whole card. */
     dp_capture_announce();
     devpool_status status =
@@ -375,7 +375,7 @@ devpool_status devpool_buffer_prefetch(devpool_buffer *buffer, devpool_queue *qu
     dp_extent extent = dp_extent_of(buffer);
     DP_TRY(dp_check_side(storage, DEVPOOL_DEVICE));
     DP_TRY(queue ? dp_storage_queue(storage, queue, &queue)
-                 : dp_queue_of_job(storage->card, DP_JOB_UPLOADS, &queue));
+                 : dp_queue_of_job(storage->gpu, DP_JOB_UPLOADS, &queue));
     /* What is being written on the device is current there already. */
     for (dp_walk stale =
              dp_walk_start(&storage->states, extent, (dp_filter){.without = DP_ON_DEVICE});

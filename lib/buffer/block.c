@@ -60,23 +60,23 @@ devpool_status dp_block_new(dp_block model, devpool_queue *queue, dp_block **out
     return DEVPOOL_OK;
 }
 
-devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
-                              devpool_queue *queue, dp_block **out)
+devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *gpu, devpool_queue *queue,
+                              dp_block **out)
 {
     dp_block *block;
     void *ptr;
-    bool on_card = dp_device_of_pool(pool)->kind == DP_DEVICE_CARD;
+    bool on_gpu = dp_device_of_pool(pool)->kind == DP_DEVICE_GPU;
     dp_block model = {.size = size,
-                      .side = on_card ? DEVPOOL_DEVICE : DEVPOOL_HOST,
+                      .side = on_gpu ? DEVPOOL_DEVICE : DEVPOOL_HOST,
                       .origin = DP_FROM_POOL,
                       .device = dp_device_of_pool(pool),
-                      .card = card,
+                      .gpu = gpu,
                       .pool = pool};
     DP_TRY(dp_block_new(model, NULL, &block));
     dp_calling_out++;
     devpool_status status =
-        on_card ? dp_spill_and_alloc(pool, size, queue, &ptr)
-                : devpool_pool_alloc(pool, size, queue ? queue->stream : DEVPOOL_NO_STREAM, &ptr);
+        on_gpu ? dp_spill_and_alloc(pool, size, queue, &ptr)
+               : devpool_pool_alloc(pool, size, queue ? queue->stream : DEVPOOL_NO_STREAM, &ptr);
     dp_calling_out--;
     if (status != DEVPOOL_OK) {
         dp_block_forget(block);
@@ -84,7 +84,7 @@ devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
     }
     block->ptr = ptr;
     /* The memory's last owner may still be at work on this queue. */
-    if (on_card)
+    if (on_gpu)
         dp_block_touch(block, dp_block_whole(block), true, dp_mark_now(queue));
     *out = block;
     return DEVPOOL_OK;
@@ -115,10 +115,10 @@ static bool free_on_last_user(dp_block *block)
 static devpool_status queue_for_free(const dp_block *block, devpool_queue **queue)
 {
     const dp_runtime *runtime = block->device->runtime;
-    dp_device *card = block->card;
-    if (!card || card->runtime != runtime)
-        DP_TRY(dp_card_get(NULL, &card));
-    return dp_queue_of_job(card, DP_JOB_FREES, queue);
+    dp_device *gpu = block->gpu;
+    if (!gpu || gpu->runtime != runtime)
+        DP_TRY(dp_gpu_get(NULL, &gpu));
+    return dp_queue_of_job(gpu, DP_JOB_FREES, queue);
 }
 
 static devpool_status free_to_pool(dp_block *block, devpool_queue *queue)
@@ -156,8 +156,8 @@ static devpool_status give_to_owner(dp_block *block)
 
 static devpool_status give_back(dp_block *block, devpool_queue *queue)
 {
-    if (block->awaits_card && !dp_block_lost(block))
-        DP_TRY(dp_card_fence_all(block->device->runtime, block->device->card, NULL));
+    if (block->awaits_gpu && !dp_block_lost(block))
+        DP_TRY(dp_gpu_fence_all(block->device->runtime, block->device->gpu, NULL));
     if (block->origin == DP_OWNED || block->origin == DP_BORROWED)
         return give_to_owner(block);
     return dp_block_lost(block) ? DEVPOOL_OK : free_to_pool(block, queue);

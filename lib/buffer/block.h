@@ -37,7 +37,7 @@ typedef struct dp_block {
     devpool_side side;
     dp_origin origin;
     const dp_device *device; /* whose memory it is */
-    dp_device *card;         /* of its buffer, or NULL */
+    dp_device *gpu;          /* of its buffer, or NULL */
     devpool_pool *pool;
     devpool_deleter deleter;
     void *arg;
@@ -53,7 +53,7 @@ typedef struct dp_block {
     /* While it is parked. */
     struct dp_block *next;
     dp_loan *graphs;
-    bool awaits_card; /* any stream may still be using it */
+    bool awaits_gpu; /* any stream may still be using it */
 } dp_block;
 
 static inline dp_extent dp_block_whole(const dp_block *block)
@@ -130,8 +130,8 @@ devpool_status dp_block_new(dp_block model, devpool_queue *queue, dp_block **out
 void dp_block_forget(dp_block *block);
 
 /* In the order of `queue`. A host pool may be given none: its block is then free to use at once. */
-devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *card,
-                              devpool_queue *queue, dp_block **out);
+devpool_status dp_block_alloc(devpool_pool *pool, size_t size, dp_device *gpu, devpool_queue *queue,
+                              dp_block **out);
 
 /* Whether a reset of the card has taken its memory. */
 static inline bool dp_block_lost(const dp_block *block)

@@ -66,7 +66,7 @@ devpool_status dp_check_side(const dp_storage *storage, devpool_side side)
 {
     if (side != DEVPOOL_HOST && side != DEVPOOL_DEVICE)
         return dp_fail(DEVPOOL_ERROR_INVALID, "%d is not a side", (int)side);
-    if (side == DEVPOOL_DEVICE && !storage->card)
+    if (side == DEVPOOL_DEVICE && !storage->gpu)
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "the buffer has a host side only: migrate it to a card first");
     return DEVPOOL_OK;
@@ -101,7 +101,7 @@ devpool_status dp_storage_queue(const dp_storage *storage, devpool_queue *given,
                                 devpool_queue **queue)
 {
     *queue = NULL;
-    return storage->card ? dp_queue_resolve(given, storage->card, queue) : DEVPOOL_OK;
+    return storage->gpu ? dp_queue_resolve(given, storage->gpu, queue) : DEVPOOL_OK;
 }
 
 devpool_status dp_storage_copy_queue(const dp_storage *storage, devpool_queue *given,
@@ -111,15 +111,15 @@ devpool_status dp_storage_copy_queue(const dp_storage *storage, devpool_queue *g
     return *queue ? dp_queue_not_capturing(*queue) : DEVPOOL_OK;
 }
 
-devpool_status dp_buffer_card(const char *name, dp_device **card, dp_device **host)
+devpool_status dp_buffer_gpu(const char *name, dp_device **gpu, dp_device **host)
 {
     dp_device *device;
-    DP_TRY(name ? dp_device_get(name, &device) : dp_card_get(NULL, &device));
+    DP_TRY(name ? dp_device_get(name, &device) : dp_gpu_get(NULL, &device));
     if (device->kind == DP_DEVICE_CUSTOM)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
                        "%s is a registered context, which has no way to copy", device->name);
-    *card = device->kind == DP_DEVICE_CARD ? device : NULL;
-    *host = *card ? NULL : device;
+    *gpu = device->kind == DP_DEVICE_GPU ? device : NULL;
+    *host = *gpu ? NULL : device;
     return DEVPOOL_OK;
 }
 
@@ -138,13 +138,12 @@ static devpool_status choose_pools(dp_storage *storage, const dp_device *host,
         return dp_fail(DEVPOOL_ERROR_INVALID, "host_pool is a pool of %s, not of the host",
                        device->name);
     if (!options->device_pool)
-        return storage->card ? devpool_default_pool(storage->card->name, &pools[DEVPOOL_DEVICE])
-                             : DEVPOOL_OK;
+        return storage->gpu ? devpool_default_pool(storage->gpu->name, &pools[DEVPOOL_DEVICE])
+                            : DEVPOOL_OK;
     device = dp_device_of_pool(options->device_pool);
-    if (device != storage->card)
+    if (device != storage->gpu)
         return dp_fail(DEVPOOL_ERROR_INVALID, "device_pool is a pool of %s, not of %s",
-                       device->name,
-                       storage->card ? storage->card->name : "a card of the buffer's");
+                       device->name, storage->gpu ? storage->gpu->name : "a card of the buffer's");
     return DEVPOOL_OK;
 }
 
@@ -152,7 +151,7 @@ static devpool_status set_up(dp_storage *storage, const char *name,
                              const devpool_buffer_options *options)
 {
     dp_device *host;
-    DP_TRY(dp_buffer_card(name, &storage->card, &host));
+    DP_TRY(dp_buffer_gpu(name, &storage->gpu, &host));
     DP_TRY(choose_pools(storage, host, options));
     DP_TRY(dp_spill_start());
     DP_TRY(dp_storage_reserve(storage));
@@ -226,7 +225,7 @@ void dp_storage_clear(dp_storage *storage)
             if (!loan->any_stream)
                 dp_mark_wait(dp_mark_of_ref(loan->queue));
             else if (device)
-                device->awaits_card = true;
+                device->awaits_gpu = true;
         }
     }
 
@@ -286,7 +285,7 @@ devpool_status devpool_buffer_get_info(devpool_buffer *buffer, devpool_buffer_in
     DP_LOCK_BUFFER(buffer);
     const dp_storage *storage = buffer->storage;
     const dp_device *device =
-        storage->card ? storage->card : dp_device_of_pool(storage->pools[DEVPOOL_HOST]);
+        storage->gpu ? storage->gpu : dp_device_of_pool(storage->pools[DEVPOOL_HOST]);
     devpool_buffer_info info = {.type = storage->type,
                                 .length = dp_extent_size(dp_extent_of(buffer)) / storage->element,
                                 .address_out = dp_address_is_out(storage),

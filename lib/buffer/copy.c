@@ -18,7 +18,7 @@ static bool is_exposed(const dp_storage *storage, devpool_side side)
 static devpool_side choose_target(const dp_storage *storage, devpool_side source)
 {
     devpool_side other = dp_other(source);
-    if (!storage->card)
+    if (!storage->gpu)
         return DEVPOOL_HOST;
     if (is_exposed(storage, other) && !is_exposed(storage, source))
         return other;
@@ -70,22 +70,22 @@ static devpool_side choose_source(const dp_storage *from, dp_extent extent, cons
     return choose_target(to, DEVPOOL_DEVICE);
 }
 
-static devpool_queue *if_on_card(devpool_queue *queue, const dp_storage *storage)
+static devpool_queue *if_on_gpu(devpool_queue *queue, const dp_storage *storage)
 {
-    return queue && queue->device == storage->card ? queue : NULL;
+    return queue && queue->device == storage->gpu ? queue : NULL;
 }
 
 static devpool_status copy(dp_storage *to, dp_extent target, dp_storage *from, dp_extent source,
                            devpool_queue *given)
 {
-    devpool_queue *to_queue = if_on_card(given, to), *from_queue = if_on_card(given, from);
+    devpool_queue *to_queue = if_on_gpu(given, to), *from_queue = if_on_gpu(given, from);
     devpool_queue *queue = NULL;
     if (!dp_states_count(&from->states, source, (dp_filter){.without = DP_ZERO}))
         return zero(to, target, to_queue);
     devpool_side from_side = choose_source(from, source, to);
     devpool_side to_side = choose_target(to, from_side);
     if (from_side == DEVPOOL_DEVICE && to_side == DEVPOOL_DEVICE &&
-        to->card->runtime != from->card->runtime)
+        to->gpu->runtime != from->gpu->runtime)
         from_side = DEVPOOL_HOST;
 
     if (to_side == DEVPOOL_DEVICE)
@@ -118,8 +118,8 @@ static devpool_status check_and_copy(const devpool_buffer *to, size_t to_offset,
                        dp_types[source->type].name, dp_types[target->type].name);
     DP_TRY(dp_buffer_bounds(to, to_offset, count, &written));
     DP_TRY(dp_buffer_bounds(from, from_offset, count, &read));
-    if (queue && !if_on_card(queue, source))
-        DP_TRY(dp_storage_queue(target->card ? target : source, queue, &queue));
+    if (queue && !if_on_gpu(queue, source))
+        DP_TRY(dp_storage_queue(target->gpu ? target : source, queue, &queue));
     if (!count || (target == source && written.start == read.start))
         return DEVPOOL_OK;
     if (target == source && dp_overlap(written, read))
@@ -162,8 +162,8 @@ static devpool_status make_like(const devpool_buffer *buffer, size_t *length, de
                                       .host_pool = storage->pools[DEVPOOL_HOST],
                                       .device_pool = storage->pools[DEVPOOL_DEVICE]};
     *length = dp_extent_size(dp_extent_of(buffer)) / storage->element;
-    return devpool_buffer_create(storage->card ? storage->card->name : "cpu", storage->type,
-                                 *length, &options, like);
+    return devpool_buffer_create(storage->gpu ? storage->gpu->name : "cpu", storage->type, *length,
+                                 &options, like);
 }
 
 devpool_status devpool_buffer_clone(devpool_buffer *buffer, devpool_queue *queue,

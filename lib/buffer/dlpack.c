@@ -91,16 +91,16 @@ static void describe(exported *export, devpool_side side, void *ptr, const int64
         strides[i] = stride;
         stride *= shape[i] ? shape[i] : 1;
     }
-    dp_dl_tensor tensor = {
-        .data = ptr,
-        .device_type = side == DEVPOOL_HOST ? DP_DL_CPU : storage->card->runtime->dlpack_type,
-        .device_id = side == DEVPOOL_HOST ? 0 : storage->card->card,
-        .ndim = (int32_t)dimensions,
-        .code = (uint8_t)dp_types[storage->type].type_class,
-        .bits = (uint8_t)(storage->element * 8),
-        .lanes = 1,
-        .shape = export->sizes,
-        .strides = strides};
+    dp_dl_tensor tensor = {.data = ptr,
+                           .device_type = side == DEVPOOL_HOST ? DP_DL_CPU
+                                                               : storage->gpu->runtime->dlpack_type,
+                           .device_id = side == DEVPOOL_HOST ? 0 : storage->gpu->gpu,
+                           .ndim = (int32_t)dimensions,
+                           .code = (uint8_t)dp_types[storage->type].type_class,
+                           .bits = (uint8_t)(storage->element * 8),
+                           .lanes = 1,
+                           .shape = export->sizes,
+                           .strides = strides};
     export->legacy = (dp_dl_legacy){tensor, export, delete_legacy};
     export->versioned = (dp_dl_versioned){.major = DP_DL_MAJOR,
                                           .context = export,
@@ -189,7 +189,7 @@ static devpool_status check_contiguous(const dp_dl_tensor *tensor)
 static devpool_status find_place(const dp_dl_tensor *tensor, const char **name, devpool_side *side)
 {
     int32_t kind = tensor->device_type;
-    dp_device *card, *named;
+    dp_device *gpu, *named;
     if (kind == DP_DL_CPU || kind == DP_DL_CUDA_HOST || kind == DP_DL_ROCM_HOST) {
         *side = DEVPOOL_HOST;
         *name = *name ? *name : "cpu";
@@ -198,17 +198,17 @@ static devpool_status find_place(const dp_dl_tensor *tensor, const char **name, 
     const dp_runtime *runtime = kind == DP_DL_EXTENSION ? &dp_sim_runtime : &dp_gpu_runtime;
     bool known = kind == DP_DL_CUDA || kind == DP_DL_ROCM || kind == DP_DL_EXTENSION;
     if (known)
-        DP_TRY(dp_device_of_card(runtime, tensor->device_id, &card));
+        DP_TRY(dp_device_of_gpu(runtime, tensor->device_id, &gpu));
     if (!known || runtime->dlpack_type != kind)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
                        "the tensor is on a device of DLPack's type %d, which devpool is not using",
                        kind);
-    DP_TRY(dp_device_get(*name ? *name : card->name, &named));
-    if (named != card)
-        return dp_fail(DEVPOOL_ERROR_INVALID, "the tensor is on %s, not on %s", card->name,
+    DP_TRY(dp_device_get(*name ? *name : gpu->name, &named));
+    if (named != gpu)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "the tensor is on %s, not on %s", gpu->name,
                        named->name);
     *side = DEVPOOL_DEVICE;
-    *name = card->name;
+    *name = gpu->name;
     return DEVPOOL_OK;
 }
 

@@ -72,12 +72,11 @@ static bool is_held(const dp_storage *storage, devpool_side side, dp_extent exte
 }
 
 /* Gives a queue that now comes after all of the card's work. */
-static devpool_status queue_after_card(dp_device *card, devpool_queue **queue)
+static devpool_status queue_after_gpu(dp_device *gpu, devpool_queue **queue)
 {
-    DP_TRY(dp_queue_of_job(card, DP_JOB_FREES, queue));
-    return DP_ON_CARD(
-        card->runtime, card->card,
-        dp_stream_follow(card->runtime, card->card, (*queue)->stream, DEVPOOL_NO_STREAM));
+    DP_TRY(dp_queue_of_job(gpu, DP_JOB_FREES, queue));
+    return DP_ON_GPU(gpu->runtime, gpu->gpu,
+                     dp_stream_follow(gpu->runtime, gpu->gpu, (*queue)->stream, DEVPOOL_NO_STREAM));
 }
 
 static devpool_status assume_used(dp_storage *storage, const dp_loan *loan, bool ended)
@@ -85,7 +84,7 @@ static devpool_status assume_used(dp_storage *storage, const dp_loan *loan, bool
     dp_block *block = storage->blocks[loan->side];
     if (block && loan->any_stream) {
         devpool_queue *queue;
-        DP_TRY(queue_after_card(storage->card, &queue));
+        DP_TRY(queue_after_gpu(storage->gpu, &queue));
         dp_block_touch(block, loan->extent, loan->writes, dp_mark_now(queue));
     } else if (block && loan->queue.queue && !(ended && loan->capture)) {
         /* A graph is gone only after its launches are. */

@@ -112,7 +112,7 @@ static devpool_status print_contents(FILE *out, dp_storage *storage, devpool_sid
         print_elements(out, storage, side, shown, block->ptr + shown.start);
         return DEVPOOL_OK;
     }
-    DP_TRY(dp_queue_of_job(storage->card, DP_JOB_DOWNLOADS, &queue));
+    DP_TRY(dp_queue_of_job(storage->gpu, DP_JOB_DOWNLOADS, &queue));
     char *bytes = malloc(dp_extent_size(shown));
     devpool_status status =
         bytes ? dp_storage_peek(storage, shown, queue, bytes) : dp_fail_metadata();
@@ -157,13 +157,13 @@ static devpool_status print(FILE *out, const devpool_buffer *buffer, size_t coun
     dp_extent extent = dp_extent_of(buffer);
     fprintf(out, "%s[%zu] on %s", dp_types[storage->type].name,
             dp_extent_size(extent) / storage->element,
-            storage->card ? storage->card->name : "the host");
+            storage->gpu ? storage->gpu->name : "the host");
     if (buffer->is_view)
         fprintf(out, ", a view at %zu", extent.start / storage->element);
     fprintf(out, "%s%s\n", storage->hold_count ? ", acquired" : "",
             dp_address_is_out(storage) ? ", address out" : "");
     DP_TRY(print_side(out, storage, DEVPOOL_HOST, extent, count));
-    return storage->card ? print_side(out, storage, DEVPOOL_DEVICE, extent, count) : DEVPOOL_OK;
+    return storage->gpu ? print_side(out, storage, DEVPOOL_DEVICE, extent, count) : DEVPOOL_OK;
 }
 
 /* The text is made first, so that a failure writes nothing and a slow file holds no lock. */

@@ -67,7 +67,7 @@ devpool_status devpool_buffer_drop(devpool_buffer *buffer, devpool_side side, de
     DP_TRY(dp_check_movable(storage));
     if (!storage->blocks[side])
         return DEVPOOL_OK;
-    if (!storage->card)
+    if (!storage->gpu)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the host side is the buffer's only one");
     DP_TRY(dp_storage_vacate(storage, side, queue, NULL));
     if (side == DEVPOOL_HOST && !storage->listed_on)
@@ -76,14 +76,14 @@ devpool_status devpool_buffer_drop(devpool_buffer *buffer, devpool_side side, de
 }
 
 /* Gives a copy of the device side on another card of the same runtime. */
-static devpool_status copy_to_card(dp_storage *storage, devpool_pool *pool, dp_device *card,
-                                   devpool_queue *queue, dp_block **out)
+static devpool_status copy_to_gpu(dp_storage *storage, devpool_pool *pool, dp_device *gpu,
+                                  devpool_queue *queue, dp_block **out)
 {
     dp_block *block;
-    DP_TRY(dp_queue_resolve(queue, card, &queue));
+    DP_TRY(dp_queue_resolve(queue, gpu, &queue));
     DP_TRY(dp_queue_not_capturing(queue));
     storage->occupied++;
-    devpool_status status = dp_block_alloc(pool, storage->size, card, queue, &block);
+    devpool_status status = dp_block_alloc(pool, storage->size, gpu, queue, &block);
     storage->occupied--;
     DP_TRY(status);
     status = carry_over(storage, DEVPOOL_DEVICE, block, queue);
@@ -97,25 +97,25 @@ static devpool_status copy_to_card(dp_storage *storage, devpool_pool *pool, dp_d
 devpool_status devpool_buffer_migrate(devpool_buffer *buffer, const char *device,
                                       devpool_queue *queue)
 {
-    dp_device *card, *host;
-    DP_TRY(dp_buffer_card(device, &card, &host));
+    dp_device *gpu, *host;
+    DP_TRY(dp_buffer_gpu(device, &gpu, &host));
     DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
     devpool_pool *pool = NULL;
     dp_block *moved = NULL;
-    if (card == storage->card)
+    if (gpu == storage->gpu)
         return DEVPOOL_OK;
     DP_TRY(dp_check_movable(storage));
-    if (queue && queue->device != storage->card)
-        DP_TRY(dp_queue_resolve(queue, card ? card : storage->card, &queue));
-    devpool_queue *there = queue && queue->device == card ? queue : NULL;
-    if (card)
-        DP_TRY(devpool_default_pool(card->name, &pool));
-    if (storage->blocks[DEVPOOL_DEVICE] && card && card->runtime == storage->card->runtime)
-        DP_TRY(copy_to_card(storage, pool, card, there, &moved));
+    if (queue && queue->device != storage->gpu)
+        DP_TRY(dp_queue_resolve(queue, gpu ? gpu : storage->gpu, &queue));
+    devpool_queue *there = queue && queue->device == gpu ? queue : NULL;
+    if (gpu)
+        DP_TRY(devpool_default_pool(gpu->name, &pool));
+    if (storage->blocks[DEVPOOL_DEVICE] && gpu && gpu->runtime == storage->gpu->runtime)
+        DP_TRY(copy_to_gpu(storage, pool, gpu, there, &moved));
     else if (storage->blocks[DEVPOOL_DEVICE])
         DP_TRY(dp_storage_vacate(storage, DEVPOOL_DEVICE, there ? NULL : queue, NULL));
-    storage->card = card;
+    storage->gpu = gpu;
     storage->pools[DEVPOOL_DEVICE] = pool;
     dp_storage_replace(storage, DEVPOOL_DEVICE, moved, NULL);
     return DEVPOOL_OK;
@@ -156,7 +156,7 @@ devpool_status dp_buffer_adopt(const devpool_buffer *buffer, dp_block model, dev
 {
     DP_LOCK_BUFFER(buffer);
     dp_storage *storage = buffer->storage;
-    dp_device *device = storage->card;
+    dp_device *device = storage->gpu;
     dp_block *block;
     DP_TRY(dp_check_side(storage, model.side));
     DP_TRY(dp_check_writable(storage));
@@ -168,7 +168,7 @@ devpool_status dp_buffer_adopt(const devpool_buffer *buffer, dp_block model, dev
         DP_TRY(dp_storage_copy_queue(storage, queue, &queue));
     }
     model.device = device;
-    model.card = storage->card;
+    model.gpu = storage->gpu;
     if (model.origin == DP_OWNED && !devpool_owns(model.ptr)) {
         model.charged = model.size;
         DP_TRY(charge(storage, &model));

@@ -60,7 +60,7 @@ void dp_spill_note_use(dp_storage *storage)
         dp_spill_unlist(storage);
         return;
     }
-    if (storage->listed_on == storage->card && !storage->newer)
+    if (storage->listed_on == storage->gpu && !storage->newer)
         return;
     pthread_mutex_lock(&list_lock);
     if (storage->listed_on)
@@ -74,14 +74,14 @@ void dp_spill_note_use(dp_storage *storage)
     else
         oldest = storage;
     newest = storage;
-    storage->listed_on = storage->card;
+    storage->listed_on = storage->gpu;
     pthread_mutex_unlock(&list_lock);
 }
 
-static bool lies_in(const dp_device *card, const dp_counter *scope)
+static bool lies_in(const dp_device *gpu, const dp_counter *scope)
 {
     dp_counter *counter;
-    return dp_counter_of_device(card, &counter) == DEVPOOL_OK && dp_counter_within(counter, scope);
+    return dp_counter_of_device(gpu, &counter) == DEVPOOL_OK && dp_counter_within(counter, scope);
 }
 
 /* Fails for a storage whose last handle has just gone. */
@@ -123,11 +123,11 @@ static devpool_status spill(dp_storage *storage)
     DP_TRY(dp_storage_refresh(storage));
     if (dp_address_is_out(storage) || !dp_spill_allowed(storage))
         return DEVPOOL_ERROR_BUSY;
-    DP_TRY(dp_queue_of_job(storage->card, DP_JOB_DOWNLOADS, &downloads));
+    DP_TRY(dp_queue_of_job(storage->gpu, DP_JOB_DOWNLOADS, &downloads));
     DP_TRY(dp_block_order(storage->blocks[DEVPOOL_DEVICE], dp_whole(storage), true, downloads));
     DP_TRY(dp_storage_vacate(storage, DEVPOOL_DEVICE, downloads, downloads));
     storage->spills++;
-    dp_transfer_count(storage->card, DP_SPILL, storage->size);
+    dp_transfer_count(storage->gpu, DP_SPILL, storage->size);
     departures++;
     return DEVPOOL_OK;
 }
@@ -190,14 +190,14 @@ devpool_status dp_spill_start(void)
 /* Before the pool calls a reclaimer it waits for all that it has freed, which would let only one
  * copy be in flight. So while pressure lasts, what is sure to be lacking is spilled first. Every so
  * often the pool goes through its own steps again, in case others have memory to give. */
-static void spill_ahead(devpool_pool *pool, size_t size, const dp_device *card)
+static void spill_ahead(devpool_pool *pool, size_t size, const dp_device *gpu)
 {
     devpool_pool_stats stats = {.struct_size = offsetof(devpool_pool_stats, free_bytes)};
     dp_counter *counter;
     size_t free_bytes, total_bytes;
-    if (dp_counter_of_device(card, &counter) != DEVPOOL_OK ||
+    if (dp_counter_of_device(gpu, &counter) != DEVPOOL_OK ||
         devpool_pool_get_stats(pool, &stats) != DEVPOOL_OK ||
-        DP_CALL(card, memory_info, &free_bytes, &total_bytes) != DEVPOOL_OK)
+        DP_CALL(gpu, memory_info, &free_bytes, &total_bytes) != DEVPOOL_OK)
         return;
     dp_room room = dp_counter_room(counter);
     if (size > total_bytes || (room.limit && size > room.limit))

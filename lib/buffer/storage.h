@@ -44,7 +44,7 @@ typedef struct dp_storage {
     atomic_size_t references;
     devpool_type type;
     size_t element, size;
-    dp_device *card; /* NULL if it has a host side only */
+    dp_device *gpu; /* NULL if it has a host side only */
     devpool_pool *pools[2];
     dp_block *blocks[2];
     dp_states states;
@@ -120,7 +120,7 @@ devpool_status dp_buffer_bounds(const devpool_buffer *buffer, size_t offset, siz
                                 dp_extent *extent);
 
 /* The card that a buffer's device name stands for: NULL for a name of the host. Needs no lock. */
-devpool_status dp_buffer_card(const char *name, dp_device **card, dp_device **host);
+devpool_status dp_buffer_gpu(const char *name, dp_device **gpu, dp_device **host);
 
 devpool_status dp_check_size(size_t length, size_t element);
 devpool_status dp_check_side(const dp_storage *storage, devpool_side side);

@@ -6,10 +6,10 @@ devpool_status dp_storage_alloc(dp_storage *storage, devpool_side side, size_t s
                                 devpool_queue *queue, dp_block **block)
 {
     if (side == DEVPOOL_HOST)
-        return dp_block_alloc(storage->pools[side], size, storage->card, NULL, block);
+        return dp_block_alloc(storage->pools[side], size, storage->gpu, NULL, block);
     DP_TRY(dp_storage_copy_queue(storage, queue, &queue));
     storage->occupied++;
-    devpool_status status = dp_block_alloc(storage->pools[side], size, storage->card, queue, block);
+    devpool_status status = dp_block_alloc(storage->pools[side], size, storage->gpu, queue, block);
     storage->occupied--;
     return status;
 }

@@ -4,20 +4,20 @@
 #include <string.h>
 
 /* For an upload or a download, both cards are the one that takes part. */
-static devpool_status copy(dp_transfer_kind kind, void *to, const dp_device *to_card,
-                           const void *from, const dp_device *from_card, size_t size,
+static devpool_status copy(dp_transfer_kind kind, void *to, const dp_device *to_gpu,
+                           const void *from, const dp_device *from_gpu, size_t size,
                            devpool_queue *queue)
 {
     if (!size)
         return DEVPOOL_OK;
     if (!to || !from)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the copy's %s is NULL", to ? "source" : "target");
-    if (to_card != from_card)
-        DP_TRY(DP_CALL_RUNTIME(queue->device, copy_peer, to, to_card->card, from, from_card->card,
-                               size, queue->stream));
+    if (to_gpu != from_gpu)
+        DP_TRY(DP_CALL_RUNTIME(queue->device, copy_peer, to, to_gpu->gpu, from, from_gpu->gpu, size,
+                               queue->stream));
     else
         DP_TRY(DP_CALL_RUNTIME(queue->device, copy, to, from, size, queue->stream));
-    dp_transfer_count(to_card, kind, size);
+    dp_transfer_count(to_gpu, kind, size);
     return DEVPOOL_OK;
 }
 
@@ -41,15 +41,14 @@ devpool_status devpool_copy(void *to, const void *from, size_t size, devpool_dir
 devpool_status devpool_copy_peer(void *to, const char *to_device, const void *from,
                                  const char *from_device, size_t size, devpool_queue *queue)
 {
-    dp_device *to_card, *from_card;
-    DP_TRY(dp_card_get(to_device, &to_card));
-    DP_TRY(dp_card_get(from_device, &from_card));
-    if (to_card->runtime != from_card->runtime)
-        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", to_card->name,
-                       from_card->name);
-    DP_TRY(
-        dp_queue_resolve(queue, queue && queue->device == from_card ? from_card : to_card, &queue));
-    return copy(DP_PEER_COPY, to, to_card, from, from_card, size, queue);
+    dp_device *to_gpu, *from_gpu;
+    DP_TRY(dp_gpu_get(to_device, &to_gpu));
+    DP_TRY(dp_gpu_get(from_device, &from_gpu));
+    if (to_gpu->runtime != from_gpu->runtime)
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", to_gpu->name,
+                       from_gpu->name);
+    DP_TRY(dp_queue_resolve(queue, queue && queue->device == from_gpu ? from_gpu : to_gpu, &queue));
+    return copy(DP_PEER_COPY, to, to_gpu, from, from_gpu, size, queue);
 }
 
 devpool_status devpool_fill(void *to, unsigned char byte, size_t size, devpool_queue *queue)

@@ -42,21 +42,21 @@ struct devpool_workspace {
 devpool_status devpool_workspace_create(devpool_pool *pool, size_t least_bytes,
                                         devpool_workspace **out)
 {
-    dp_device *card, *host;
+    dp_device *gpu, *host;
     if (!out)
         return dp_fail_null("workspace");
     DP_TRY(dp_check_size(least_bytes, 1));
     if (!pool)
         DP_TRY(devpool_default_pool(NULL, &pool));
-    DP_TRY(dp_buffer_card(dp_device_of_pool(pool)->name, &card, &host));
+    DP_TRY(dp_buffer_gpu(dp_device_of_pool(pool)->name, &gpu, &host));
     DP_TRY(dp_spill_start());
     devpool_workspace *workspace = malloc(sizeof *workspace);
     if (!workspace)
         return dp_fail_metadata();
     *workspace = (devpool_workspace){.lock = PTHREAD_MUTEX_INITIALIZER,
                                      .pool = pool,
-                                     .device = card ? card : host,
-                                     .side = card ? DEVPOOL_DEVICE : DEVPOOL_HOST,
+                                     .device = gpu ? gpu : host,
+                                     .side = gpu ? DEVPOOL_DEVICE : DEVPOOL_HOST,
                                      .least = dp_round_up(least_bytes, DP_WORKSPACE_ALIGNMENT)};
     workspace->wanted = workspace->least;
     *out = workspace;
@@ -94,9 +94,9 @@ static devpool_status take_block(devpool_workspace *workspace, size_t size, devp
 
 static devpool_status begin_cycle(devpool_workspace *workspace, devpool_queue *queue)
 {
-    bool on_card = workspace->side == DEVPOOL_DEVICE;
-    if (on_card || queue)
-        DP_TRY(dp_queue_resolve(queue, on_card ? workspace->device : NULL, &queue));
+    bool on_gpu = workspace->side == DEVPOOL_DEVICE;
+    if (on_gpu || queue)
+        DP_TRY(dp_queue_resolve(queue, on_gpu ? workspace->device : NULL, &queue));
     if (dp_block_lost(workspace->block) ||
         dp_block_capacity(workspace->block) != workspace->wanted) {
         dp_block_discard(workspace->block, NULL);
@@ -109,7 +109,7 @@ static devpool_status begin_cycle(devpool_workspace *workspace, devpool_queue *q
             DP_TRY(status);
     }
     dp_block *block = workspace->block;
-    if (on_card && block && dp_block_hazard(block, dp_block_whole(block), true, queue)) {
+    if (on_gpu && block && dp_block_hazard(block, dp_block_whole(block), true, queue)) {
         uint64_t capture;
         DP_TRY(dp_queue_capture(queue, &capture));
         DP_TRY(capture ? dp_block_order_for_capture(block, dp_block_whole(block), true)
@@ -203,7 +203,7 @@ devpool_status dp_workspace_take_in(devpool_workspace *workspace, dp_storage *st
     devpool_side side = workspace->side;
     devpool_queue *queue;
     DP_TRY(check_open(workspace, &queue));
-    if (side == DEVPOOL_DEVICE && storage->card != workspace->device)
+    if (side == DEVPOOL_DEVICE && storage->gpu != workspace->device)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the workspace is on %s, and the buffer is not",
                        workspace->device->name);
     if (storage->size) {
@@ -211,7 +211,7 @@ devpool_status dp_workspace_take_in(devpool_workspace *workspace, dp_storage *st
                           .side = side,
                           .origin = DP_FROM_WORKSPACE,
                           .device = workspace->device,
-                          .card = storage->card};
+                          .gpu = storage->gpu};
         dp_block *place;
         DP_TRY(dp_block_new(model, NULL, &place));
         devpool_status status = bump(workspace, storage->size, queue, &place->ptr);

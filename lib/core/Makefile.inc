@@ -5,8 +5,8 @@ lib_libinternal_la_SOURCES += \
 	lib/core/foreign.h \
 	lib/core/lock.c \
 	lib/core/lock.h \
-	lib/core/meeting.c \
-	lib/core/meeting.h \
+	lib/core/shared_file.c \
+	lib/core/shared_file.h \
 	lib/core/options.c \
 	lib/core/options.h \
 	lib/core/outer.c \

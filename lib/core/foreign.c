@@ -37,40 +37,40 @@ static bool from_libnd4j(dp_setting *setting, const char *kind)
     return !negative || means(setting, "none");
 }
 
-static bool has_own_limit(int card)
+static bool has_own_limit(int gpu)
 {
     char name[32];
-    snprintf(name, sizeof name, "DEVPOOL_GPU%d_LIMIT", card);
+    snprintf(name, sizeof name, "DEVPOOL_GPU%d_LIMIT", gpu);
     return secure_getenv("DEVPOOL_GPU_LIMIT") || secure_getenv("DEVPOOL_GROUP_GPU_LIMIT") ||
-           (card >= 0 && secure_getenv(name));
+           (gpu >= 0 && secure_getenv(name));
 }
 
-static bool from_hami(dp_setting *setting, int card)
+static bool from_hami(dp_setting *setting, int gpu)
 {
     dp_size size;
-    if (has_own_limit(card))
+    if (has_own_limit(gpu))
         return false;
-    if (card < 0)
+    if (gpu < 0)
         return look_up(setting, HAMI_LIMIT);
-    return look_up(setting, HAMI_LIMIT "_%d", card) &&
+    return look_up(setting, HAMI_LIMIT "_%d", gpu) &&
            (dp_size_parse(setting->text, &size) || size.bytes || size.percent > 0);
 }
 
 /* A card that has a DEVPOOL_ limit is taken out from under HAMi's limit for all cards. */
-static bool from_hami_for_card(dp_setting *setting, int card)
+static bool from_hami_for_gpu(dp_setting *setting, int gpu)
 {
-    if (card < 0)
+    if (gpu < 0)
         return false;
-    if (!has_own_limit(card) || !from_hami(setting, -1))
-        return from_hami(setting, card);
-    return look_up(setting, "DEVPOOL_GPU%d_LIMIT", card) && means(setting, "none");
+    if (!has_own_limit(gpu) || !from_hami(setting, -1))
+        return from_hami(setting, gpu);
+    return look_up(setting, "DEVPOOL_GPU%d_LIMIT", gpu) && means(setting, "none");
 }
 
 static bool under_hami(dp_setting *setting)
 {
     bool found = from_hami(setting, -1);
-    for (int card = 0; !found && card < DP_MAX_CARDS; card++)
-        found = !has_own_limit(card) && look_up(setting, HAMI_LIMIT "_%d", card);
+    for (int gpu = 0; !found && gpu < DP_MAX_GPUS; gpu++)
+        found = !has_own_limit(gpu) && look_up(setting, HAMI_LIMIT "_%d", gpu);
     return found;
 }
 
@@ -138,7 +138,7 @@ static bool from_mxnet(dp_setting *setting, const char *kind, int option)
     }
 }
 
-bool dp_foreign_setting(dp_option_id id, int card, dp_setting *setting)
+bool dp_foreign_setting(dp_option_id id, int gpu, dp_setting *setting)
 {
     static const char *const kinds[] = {"GPU", "CPU", "CPU_PINNED"};
     int n = (int)id - DP_OPTION_GPU;
@@ -155,8 +155,8 @@ bool dp_foreign_setting(dp_option_id id, int card, dp_setting *setting)
         return under_hami(setting) && means(setting, "hami");
     case DP_OPTION_GROUP_GPU_LIMIT:
         return from_hami(setting, -1);
-    case DP_OPTION_GROUP_CARD_LIMIT:
-        return from_hami_for_card(setting, card);
+    case DP_OPTION_GROUP_ONE_GPU_LIMIT:
+        return from_hami_for_gpu(setting, gpu);
     case DP_OPTION_CONTEXT_CHARGE:
         return under_hami(setting) && means(setting, "measured");
     default:

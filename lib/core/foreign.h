@@ -14,6 +14,6 @@ typedef struct dp_setting {
 
 /* Whether another program's variable gives the option a value. `card` is -1 unless the option is
  * numbered. */
-bool dp_foreign_setting(dp_option_id id, int card, dp_setting *setting);
+bool dp_foreign_setting(dp_option_id id, int gpu, dp_setting *setting);
 
 #endif

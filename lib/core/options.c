@@ -20,7 +20,7 @@ typedef struct entry {
     parser *parse;
 } entry;
 
-static size_t sim_memory[DP_MAX_CARDS];
+static size_t sim_memory[DP_MAX_GPUS];
 static int sim_sizes;
 
 static const char *parse_limit(dp_option *option, const char *text)
@@ -76,9 +76,9 @@ static const char *parse_percent(dp_option *option, const char *text)
     return parse_whole(text, "%", 100, &option->number);
 }
 
-static const char *parse_cards(dp_option *option, const char *text)
+static const char *parse_gpus(dp_option *option, const char *text)
 {
-    return strcmp(text, "auto") ? parse_whole(text, "", DP_MAX_CARDS, &option->number) : NULL;
+    return strcmp(text, "auto") ? parse_whole(text, "", DP_MAX_GPUS, &option->number) : NULL;
 }
 
 /* The position of `word` in a list such as "a|b|c", or -1. */
@@ -123,7 +123,7 @@ static const char *parse_sim_memory(dp_option *option, const char *text)
     for (sim_sizes = 0; *text; sim_sizes++) {
         char one[64];
         size_t length = strcspn(text, ",;");
-        if (sim_sizes == DP_MAX_CARDS || length >= sizeof one)
+        if (sim_sizes == DP_MAX_GPUS || length >= sizeof one)
             return "it is too long";
         snprintf(one, sizeof one, "%.*s", (int)length, text);
         const char *problem = dp_size_parse(one, &option->size);
@@ -260,7 +260,7 @@ static const char *parse_recording(dp_option *option, const char *text)
 
 static entry table[DP_OPTION_COUNT] = {
     [DP_OPTION_GPU_LIMIT] = LIMIT("GPU_LIMIT", "The limit on each GPU and simulated card."),
-    [DP_OPTION_CARD_LIMIT] = LIMIT("GPU<N>_LIMIT",
+    [DP_OPTION_ONE_GPU_LIMIT] = LIMIT("GPU<N>_LIMIT",
         "The limit on card N, as the process numbers it. Wins over DEVPOOL_GPU_LIMIT."),
     [DP_OPTION_GPU_TOTAL_LIMIT] = LIMIT("GPU_TOTAL_LIMIT", "The limit on all cards together."),
     [DP_OPTION_HOST_LIMIT] = LIMIT("HOST_LIMIT", "The limit on host memory, pinned included."),
@@ -268,7 +268,7 @@ static entry table[DP_OPTION_COUNT] = {
     [DP_OPTION_GROUP] = OPTION("GROUP", "none", "name", parse_group,
         "Processes that give the same name share the group's limits, on top of their own."),
     [DP_OPTION_GROUP_GPU_LIMIT] = LIMIT("GROUP_GPU_LIMIT", "The group's limit on each card."),
-    [DP_OPTION_GROUP_CARD_LIMIT] = LIMIT("GROUP_GPU<N>_LIMIT",
+    [DP_OPTION_GROUP_ONE_GPU_LIMIT] = LIMIT("GROUP_GPU<N>_LIMIT",
         "The group's limit on the card that this process numbers N."),
     [DP_OPTION_GROUP_HOST_LIMIT] = LIMIT("GROUP_HOST_LIMIT",
         "The group's limit on host memory, pinned included."),
@@ -313,7 +313,7 @@ static entry table[DP_OPTION_COUNT] = {
     CONTEXT_OPTIONS(DP_OPTION_PINNED, "PINNED", "pinned"),
     [DP_OPTION_RUNTIME] = OPTION("RUNTIME", "gpu", "gpu|sim", parse_choice,
         "The cards behind the cudaMalloc-style calls and pinned memory."),
-    [DP_OPTION_SIM_CARDS] = OPTION("SIM_CARDS", "auto", "auto or number up to 64", parse_cards,
+    [DP_OPTION_SIM_GPUS] = OPTION("SIM_CARDS", "auto", "auto or number up to 64", parse_gpus,
         "How many simulated cards there are; by default one for each size in DEVPOOL_SIM_MEMORY."),
     [DP_OPTION_SIM_MEMORY] = OPTION("SIM_MEMORY", "80G", "sizes, separated by commas",
         parse_sim_memory, "The size of each simulated card. The last one repeats."),
@@ -335,9 +335,9 @@ static entry table[DP_OPTION_COUNT] = {
 /* The options that have <N> in their names. */
 static struct {
     dp_option_id id;
-    dp_option cards[DP_MAX_CARDS];
-    char names[DP_MAX_CARDS][32];
-} numbered[] = {{.id = DP_OPTION_CARD_LIMIT}, {.id = DP_OPTION_GROUP_CARD_LIMIT}};
+    dp_option gpus[DP_MAX_GPUS];
+    char names[DP_MAX_GPUS][32];
+} numbered[] = {{.id = DP_OPTION_ONE_GPU_LIMIT}, {.id = DP_OPTION_GROUP_ONE_GPU_LIMIT}};
 enum {
     NUMBERED = sizeof numbered / sizeof *numbered
 };
@@ -375,14 +375,14 @@ static const char *missing_name(dp_option_id id)
 }
 
 /* `card` is -1 for an option that is not numbered. */
-static void load_option(dp_option *option, dp_option_id id, int card)
+static void load_option(dp_option *option, dp_option_id id, int gpu)
 {
     read_value(option, table[id].parse, option->fallback);
     option->text = option->fallback;
 
     dp_setting given = {.text = secure_getenv(option->name), .takes = option->takes};
     bool is_ours = given.text && (*given.text || id != DP_OPTION_GROUP);
-    if (!is_ours && !dp_foreign_setting(id, card, &given))
+    if (!is_ours && !dp_foreign_setting(id, gpu, &given))
         return;
     option->source = is_ours ? option->name : keep(given.source, "?");
     option->text = keep(given.text, "?");
@@ -398,10 +398,10 @@ static const char *nearest_name(const char *name, unsigned *distance)
 {
     const char *best = NULL;
     *distance = ~0u;
-    for (int i = 0; i < DP_OPTION_COUNT + NUMBERED * DP_MAX_CARDS; i++) {
+    for (int i = 0; i < DP_OPTION_COUNT + NUMBERED * DP_MAX_GPUS; i++) {
         int n = i - DP_OPTION_COUNT;
         const char *known =
-            n < 0 ? table[i].option.name : numbered[n / DP_MAX_CARDS].names[n % DP_MAX_CARDS];
+            n < 0 ? table[i].option.name : numbered[n / DP_MAX_GPUS].names[n % DP_MAX_GPUS];
         unsigned d = dp_text_distance(name, known);
         if (d < *distance && !strchr(known, '<')) {
             *distance = d;
@@ -460,13 +460,13 @@ static void load(void)
         load_option(&table[i].option, i, -1);
     for (int i = 0; i < NUMBERED; i++) {
         const dp_option *model = &table[numbered[i].id].option;
-        for (int card = 0; card < DP_MAX_CARDS; card++) {
-            char *name = numbered[i].names[card];
+        for (int gpu = 0; gpu < DP_MAX_GPUS; gpu++) {
+            char *name = numbered[i].names[gpu];
             snprintf(name, sizeof *numbered[i].names, "%.*s%d_LIMIT",
-                     (int)strcspn(model->name, "<"), model->name, card);
-            numbered[i].cards[card] = *model;
-            numbered[i].cards[card].name = name;
-            load_option(&numbered[i].cards[card], numbered[i].id, card);
+                     (int)strcspn(model->name, "<"), model->name, gpu);
+            numbered[i].gpus[gpu] = *model;
+            numbered[i].gpus[gpu].name = name;
+            load_option(&numbered[i].gpus[gpu], numbered[i].id, gpu);
         }
     }
     if (!table[DP_OPTION_LOG].option.error)
@@ -486,23 +486,23 @@ const dp_option *dp_option_get(dp_option_id id)
     return &table[id].option;
 }
 
-const dp_option *dp_option_numbered(dp_option_id id, int card)
+const dp_option *dp_option_numbered(dp_option_id id, int gpu)
 {
     pthread_once(&once, load);
-    for (int i = 0; i < NUMBERED && card >= 0 && card < DP_MAX_CARDS; i++)
-        if (numbered[i].id == id && numbered[i].cards[card].source)
-            return &numbered[i].cards[card];
+    for (int i = 0; i < NUMBERED && gpu >= 0 && gpu < DP_MAX_GPUS; i++)
+        if (numbered[i].id == id && numbered[i].gpus[gpu].source)
+            return &numbered[i].gpus[gpu];
     return NULL;
 }
 
-size_t dp_option_sim_memory(int card)
+size_t dp_option_sim_memory(int gpu)
 {
     pthread_once(&once, load);
-    return sim_sizes ? sim_memory[card < sim_sizes ? card : sim_sizes - 1] : 0;
+    return sim_sizes ? sim_memory[gpu < sim_sizes ? gpu : sim_sizes - 1] : 0;
 }
 
-int dp_option_sim_cards(void)
+int dp_option_sim_gpus(void)
 {
-    int asked = (int)dp_option_get(DP_OPTION_SIM_CARDS)->number;
+    int asked = (int)dp_option_get(DP_OPTION_SIM_GPUS)->number;
     return asked ? asked : sim_sizes;
 }

@@ -6,7 +6,7 @@
 #include "core/size.h"
 #include <devpool/status.h>
 
-#define DP_MAX_CARDS 64
+#define DP_MAX_GPUS 64
 #define DP_GROUP_NAME_MAX 100
 #define DP_SUBGROUP_NAME_MAX 40
 #define DP_WHOLE_GROUP_NAME_MAX (DP_SUBGROUP_NAME_MAX + 1 + DP_GROUP_NAME_MAX)
@@ -25,13 +25,13 @@ enum {
 
 typedef enum dp_option_id {
     DP_OPTION_GPU_LIMIT,
-    DP_OPTION_CARD_LIMIT, /* one value for each card: see dp_option_of_card */
+    DP_OPTION_ONE_GPU_LIMIT, /* one value for each card: see dp_option_of_gpu */
     DP_OPTION_GPU_TOTAL_LIMIT,
     DP_OPTION_HOST_LIMIT,
     DP_OPTION_PINNED_LIMIT,
     DP_OPTION_GROUP,
     DP_OPTION_GROUP_GPU_LIMIT,
-    DP_OPTION_GROUP_CARD_LIMIT, /* one value for each card */
+    DP_OPTION_GROUP_ONE_GPU_LIMIT, /* one value for each card */
     DP_OPTION_GROUP_HOST_LIMIT,
     DP_OPTION_GROUP_PINNED_LIMIT,
     DP_OPTION_SUBGROUP,
@@ -54,7 +54,7 @@ typedef enum dp_option_id {
     DP_OPTION_CPU = DP_OPTION_GPU + DP_CONTEXT_OPTIONS,
     DP_OPTION_PINNED = DP_OPTION_CPU + DP_CONTEXT_OPTIONS,
     DP_OPTION_RUNTIME = DP_OPTION_PINNED + DP_CONTEXT_OPTIONS,
-    DP_OPTION_SIM_CARDS,
+    DP_OPTION_SIM_GPUS,
     DP_OPTION_SIM_MEMORY,
     DP_OPTION_SIM_SEED,
     DP_OPTION_GUARD,
@@ -85,11 +85,11 @@ devpool_status dp_options_check(void);
 const dp_option *dp_option_get(dp_option_id id);
 
 /* One card's value of an option that has <N> in its name, or NULL if that is not set. */
-const dp_option *dp_option_numbered(dp_option_id id, int card);
+const dp_option *dp_option_numbered(dp_option_id id, int gpu);
 
-static inline const dp_option *dp_option_of_card(int card)
+static inline const dp_option *dp_option_of_gpu(int gpu)
 {
-    return dp_option_numbered(DP_OPTION_CARD_LIMIT, card);
+    return dp_option_numbered(DP_OPTION_ONE_GPU_LIMIT, gpu);
 }
 
 bool dp_is_group_name(const char *name, size_t longest);
@@ -98,9 +98,9 @@ bool dp_is_group_name(const char *name, size_t longest);
 const char *dp_group_name_problem(const char *name);
 
 /* The size of a simulated card, from DEVPOOL_SIM_MEMORY. */
-size_t dp_option_sim_memory(int card);
+size_t dp_option_sim_memory(int gpu);
 
 /* How many simulated cards there are. */
-int dp_option_sim_cards(void);
+int dp_option_sim_gpus(void);
 
 #endif

@@ -11,10 +11,10 @@ dp_size_text dp_shared_scope_name(int scope)
 {
     static const char *const names[] = {"gpu", "host", "pinned"};
     dp_size_text name;
-    if (scope < DP_EACH_CARD)
+    if (scope < DP_EACH_GPU)
         snprintf(name.text, sizeof name.text, "gpu%d", scope);
     else
-        snprintf(name.text, sizeof name.text, "%s", names[scope - DP_EACH_CARD]);
+        snprintf(name.text, sizeof name.text, "%s", names[scope - DP_EACH_GPU]);
     return name;
 }
 
@@ -22,7 +22,7 @@ dp_option_id dp_shared_scope_option(int scope)
 {
     static const dp_option_id ids[] = {DP_OPTION_GROUP_GPU_LIMIT, DP_OPTION_GROUP_HOST_LIMIT,
                                        DP_OPTION_GROUP_PINNED_LIMIT};
-    return scope < DP_EACH_CARD ? DP_OPTION_GROUP_CARD_LIMIT : ids[scope - DP_EACH_CARD];
+    return scope < DP_EACH_GPU ? DP_OPTION_GROUP_ONE_GPU_LIMIT : ids[scope - DP_EACH_GPU];
 }
 
 static const char *parse_limit(char *text, dp_outer_group *group)

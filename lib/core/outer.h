@@ -9,7 +9,7 @@
 
 /* The scopes that a group can limit. A card's number stands for that card. */
 enum {
-    DP_EACH_CARD = DP_MAX_CARDS,
+    DP_EACH_GPU = DP_MAX_GPUS,
     DP_SHARED_HOST,
     DP_SHARED_PINNED,
     DP_SHARED_SCOPES

@@ -1,5 +1,5 @@
 lib_libinternal_la_SOURCES += \
-	lib/ctx/device/card.c \
+	lib/ctx/device/gpu.c \
 	lib/ctx/device/cpu.c \
 	lib/ctx/device/device.c \
 	lib/ctx/device/device.h \

@@ -28,7 +28,7 @@ typedef struct census {
 dp_uuid_text dp_uuid_of(const dp_device *device)
 {
     dp_uuid_text out = {""};
-    if (device->kind != DP_DEVICE_CARD)
+    if (device->kind != DP_DEVICE_GPU)
         return out;
     memcpy(out.text, device->runtime == &dp_sim_runtime ? "SIM" : "GPU", 4);
     const unsigned char *byte = device->info.uuid;
@@ -38,12 +38,12 @@ dp_uuid_text dp_uuid_of(const dp_device *device)
     return out;
 }
 
-static void take_census(void *nvml, const dp_device *card, census *c)
+static void take_census(void *nvml, const dp_device *gpu, census *c)
 {
     int (*find)(const char *, void **), (*list)(void *, unsigned *, nvml_process *);
     *(void **)&find = dlsym(nvml, "nvmlDeviceGetHandleByUUID");
     *(void **)&list = dlsym(nvml, "nvmlDeviceGetComputeRunningProcesses_v3");
-    dp_uuid_text uuid = dp_uuid_of(card), instance = uuid;
+    dp_uuid_text uuid = dp_uuid_of(gpu), instance = uuid;
     memcpy(instance.text, "MIG", 3);
     void *handle;
     c->count = MOST_PROCESSES;
@@ -95,32 +95,32 @@ static void *open_nvml(void)
     return started_nvml;
 }
 
-bool dp_card_holders(const dp_device *card, dp_holders *others)
+bool dp_gpu_holders(const dp_device *gpu, dp_holders *others)
 {
-    void *nvml = card->runtime == &dp_gpu_runtime ? open_nvml() : NULL;
+    void *nvml = gpu->runtime == &dp_gpu_runtime ? open_nvml() : NULL;
     census *c = nvml ? calloc(1, sizeof *c) : NULL;
     if (c)
-        take_census(nvml, card, c);
+        take_census(nvml, gpu, c);
     /* If it is not listed, the ids are of another PID namespace, and one of them is its own. */
     bool listed = c && find_process(c, (unsigned)getpid());
     for (unsigned i = 0; listed && i < c->count; i++) {
         const nvml_process *p = &c->processes[i];
-        if (p->pid != (unsigned)getpid() && p->used_bytes <= card->info.total_bytes)
+        if (p->pid != (unsigned)getpid() && p->used_bytes <= gpu->info.total_bytes)
             dp_holders_add(others, (dp_holder){p->used_bytes, (pid_t)p->pid});
     }
     free(c);
     return listed;
 }
 
-static devpool_status measure(const dp_device *card, census *before, census *after, size_t *bytes)
+static devpool_status measure(const dp_device *gpu, census *before, census *after, size_t *bytes)
 {
     size_t free_bytes, total_bytes;
     void *nvml = open_nvml();
-    if (nvml && !card->runtime->card_active(card->card))
-        take_census(nvml, card, before);
-    DP_TRY(DP_CALL(card, memory_info, &free_bytes, &total_bytes));
+    if (nvml && !gpu->runtime->gpu_active(gpu->gpu))
+        take_census(nvml, gpu, before);
+    DP_TRY(DP_CALL(gpu, memory_info, &free_bytes, &total_bytes));
     if (nvml)
-        take_census(nvml, card, after);
+        take_census(nvml, gpu, after);
 
     size_t used = dp_excess(total_bytes, free_bytes);
     const nvml_process *self = find_self(before, after);
@@ -130,18 +130,18 @@ static devpool_status measure(const dp_device *card, census *before, census *aft
         dp_log(DEVPOOL_LOG_WARNING,
                "the driver does not say what the context on %s takes, so %s is charged; "
                "DEVPOOL_CONTEXT_CHARGE can give a size",
-               card->name, dp_size_format(*bytes).text);
+               gpu->name, dp_size_format(*bytes).text);
     return DEVPOOL_OK;
 }
 
-devpool_status dp_context_size(const dp_device *card, size_t *bytes)
+devpool_status dp_context_size(const dp_device *gpu, size_t *bytes)
 {
     const dp_option *option = dp_option_get(DP_OPTION_CONTEXT_CHARGE);
-    *bytes = dp_size_resolve(option->size, card->info.total_bytes);
-    if (!option->number || card->runtime == &dp_sim_runtime)
+    *bytes = dp_size_resolve(option->size, gpu->info.total_bytes);
+    if (!option->number || gpu->runtime == &dp_sim_runtime)
         return DEVPOOL_OK;
     census *two = calloc(2, sizeof *two);
-    devpool_status status = two ? measure(card, two, two + 1, bytes) : dp_fail_metadata();
+    devpool_status status = two ? measure(gpu, two, two + 1, bytes) : dp_fail_metadata();
     free(two);
     return status;
 }

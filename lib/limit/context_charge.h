@@ -13,9 +13,9 @@ typedef struct dp_uuid_text {
 dp_uuid_text dp_uuid_of(const dp_device *device);
 
 /* What DEVPOOL_CONTEXT_CHARGE comes to. Measuring creates the context if there is none. */
-devpool_status dp_context_size(const dp_device *card, size_t *bytes);
+devpool_status dp_context_size(const dp_device *gpu, size_t *bytes);
 
 /* Adds the card's other processes as the driver lists them. False if it does not. */
-bool dp_card_holders(const dp_device *card, dp_holders *others);
+bool dp_gpu_holders(const dp_device *gpu, dp_holders *others);
 
 #endif

@@ -60,7 +60,7 @@ static devpool_status intern_in_groups(blueprint b, const char *ledger, int scop
                                        dp_counter **counter)
 {
     for (const char *const *group = dp_groups(); *group; group++)
-        if (scope <= DP_EACH_CARD || !dp_is_subgroup(*group))
+        if (scope <= DP_EACH_GPU || !dp_is_subgroup(*group))
             DP_TRY(intern((blueprint){b.name, b.parent, dp_group_limit(*group, scope, total),
                                       ledger, *group, NULL},
                           &b.parent));
@@ -91,40 +91,40 @@ static devpool_status counter_of_host(dp_counter **counter)
                           counter);
 }
 
-static devpool_status counter_of_cards(const dp_runtime *runtime, dp_counter **counter)
+static devpool_status counter_of_gpus(const dp_runtime *runtime, dp_counter **counter)
 {
     const dp_option *option = dp_option_get(DP_OPTION_GPU_TOTAL_LIMIT);
     char name[32];
     size_t total = 0;
-    int cards;
-    DP_TRY(dp_runtime_start(runtime, &cards));
-    for (int card = 0; card < cards && option->size.percent > 0; card++) {
+    int gpus;
+    DP_TRY(dp_runtime_start(runtime, &gpus));
+    for (int gpu = 0; gpu < gpus && option->size.percent > 0; gpu++) {
         dp_device *device;
-        DP_TRY(dp_device_of_card(runtime, card, &device));
+        DP_TRY(dp_device_of_gpu(runtime, gpu, &device));
         total += device->info.total_bytes;
     }
     snprintf(name, sizeof name, "%s:all", runtime->name);
     return intern((blueprint){.name = name, .limit = named_by(option, total)}, counter);
 }
 
-static dp_named_limit limit_of_card(int card, size_t total)
+static dp_named_limit limit_of_gpu(int gpu, size_t total)
 {
-    const dp_option *own = dp_option_of_card(card);
+    const dp_option *own = dp_option_of_gpu(gpu);
     return named_by(own ? own : dp_option_get(DP_OPTION_GPU_LIMIT), total);
 }
 
-static int scope_of_card(int card)
+static int scope_of_gpu(int gpu)
 {
-    return card >= 0 && card < DP_MAX_CARDS ? card : DP_EACH_CARD;
+    return gpu >= 0 && gpu < DP_MAX_GPUS ? gpu : DP_EACH_GPU;
 }
 
 devpool_status dp_counter_of_device(const dp_device *device, dp_counter **counter)
 {
     blueprint b = {.name = device->name, .device = device};
-    if (device->kind == DP_DEVICE_CARD) {
-        DP_TRY(counter_of_cards(device->runtime, &b.parent));
-        b.limit = limit_of_card(device->card, device->info.total_bytes);
-        return intern_in_groups(b, dp_uuid_of(device).text, scope_of_card(device->card),
+    if (device->kind == DP_DEVICE_GPU) {
+        DP_TRY(counter_of_gpus(device->runtime, &b.parent));
+        b.limit = limit_of_gpu(device->gpu, device->info.total_bytes);
+        return intern_in_groups(b, dp_uuid_of(device).text, scope_of_gpu(device->gpu),
                                 device->info.total_bytes, counter);
     }
     if (device->context.flags & DEVPOOL_CONTEXT_HOST)
@@ -142,7 +142,7 @@ static devpool_status counter_of_own_scope(const char *scope, dp_counter **count
     if (!strcmp(name, "host"))
         return counter_of_host(counter);
     if (!strcmp(name, "gpu:all") || !strcmp(name, "sim:all"))
-        return counter_of_cards(*name == 'g' ? &dp_gpu_runtime : &dp_sim_runtime, counter);
+        return counter_of_gpus(*name == 'g' ? &dp_gpu_runtime : &dp_sim_runtime, counter);
     DP_TRY(dp_device_get(scope, &device));
     return dp_counter_of_device(device, counter);
 }
@@ -336,14 +336,14 @@ dp_room dp_counter_room(dp_counter *counter)
     return all;
 }
 
-dp_room dp_card_room_unused(const char *uuid, int card, size_t total_bytes)
+dp_room dp_gpu_room_unused(const char *uuid, int gpu, size_t total_bytes)
 {
     dp_room all = {.room = SIZE_MAX};
-    narrow(&all, NULL, (dp_standing){.limit = limit_of_card(card, total_bytes).bytes});
+    narrow(&all, NULL, (dp_standing){.limit = limit_of_gpu(gpu, total_bytes).bytes});
     narrow(&all, NULL,
            (dp_standing){.limit = dp_option_get(DP_OPTION_GPU_TOTAL_LIMIT)->size.bytes});
     for (const char *const *group = dp_groups(); *group; group++) {
-        size_t named = dp_group_limit(*group, scope_of_card(card), total_bytes).bytes;
+        size_t named = dp_group_limit(*group, scope_of_gpu(gpu), total_bytes).bytes;
         narrow(&all, NULL, dp_member_peek(*group, uuid, named));
     }
     return all;

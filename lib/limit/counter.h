@@ -53,9 +53,9 @@ void dp_counter_refresh(const dp_counter *counter);
 /* The nearest counter of the group, at or around this one, or NULL. */
 const dp_counter *dp_counter_of_group(const dp_counter *counter);
 
-static inline bool dp_counter_is_card(const dp_counter *counter)
+static inline bool dp_counter_is_gpu(const dp_counter *counter)
 {
-    return counter->device && counter->device->kind == DP_DEVICE_CARD;
+    return counter->device && counter->device->kind == DP_DEVICE_GPU;
 }
 
 /* The counters made so far, through `next`. */
@@ -75,7 +75,7 @@ dp_room dp_counter_room(dp_counter *counter);
 
 /* The same for a card that the process has not used, from the variables and the groups' files. It
  * starts no driver and joins nothing. `card` is -1 if the process has no number for it. */
-dp_room dp_card_room_unused(const char *uuid, int card, size_t total_bytes);
+dp_room dp_gpu_room_unused(const char *uuid, int gpu, size_t total_bytes);
 
 /* Has a charge that failed outside any pool logged, with the last error. No lock may be held. */
 void dp_counter_refused(const dp_counter *counter, size_t bytes, const dp_counter *refuser);

@@ -59,13 +59,13 @@ static void lower(dp_named_limit *limit, size_t bytes, const char *origin)
 static const dp_option *own_option(const char *group, int scope)
 {
     if (dp_is_subgroup(group))
-        return scope <= DP_EACH_CARD ? dp_option_get(DP_OPTION_SUBGROUP_GPU_LIMIT) : NULL;
+        return scope <= DP_EACH_GPU ? dp_option_get(DP_OPTION_SUBGROUP_GPU_LIMIT) : NULL;
     if (group != dp_option_get(DP_OPTION_GROUP)->word)
         return NULL;
-    const dp_option *numbered = dp_option_numbered(DP_OPTION_GROUP_CARD_LIMIT, scope);
+    const dp_option *numbered = dp_option_numbered(DP_OPTION_GROUP_ONE_GPU_LIMIT, scope);
     return numbered
                ? numbered
-               : dp_option_get(dp_shared_scope_option(scope < DP_EACH_CARD ? DP_EACH_CARD : scope));
+               : dp_option_get(dp_shared_scope_option(scope < DP_EACH_GPU ? DP_EACH_GPU : scope));
 }
 
 dp_named_limit dp_group_limit(const char *group, int scope, size_t total)
@@ -76,7 +76,7 @@ dp_named_limit dp_group_limit(const char *group, int scope, size_t total)
     if (option)
         lower(&limit, dp_size_resolve(option->size, total), option->source);
     for (size_t i = 0; (outer = dp_outer_group_at(i)); i++) {
-        int given = scope < DP_EACH_CARD && !outer->is_given[scope] ? DP_EACH_CARD : scope;
+        int given = scope < DP_EACH_GPU && !outer->is_given[scope] ? DP_EACH_GPU : scope;
         if (outer->is_given[given] && !strcmp(outer->name, group))
             lower(&limit, dp_size_resolve(outer->limits[given], total),
                   dp_option_get(DP_OPTION_OUTER_GROUPS)->name);

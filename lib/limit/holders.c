@@ -9,7 +9,7 @@
 dp_holders dp_holders_beside(const dp_counter *counter, const dp_counter *refuser)
 {
     dp_holders others = {0};
-    if (!refuser && dp_counter_is_card(counter) && dp_card_holders(counter->device, &others))
+    if (!refuser && dp_counter_is_gpu(counter) && dp_gpu_holders(counter->device, &others))
         return others;
     const dp_counter *shared = refuser ? refuser : dp_counter_of_group(counter);
     return shared && shared->member ? dp_member_holders(shared->member) : others;

@@ -39,7 +39,7 @@ static devpool_status take_or_log(dp_counter *counter, size_t bytes, const char 
 static devpool_status charge_context(dp_counter *counter)
 {
     size_t bytes = 0;
-    if (!dp_counter_is_card(counter) || !dp_counter_begin_context(counter))
+    if (!dp_counter_is_gpu(counter) || !dp_counter_begin_context(counter))
         return DEVPOOL_OK;
     devpool_status status = dp_context_size(counter->device, &bytes);
     if (status == DEVPOOL_OK && bytes)

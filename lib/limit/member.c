@@ -22,13 +22,13 @@
 struct dp_member {
     dp_member *next;
     dp_counter *counter;
-    char name[DP_MEETING_NAME_MAX];
+    char name[DP_SHARED_FILE_NAME_MAX];
     const char *origin;
     size_t named;
     bool names_own; /* else `named` is the limit that it found when it joined */
     bool in_use, watched, complained;
 
-    dp_meeting file;
+    dp_shared_file file;
     unsigned seat;
     size_t held, claimed;
     uint64_t posted;  /* in the column of what is held */
@@ -44,7 +44,7 @@ struct dp_member {
     dp_standing seen;
     struct { /* as they were just before `seen` was read */
         uint64_t time_us;
-        uint32_t bell;
+        uint32_t futex;
         dp_tally tally; /* with this member's growth since then */
         bool is_kept;   /* by all members, and no other has the turn */
     } mark;
@@ -53,11 +53,11 @@ struct dp_member {
 DP_FORK_SAFE_MUTEX(members_lock, DP_LAYER_GROUP);
 static dp_member *members;
 
-static void name_ledger(char name[DP_MEETING_NAME_MAX], const char *group, const char *scope)
+static void name_ledger(char name[DP_SHARED_FILE_NAME_MAX], const char *group, const char *scope)
 {
     char rest[64 + DP_SUBGROUP_NAME_MAX + DP_GROUP_NAME_MAX];
     snprintf(rest, sizeof rest, "%s.%s", scope, group);
-    dp_meeting_name(name, DP_LEDGER_KIND, rest);
+    dp_shared_file_name(name, DP_LEDGER_KIND, rest);
 }
 
 dp_member *dp_member_new(dp_counter *counter, const char *scope, size_t named_limit,
@@ -86,7 +86,7 @@ static uint64_t held_entry(const dp_member *m)
     return dp_min(m->held - m->inherited + m->claimed, DP_LEDGER_MOST) * 2 + (m->claimed > 0);
 }
 
-static bool post_all(const dp_member *m, const dp_meeting *file, unsigned seat)
+static bool post_all(const dp_member *m, const dp_shared_file *file, unsigned seat)
 {
     return dp_ledger_post(file, DP_COLUMN_HELD, seat, held_entry(m)) &&
            dp_ledger_post(file, DP_COLUMN_NAMED, seat, m->named) &&
@@ -95,20 +95,20 @@ static bool post_all(const dp_member *m, const dp_meeting *file, unsigned seat)
 }
 
 /* Whoever sits down first has seen the file empty, and has dropped the last group's ruling. */
-static devpool_status take_seat(const dp_meeting *file, void *arg)
+static devpool_status take_seat(const dp_shared_file *file, void *arg)
 {
     dp_member *m = arg;
-    dp_held_lock lock;
-    uint32_t version = dp_meeting_version(file);
-    if (!dp_meeting_find_lock(file, 0, 0, &lock))
+    dp_found_lock lock;
+    uint32_t version = dp_shared_file_version(file);
+    if (!dp_shared_file_find_lock(file, 0, 0, &lock))
         DP_TRY(dp_ledger_write_ruling(file, m->ruling));
-    else if (version && version != DP_MEETING_VERSION)
+    else if (version && version != DP_SHARED_FILE_VERSION)
         return dp_fail(DEVPOOL_ERROR_SYSTEM,
                        "its members use version %u of the group's file, and devpool %s uses %d",
-                       version, devpool_version(), DP_MEETING_VERSION);
+                       version, devpool_version(), DP_SHARED_FILE_VERSION);
     size_t lowest = dp_ledger_lowest_limit(file);
     m->named = m->named ? m->named : lowest;
-    m->answered = dp_bell_read(file);
+    m->answered = dp_futex_read(file);
     for (unsigned seat = 0; seat < DP_MEMBER_SEATS; seat++) {
         if (post_all(m, file, seat)) {
             m->seat = seat;
@@ -116,7 +116,7 @@ static devpool_status take_seat(const dp_meeting *file, void *arg)
             if (seat < LARGE_GROUP || held_entry(m) ||
                 (m->named && (!lowest || m->named < lowest))) {
                 dp_ledger_new_epoch(file);
-                dp_bell_ring(file);
+                dp_futex_signal(file);
             }
             return DEVPOOL_OK;
         }
@@ -129,17 +129,17 @@ static void *watch(void *arg);
 /* Also after a fork, and after the file has been removed or the program has closed it. */
 static devpool_status keep_seat(dp_member *m)
 {
-    dp_meeting fresh;
-    dp_meeting_state state = dp_meeting_check(&m->file);
-    if (state == DP_MEETING_GOOD)
+    dp_shared_file fresh;
+    dp_shared_file_state state = dp_shared_file_check(&m->file);
+    if (state == DP_SHARED_FILE_GOOD)
         return DEVPOOL_OK;
-    if (state == DP_MEETING_LOST)
+    if (state == DP_SHARED_FILE_LOST)
         m->file.fd = -1; /* the fresh file may get that number */
-    devpool_status status = dp_meeting_join(m->name, take_seat, m, &fresh);
-    if (status == DEVPOOL_OK && state == DP_MEETING_REMOVED)
-        dp_bell_ring(&m->file);
-    if (status == DEVPOOL_OK || state == DP_MEETING_LOST)
-        dp_meeting_close(&m->file); /* the old seat has counted until now */
+    devpool_status status = dp_shared_file_join(m->name, take_seat, m, &fresh);
+    if (status == DEVPOOL_OK && state == DP_SHARED_FILE_REMOVED)
+        dp_futex_signal(&m->file);
+    if (status == DEVPOOL_OK || state == DP_SHARED_FILE_LOST)
+        dp_shared_file_close(&m->file); /* the old seat has counted until now */
     DP_TRY(status);
     m->file = fresh;
     m->posted = held_entry(m);
@@ -165,7 +165,7 @@ static void read_standing(dp_member *m)
         return;
     }
     m->mark.time_us = dp_now_us();
-    m->mark.bell = dp_bell_read(&m->file);
+    m->mark.futex = dp_futex_read(&m->file);
     m->spared = others_turn(m);
     m->mark.is_kept = dp_ledger_read_tally(&m->file, &m->mark.tally) &&
                       !dp_ledger_wants(&m->file).has_untallied && !m->spared;
@@ -191,8 +191,9 @@ static bool surely_fits(const dp_member *m, size_t bytes)
 {
     dp_tally now;
     if (m->seen.others.members < LARGE_GROUP || !m->mark.is_kept ||
-        dp_meeting_check(&m->file) != DP_MEETING_GOOD || !dp_ledger_read_tally(&m->file, &now) ||
-        now.epoch != m->mark.tally.epoch || dp_bell_read(&m->file) != m->mark.bell)
+        dp_shared_file_check(&m->file) != DP_SHARED_FILE_GOOD ||
+        !dp_ledger_read_tally(&m->file, &now) || now.epoch != m->mark.tally.epoch ||
+        dp_futex_read(&m->file) != m->mark.futex)
         return false;
     dp_standing worst = m->seen;
     worst.held = m->held - m->inherited;
@@ -203,7 +204,7 @@ static bool surely_fits(const dp_member *m, size_t bytes)
 static void warn_of_difference(const dp_member *m)
 {
     size_t theirs = m->ruling.is_set ? m->ruling.limit : dp_ledger_lowest_limit(&m->file);
-    bool lowers_card = !m->ruling.is_set && m->named < theirs && strchr(m->counter->name, ':');
+    bool lowers_gpu = !m->ruling.is_set && m->named < theirs && strchr(m->counter->name, ':');
     if (m->names_own && theirs != m->named && (theirs || m->ruling.is_set))
         dp_log(
             DEVPOOL_LOG_WARNING, "%s is %s, but the limit of group \"%s\" on %s is %s; %s%s",
@@ -211,7 +212,7 @@ static void warn_of_difference(const dp_member *m)
             theirs ? dp_size_format(theirs).text : "none",
             m->ruling.is_set ? "that was set while it ran, and stays"
                              : "the lower one holds for all members while one that names it runs",
-            lowers_card
+            lowers_gpu
                 ? ". To cap only this job, use `devpool run --job-limit SIZE` or DEVPOOL_GPU_LIMIT"
                 : "");
 }
@@ -280,10 +281,10 @@ dp_standing dp_member_peek(const char *group, const char *scope, size_t named_li
     if (m) {
         visitor.seen = m->seen;
         visitor.seen.held = m->held - m->inherited;
-    } else if (dp_meeting_open(visitor.name, &visitor.file) == DEVPOOL_OK) {
-        if (dp_meeting_find_lock(&visitor.file, 0, 0, &(dp_held_lock){0}))
+    } else if (dp_shared_file_open(visitor.name, &visitor.file) == DEVPOOL_OK) {
+        if (dp_shared_file_find_lock(&visitor.file, 0, 0, &(dp_found_lock){0}))
             read_standing(&visitor);
-        dp_meeting_close(&visitor.file);
+        dp_shared_file_close(&visitor.file);
     }
     pthread_mutex_unlock(&members_lock);
     return visitor.seen;
@@ -291,14 +292,14 @@ dp_standing dp_member_peek(const char *group, const char *scope, size_t named_li
 
 static bool post(const dp_member *m, dp_column column, uint64_t value)
 {
-    return dp_meeting_check(&m->file) != DP_MEETING_LOST &&
+    return dp_shared_file_check(&m->file) != DP_SHARED_FILE_LOST &&
            dp_ledger_post(&m->file, column, m->seat, value);
 }
 
 static bool post_held(dp_member *m)
 {
     uint64_t entry = held_entry(m);
-    if (dp_meeting_check(&m->file) == DP_MEETING_LOST ||
+    if (dp_shared_file_check(&m->file) == DP_SHARED_FILE_LOST ||
         (entry != m->posted &&
          !dp_ledger_change(&m->file, DP_COLUMN_HELD, m->seat, m->posted, entry)))
         return false;
@@ -348,7 +349,7 @@ devpool_status dp_member_rule(dp_member *m, size_t limit)
     if (status == DEVPOOL_OK)
         status = dp_ledger_write_ruling(&m->file, (dp_ruling){true, dp_min(limit, DP_LEDGER_MOST)});
     if (status == DEVPOOL_OK) {
-        dp_bell_ring(&m->file);
+        dp_futex_signal(&m->file);
         read_standing(m);
     }
     pthread_mutex_unlock(&members_lock);
@@ -366,7 +367,8 @@ void dp_member_take_turn(dp_member *m, size_t bytes)
     uint64_t began = dp_now_us(), last_news = began;
     pthread_mutex_lock(&members_lock);
     for (size_t seen = 0, pause = 50; !m->turns; pause = dp_min(pause * 3 / 2, 1000)) {
-        if (dp_meeting_check(&m->file) == DP_MEETING_LOST || dp_ledger_take_turn(&m->file, bytes))
+        if (dp_shared_file_check(&m->file) == DP_SHARED_FILE_LOST ||
+            dp_ledger_take_turn(&m->file, bytes))
             break;
         size_t turn = dp_ledger_turn(&m->file);
         uint64_t now = dp_now_us();
@@ -389,7 +391,7 @@ void dp_member_take_turn(dp_member *m, size_t bytes)
 void dp_member_end_turn(dp_member *m)
 {
     pthread_mutex_lock(&members_lock);
-    if (m->turns && !--m->turns && dp_meeting_check(&m->file) != DP_MEETING_LOST)
+    if (m->turns && !--m->turns && dp_shared_file_check(&m->file) != DP_SHARED_FILE_LOST)
         dp_ledger_end_turn(&m->file);
     pthread_mutex_unlock(&members_lock);
 }
@@ -401,7 +403,7 @@ void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
     m->wanted += bytes;
     bool waits = post(m, DP_COLUMN_WANTED, m->wanted);
     uint64_t last_news = dp_now_us();
-    uint32_t ticket = waits ? dp_bell_ring(&m->file) : 0;
+    uint32_t ticket = waits ? dp_futex_signal(&m->file) : 0;
     size_t least = m->seen.others.bytes;
     for (size_t pause = 50; waits; pause = dp_min(pause * 3 / 2, 2000)) {
         pthread_mutex_unlock(&members_lock);
@@ -453,10 +455,11 @@ void dp_member_name_holder(dp_member *m, char *text, size_t capacity)
         snprintf(text, capacity, "%s", has_seat ? "" : "; the group's file cannot be used");
 }
 
-static bool is_whole(const dp_meeting *file)
+static bool is_whole(const dp_shared_file *file)
 {
     dp_ruling ruling;
-    return dp_meeting_version(file) == DP_MEETING_VERSION && dp_ledger_read_ruling(file, &ruling);
+    return dp_shared_file_version(file) == DP_SHARED_FILE_VERSION &&
+           dp_ledger_read_ruling(file, &ruling);
 }
 
 /* Nobody rings when a member dies, which matters to one that is over the limit or under another's.
@@ -469,7 +472,7 @@ static bool is_look_due(const dp_member *m, bool rung, dp_wants wants)
     now.held = m->held - m->inherited;
     uint64_t n = now.others.members, age = dp_now_us() - m->mark.time_us;
     bool may_be_freed = dp_standing_excess(now) || (!m->ruling.is_set && now.limit != m->named);
-    if (n < LARGE_GROUP || dp_meeting_check(&m->file) != DP_MEETING_GOOD ||
+    if (n < LARGE_GROUP || dp_shared_file_check(&m->file) != DP_SHARED_FILE_GOOD ||
         age > LONGEST_TRUST_US || (may_be_freed && age > 16 * n * n * n))
         return true;
     return rung &&
@@ -485,12 +488,12 @@ static void *watch(void *arg)
     size_t followed = 0;
     for (bool was_over = false;;) {
         pthread_mutex_lock(&members_lock);
-        uint32_t heard = dp_bell_read(&m->file);
+        uint32_t heard = dp_futex_read(&m->file);
         bool rung = heard != m->answered;
         dp_wants wants = dp_ledger_wants(&m->file);
         if (is_look_due(m, rung, wants))
             look(m);
-        if (dp_meeting_check(&m->file) != DP_MEETING_LOST && !is_whole(&m->file)) {
+        if (dp_shared_file_check(&m->file) != DP_SHARED_FILE_LOST && !is_whole(&m->file)) {
             dp_ledger_write_ruling(&m->file, m->ruling);
             dp_ledger_new_epoch(&m->file);
         }
@@ -507,14 +510,14 @@ static void *watch(void *arg)
 
         pthread_mutex_lock(&members_lock);
         /* Even if it is the same: this lock goes if the program opens and closes the file. */
-        if (dp_meeting_check(&m->file) != DP_MEETING_LOST)
+        if (dp_shared_file_check(&m->file) != DP_SHARED_FILE_LOST)
             dp_ledger_change(&m->file, DP_COLUMN_ANSWERED, m->seat, m->answered, heard);
         m->answered = heard;
         long period =
             WATCH_PERIOD_MS + PERIOD_PER_SEAT_MS * (long)dp_min(m->seat, m->seen.others.members);
-        dp_meeting file = m->file;
+        dp_shared_file file = m->file;
         pthread_mutex_unlock(&members_lock);
-        dp_bell_wait(&file, heard, period);
+        dp_futex_wait(&file, heard, period);
     }
     return NULL;
 }
@@ -524,7 +527,7 @@ static void *watch(void *arg)
 static void leave_seats_to_parent(void)
 {
     for (dp_member *m = members; m; m = m->next) {
-        dp_meeting_close(&m->file);
+        dp_shared_file_close(&m->file);
         m->watched = m->was_ignored = false;
         m->inherited = m->held;
         m->wanted = m->turns = 0;
@@ -544,12 +547,12 @@ __attribute__((destructor(DP_LAYER_GROUP))) static void tidy_up(void)
         if (++tries == 100)
             return;
     for (dp_member *m = members; m; m = m->next) {
-        if (dp_meeting_check(&m->file) != DP_MEETING_GOOD)
+        if (dp_shared_file_check(&m->file) != DP_SHARED_FILE_GOOD)
             continue;
-        if (!dp_meeting_remove_if_unused(&m->file, m->name)) {
+        if (!dp_shared_file_remove_if_unused(&m->file, m->name)) {
             post(m, DP_COLUMN_ANSWERED, m->answered);
         } else {
-            dp_meeting_close(&m->file);
+            dp_shared_file_close(&m->file);
             m->in_use = false;
             m->seen.limit = 0;
         }

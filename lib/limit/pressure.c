@@ -191,5 +191,5 @@ bool dp_can_never_fit(dp_counter *counter, size_t bytes, dp_counter **refuser)
         room = dp_counter_room(counter);
     }
     *refuser = room.limit && bytes > room.limit ? room.tightest : NULL;
-    return *refuser || (dp_counter_is_card(counter) && bytes > counter->device->info.total_bytes);
+    return *refuser || (dp_counter_is_gpu(counter) && bytes > counter->device->info.total_bytes);
 }

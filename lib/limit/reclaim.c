@@ -173,11 +173,11 @@ static void stop_background(void)
         dp_sleep_us(200);
 }
 
-void dp_background_stop_at_exit(bool uses_card)
+void dp_background_stop_at_exit(bool uses_gpu)
 {
     static atomic_bool registered[2];
-    if (!atomic_exchange(&registered[uses_card], true) && atexit(stop_background))
-        registered[uses_card] = false;
+    if (!atomic_exchange(&registered[uses_gpu], true) && atexit(stop_background))
+        registered[uses_gpu] = false;
 }
 
 devpool_status devpool_reclaimer_add(devpool_reclaimer reclaimer, void *arg)

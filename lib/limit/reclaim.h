@@ -48,6 +48,6 @@ void dp_notify_in_background(const dp_counter *scope);
 dp_effort dp_most_effort(void);
 
 /* Has exit stop that work before the driver, which is already started, shuts down. */
-void dp_background_stop_at_exit(bool uses_card);
+void dp_background_stop_at_exit(bool uses_gpu);
 
 #endif

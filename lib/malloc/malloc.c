@@ -16,8 +16,8 @@ typedef struct entry {
 /* Default pools are never destroyed, so these are read without a lock. */
 DP_FORK_SAFE_MUTEX(defaults_lock, DP_LAYER_ABOVE_POOL);
 static _Atomic(entry *) defaults;
-static _Atomic(devpool_pool *) of_card[DP_MAX_CARDS]; /* of the default runtime */
-static _Atomic(devpool_pool *) of_only_card;
+static _Atomic(devpool_pool *) of_gpu[DP_MAX_GPUS]; /* of the default runtime */
+static _Atomic(devpool_pool *) of_only_gpu;
 static dp_span_map spans;
 
 static devpool_pool *find_default(const dp_device *device)
@@ -55,35 +55,35 @@ static devpool_status default_of(dp_device *device, devpool_pool **out)
     return DEVPOOL_OK;
 }
 
-static devpool_status card_of_stream(const dp_runtime *runtime, devpool_stream stream, int *card)
+static devpool_status gpu_of_stream(const dp_runtime *runtime, devpool_stream stream, int *gpu)
 {
     uint64_t capture = 1;
     if (!dp_stream_is_none(stream) && !dp_stream_is_default(stream))
         DP_TRY(runtime->stream_capture(stream, &capture));
-    return capture ? runtime->card_current(card) : runtime->stream_card(stream, card);
+    return capture ? runtime->gpu_current(gpu) : runtime->stream_gpu(stream, gpu);
 }
 
-static DP_NOINLINE devpool_status choose_card(devpool_stream stream, devpool_pool **pool)
+static DP_NOINLINE devpool_status choose_gpu(devpool_stream stream, devpool_pool **pool)
 {
     const dp_runtime *runtime = dp_default_runtime();
     dp_device *device;
-    int cards, card = 0;
-    DP_TRY(dp_runtime_start(runtime, &cards));
-    if (cards > 1)
-        DP_TRY(card_of_stream(runtime, stream, &card));
-    if (card < cards && (*pool = of_card[card]))
+    int gpus, gpu = 0;
+    DP_TRY(dp_runtime_start(runtime, &gpus));
+    if (gpus > 1)
+        DP_TRY(gpu_of_stream(runtime, stream, &gpu));
+    if (gpu < gpus && (*pool = of_gpu[gpu]))
         return DEVPOOL_OK;
-    DP_TRY(dp_device_of_card(runtime, card, &device));
+    DP_TRY(dp_device_of_gpu(runtime, gpu, &device));
     DP_TRY(default_of(device, pool));
-    of_card[card] = *pool;
-    if (cards == 1)
-        of_only_card = *pool;
+    of_gpu[gpu] = *pool;
+    if (gpus == 1)
+        of_only_gpu = *pool;
     return DEVPOOL_OK;
 }
 
 DP_INLINE devpool_status pool_of_stream(devpool_stream stream, devpool_pool **pool)
 {
-    return (*pool = of_only_card) ? DEVPOOL_OK : choose_card(stream, pool);
+    return (*pool = of_only_gpu) ? DEVPOOL_OK : choose_gpu(stream, pool);
 }
 
 devpool_status devpool_default_pool(const char *name, devpool_pool **out)
@@ -134,20 +134,19 @@ devpool_status devpool_malloc(void **ptr, size_t size)
 }
 
 /* A default stream's handle means the current card's, which need not be the block's. */
-static bool is_other_cards_default(devpool_pool *pool, devpool_stream stream)
+static bool is_other_gpus_default(devpool_pool *pool, devpool_stream stream)
 {
-    int card;
-    return dp_stream_is_default(stream) && pool != of_only_card &&
-           device_of(pool)->kind == DP_DEVICE_CARD && dp_pool_usable(pool) == DEVPOOL_OK &&
-           device_of(pool)->runtime->card_current(&card) == DEVPOOL_OK &&
-           card != device_of(pool)->card;
+    int gpu;
+    return dp_stream_is_default(stream) && pool != of_only_gpu &&
+           device_of(pool)->kind == DP_DEVICE_GPU && dp_pool_usable(pool) == DEVPOOL_OK &&
+           device_of(pool)->runtime->gpu_current(&gpu) == DEVPOOL_OK && gpu != device_of(pool)->gpu;
 }
 
 static devpool_status wait_for_default(const dp_runtime *runtime, devpool_stream stream)
 {
-    int card;
-    DP_TRY(runtime->card_current(&card));
-    DP_RETURN_ON_CARD(runtime, card, runtime->stream_synchronize(stream));
+    int gpu;
+    DP_TRY(runtime->gpu_current(&gpu));
+    DP_RETURN_ON_GPU(runtime, gpu, runtime->stream_synchronize(stream));
 }
 
 devpool_status devpool_free_async(void *ptr, devpool_stream stream)
@@ -156,7 +155,7 @@ devpool_status devpool_free_async(void *ptr, devpool_stream stream)
     if (!ptr)
         return DEVPOOL_OK;
     DP_TRY(pool_of_pointer(ptr, &pool));
-    if (is_other_cards_default(pool, stream))
+    if (is_other_gpus_default(pool, stream))
         DP_TRY(wait_for_default(device_of(pool)->runtime, stream));
     return devpool_pool_free(pool, ptr, stream);
 }
@@ -209,17 +208,17 @@ devpool_status devpool_mem_get_info(size_t *free_bytes, size_t *total_bytes)
 {
     devpool_pool *pool;
     devpool_pool_stats stats = {.struct_size = sizeof stats};
-    size_t card_free, card_total;
+    size_t gpu_free, gpu_total;
     DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &pool));
     DP_TRY(dp_pool_usable(pool));
-    DP_TRY(DP_CALL(device_of(pool), memory_info, &card_free, &card_total));
+    DP_TRY(DP_CALL(device_of(pool), memory_info, &gpu_free, &gpu_total));
     DP_TRY(devpool_pool_get_stats(pool, &stats));
     dp_counter_refresh(dp_pool_backing(pool)->counter);
     dp_room room = dp_counter_room(dp_pool_backing(pool)->counter);
-    size_t total = room.limit ? dp_min(room.limit, card_total) : card_total;
+    size_t total = room.limit ? dp_min(room.limit, gpu_total) : gpu_total;
     size_t cached = dp_excess(stats.free_bytes, room.excess);
     if (free_bytes)
-        *free_bytes = dp_min(total, dp_min(card_free, room.room) + cached);
+        *free_bytes = dp_min(total, dp_min(gpu_free, room.room) + cached);
     if (total_bytes)
         *total_bytes = total;
     return DEVPOOL_OK;
@@ -231,7 +230,7 @@ devpool_status devpool_use(const void *ptr, devpool_stream stream)
     if (!ptr)
         return DEVPOOL_OK;
     DP_TRY(pool_of_pointer(ptr, &pool));
-    if (is_other_cards_default(pool, stream))
+    if (is_other_gpus_default(pool, stream))
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
                        "a block of %s cannot be marked for another card's default stream",
                        device_of(pool)->name);
@@ -256,15 +255,15 @@ devpool_status devpool_tag(const void *ptr, const char *tag)
 
 devpool_status devpool_device_reset(void)
 {
-    devpool_pool *card;
-    DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &card));
-    DP_TRY(dp_pool_reset(card));
+    devpool_pool *gpu;
+    DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &gpu));
+    DP_TRY(dp_pool_reset(gpu));
     for (const entry *e = defaults; e; e = e->next)
         if (e->device->kind == DP_DEVICE_PINNED)
             DP_TRY(dp_pool_reset(e->pool));
-    const dp_device *device = device_of(card);
+    const dp_device *device = device_of(gpu);
     dp_queues_forget(device);
-    if (device->runtime->card_forget)
-        device->runtime->card_forget(device->card);
+    if (device->runtime->gpu_forget)
+        device->runtime->gpu_forget(device->gpu);
     return DEVPOOL_OK;
 }

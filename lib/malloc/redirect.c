@@ -11,7 +11,7 @@
 #define LARGEST_PACKED DP_MIB
 
 /* For each owner, a bit for each peer. */
-static _Atomic uint64_t granted[DP_MAX_CARDS], enabled_unasked[DP_MAX_CARDS];
+static _Atomic uint64_t granted[DP_MAX_GPUS], enabled_unasked[DP_MAX_GPUS];
 
 devpool_status devpool_redirect_malloc(void **ptr, size_t size, bool pinned)
 {
@@ -21,29 +21,29 @@ devpool_status devpool_redirect_malloc(void **ptr, size_t size, bool pinned)
                                             : devpool_pool_alloc_whole(pool, size, ptr);
 }
 
-static devpool_status pool_of_card(int card, devpool_pool **pool)
+static devpool_status pool_of_gpu(int gpu, devpool_pool **pool)
 {
     dp_device *device;
-    DP_TRY(dp_device_of_card(dp_default_runtime(), card, &device));
+    DP_TRY(dp_device_of_gpu(dp_default_runtime(), gpu, &device));
     return devpool_default_pool(device->name, pool);
 }
 
 static devpool_status wait_for_peers(int owner, const void *ptr)
 {
     devpool_pool *pool;
-    DP_TRY(pool_of_card(owner, &pool));
+    DP_TRY(pool_of_gpu(owner, &pool));
     if (devpool_pool_find(pool, ptr, NULL, NULL) != DEVPOOL_OK)
         return DEVPOOL_OK;
     const dp_runtime *runtime = dp_default_runtime();
     for (uint64_t peers = granted[owner]; peers; peers &= peers - 1)
-        if (runtime->card_active(__builtin_ctzll(peers)))
-            DP_TRY(dp_card_fence_all(runtime, __builtin_ctzll(peers), NULL));
+        if (runtime->gpu_active(__builtin_ctzll(peers)))
+            DP_TRY(dp_gpu_fence_all(runtime, __builtin_ctzll(peers), NULL));
     return DEVPOOL_OK;
 }
 
 devpool_status devpool_redirect_free(void *ptr)
 {
-    for (int owner = 0; owner < DP_MAX_CARDS; owner++)
+    for (int owner = 0; owner < DP_MAX_GPUS; owner++)
         if (granted[owner])
             DP_TRY(wait_for_peers(owner, ptr));
     return devpool_free(ptr);
@@ -53,8 +53,8 @@ devpool_status devpool_redirect_grant(int owner, int peer, bool *unasked)
 {
     devpool_pool *pool;
     dp_device *device;
-    DP_TRY(dp_device_of_card(dp_default_runtime(), peer, &device));
-    DP_TRY(pool_of_card(owner, &pool));
+    DP_TRY(dp_device_of_gpu(dp_default_runtime(), peer, &device));
+    DP_TRY(pool_of_gpu(owner, &pool));
     DP_TRY(devpool_pool_grant_peer(pool, device->name));
     uint64_t bit = 1ull << peer;
     if (unasked && peer != owner)

@@ -37,56 +37,56 @@ static off_t place_of(dp_event_kind kind, uint64_t number)
     return (off_t)(1 + number % DP_EVENTS_OF_A_KIND * DP_EVENT_KINDS + kind) * SLOT;
 }
 
-static bool read_event(const dp_meeting *log, off_t at, dp_event *event)
+static bool read_event(const dp_shared_file *log, off_t at, dp_event *event)
 {
     return dp_record_read_exactly(log, at, event, sizeof *event);
 }
 
-static devpool_status mend_header(const dp_meeting *log, void *arg)
+static devpool_status mend_header(const dp_shared_file *log, void *arg)
 {
     (void)arg;
-    if (dp_meeting_version(log) != DP_MEETING_VERSION)
-        dp_meeting_write_header(log);
+    if (dp_shared_file_version(log) != DP_SHARED_FILE_VERSION)
+        dp_shared_file_write_header(log);
     return DEVPOOL_OK;
 }
 
 /* `owners_file` is any file of the log's owner, or NULL for this process's. Keeps the last error.
  */
-static bool open_log(const char *owners_file, dp_meeting *log)
+static bool open_log(const char *owners_file, dp_shared_file *log)
 {
-    char name[DP_MEETING_NAME_MAX], error[DP_MESSAGE_MAX];
+    char name[DP_SHARED_FILE_NAME_MAX], error[DP_MESSAGE_MAX];
     COPY(error, devpool_last_error());
-    dp_meeting_name_log(name, owners_file);
-    bool opened = dp_meeting_join(name, mend_header, NULL, log) == DEVPOOL_OK;
+    dp_shared_file_name_log(name, owners_file);
+    bool opened = dp_shared_file_join(name, mend_header, NULL, log) == DEVPOOL_OK;
     dp_set_error("%s", error);
     return opened;
 }
 
-static void append(const dp_meeting *log, dp_event_kind kind, dp_event *event)
+static void append(const dp_shared_file *log, dp_event_kind kind, dp_event *event)
 {
     uint64_t number = 0;
     dp_event there;
     dp_record_read_exactly(log, place_of_hint(kind), &number, sizeof number);
     for (int tries = 0; tries <= 2 * DP_EVENTS_OF_A_KIND; tries++) {
         off_t at = place_of(kind, ++number);
-        if (!dp_meeting_lock(log, at, 1))
+        if (!dp_shared_file_lock(log, at, 1))
             continue;
         bool is_newer = read_event(log, at, &there) && there.number >= number;
         event->number = number = is_newer ? there.number : number;
         if (!is_newer && dp_record_write(log, at, event, sizeof *event))
             dp_record_write(log, place_of_hint(kind), &number, sizeof number);
-        dp_meeting_unlock_as(log, DP_LOCK_OF_PROCESS, at, 1);
+        dp_shared_file_unlock_as(log, DP_LOCK_OF_PROCESS, at, 1);
         if (!is_newer)
             return;
     }
 }
 
 /* False if the process's latest refusal has left the log. */
-static bool replace_latest(const dp_meeting *log, dp_event *event)
+static bool replace_latest(const dp_shared_file *log, dp_event *event)
 {
     dp_event there;
     off_t at = place_of(DP_EVENT_OUT_OF_MEMORY, latest.number);
-    if (!dp_meeting_lock(log, at, 1) || !read_event(log, at, &there) ||
+    if (!dp_shared_file_lock(log, at, 1) || !read_event(log, at, &there) ||
         there.number != latest.number || there.time_ms != latest.time_ms)
         return false;
     event->number = latest.number;
@@ -119,7 +119,7 @@ static void describe_refusal(dp_event *event, const dp_counter *counter, const d
 
 void dp_events_log_refusal(const dp_counter *counter, size_t asked, const dp_counter *refuser)
 {
-    dp_meeting log;
+    dp_shared_file log;
     if (!dp_option_get(DP_OPTION_PUBLISH)->number)
         return;
     dp_event event = {.time_ms = dp_wall_clock_ms(),
@@ -129,14 +129,14 @@ void dp_events_log_refusal(const dp_counter *counter, size_t asked, const dp_cou
     uint64_t hours = dp_excess(event.time_ms, event.process.started_ms) / HOUR_MS;
     pthread_mutex_lock(&log_lock);
     if (open_log(NULL, &log)) {
-        dp_bell_ring(&log);
+        dp_futex_signal(&log);
         if (latest.events < OWN_EVENTS + hours || !replace_latest(&log, &event)) {
             append(&log, DP_EVENT_OUT_OF_MEMORY, &event);
             latest.events = dp_min(latest.events + 1, OWN_EVENTS + hours);
         }
         latest.number = event.number;
         latest.time_ms = event.time_ms;
-        dp_meeting_close(&log);
+        dp_shared_file_close(&log);
     }
     pthread_mutex_unlock(&log_lock);
 }
@@ -169,7 +169,7 @@ static size_t gather_peaks(peaks *all)
 
 static void log_peaks(const char *dead_file, const peaks *all, size_t size)
 {
-    dp_meeting log;
+    dp_shared_file log;
     size_t count = dp_excess(size, offsetof(peaks, devices)) / sizeof *all->devices;
     pthread_mutex_lock(&log_lock);
     if (count && open_log(dead_file, &log)) {
@@ -181,18 +181,18 @@ static void log_peaks(const char *dead_file, const peaks *all, size_t size)
             COPY(event.uuid, peak->uuid);
             append(&log, DP_EVENT_EXIT, &event);
         }
-        dp_meeting_close(&log);
+        dp_shared_file_close(&log);
     }
     pthread_mutex_unlock(&log_lock);
 }
 
-void dp_events_keep_peaks(const dp_meeting *file, off_t at)
+void dp_events_keep_peaks(const dp_shared_file *file, off_t at)
 {
     static peaks all;
     dp_record_write(file, at, &all, gather_peaks(&all));
 }
 
-void dp_events_log_peaks_of_dead(const dp_meeting *file, const char *name, off_t at)
+void dp_events_log_peaks_of_dead(const dp_shared_file *file, const char *name, off_t at)
 {
     size_t size;
     peaks *all = dp_record_read(file, at, sizeof *all, &size);
@@ -208,7 +208,7 @@ void dp_events_log_peaks(void)
         log_peaks(NULL, &all, gather_peaks(&all));
 }
 
-void dp_events_visit(const dp_meeting *log,
+void dp_events_visit(const dp_shared_file *log,
                      void (*visit)(dp_event_kind kind, const dp_event *event, void *arg), void *arg)
 {
     dp_event event;

@@ -2,11 +2,11 @@
  *
  * It holds two rings of checksummed records, so that exits never push out refusals. A writer locks
  * only the slot that it fills and passes over one that is taken, so a killed or stopped writer
- * costs one record at most. The file's bell counts the refusals. */
+ * costs one record at most. The file's futex counts the refusals. */
 #ifndef DP_OBSERVE_EVENTS_H
 #define DP_OBSERVE_EVENTS_H
 
-#include "core/meeting.h"
+#include "core/shared_file.h"
 #include "limit/counter.h"
 #include "limit/ledger.h"
 #include "observe/identity.h"
@@ -49,12 +49,12 @@ void dp_events_log_refusal(const dp_counter *counter, size_t asked, const dp_cou
 
 /* A process keeps its peaks in its own file, at `at`. If it is killed, whoever removes that file
  * logs them. */
-void dp_events_keep_peaks(const dp_meeting *file, off_t at);
-void dp_events_log_peaks_of_dead(const dp_meeting *file, const char *name, off_t at);
+void dp_events_keep_peaks(const dp_shared_file *file, off_t at);
+void dp_events_log_peaks_of_dead(const dp_shared_file *file, const char *name, off_t at);
 void dp_events_log_peaks(void);
 
 /* Visits the undamaged events of a log, in no order. */
-void dp_events_visit(const dp_meeting *log,
+void dp_events_visit(const dp_shared_file *log,
                      void (*visit)(dp_event_kind kind, const dp_event *event, void *arg),
                      void *arg);
 

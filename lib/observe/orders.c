@@ -16,7 +16,7 @@ static bool is_meant(const dp_counter *c, const dp_order *order, const char *sco
     if (*scope)
         return !strcmp(c->name, scope) ||
                (c->device && !strcasecmp(dp_uuid_of(c->device).text, scope));
-    return order->kind == DP_ORDER_TRIM ? c->device != NULL : dp_counter_is_card(c);
+    return order->kind == DP_ORDER_TRIM ? c->device != NULL : dp_counter_is_gpu(c);
 }
 
 static devpool_status total_of(const dp_counter *scope, size_t *total)
@@ -24,7 +24,7 @@ static devpool_status total_of(const dp_counter *scope, size_t *total)
     size_t free_bytes;
     *total = 0;
     for (const dp_counter *c = dp_counters(); c; c = c->next)
-        if (dp_counter_is_card(c) && dp_counter_within(c, scope))
+        if (dp_counter_is_gpu(c) && dp_counter_within(c, scope))
             *total += c->device->info.total_bytes;
     if (*total)
         return DEVPOOL_OK;

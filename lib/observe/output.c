@@ -1,7 +1,7 @@
 #include "observe/output.h"
 
 #include "core/error.h"
-#include "core/meeting.h"
+#include "core/shared_file.h"
 #include "core/text.h"
 #include <inttypes.h>
 #include <limits.h>

@@ -39,37 +39,37 @@ typedef struct answer {
 
 /* Guards the file's making and closing. It is never held while a pool is looked at. */
 DP_FORK_SAFE_MUTEX(file_lock, DP_LAYER_OBSERVE + 1);
-static dp_meeting file;
-static char name[DP_MEETING_NAME_MAX];
+static dp_shared_file file;
+static char name[DP_SHARED_FILE_NAME_MAX];
 static bool exited;
 static atomic_bool started, serving;
 /* Count the calls of dp_publish_now, and those that the thread has served. */
 static _Atomic uint32_t asked, served;
 
-static devpool_status take_seat(const dp_meeting *opened, void *arg)
+static devpool_status take_seat(const dp_shared_file *opened, void *arg)
 {
     (void)arg;
-    return dp_meeting_lock(opened, 0, 1) ? DEVPOOL_OK : DEVPOOL_ERROR_BUSY;
+    return dp_shared_file_lock(opened, 0, 1) ? DEVPOOL_OK : DEVPOOL_ERROR_BUSY;
 }
 
 /* Gives the file, made again if it has been removed or closed, and mended if it is damaged. */
-static dp_meeting keep_file(void)
+static dp_shared_file keep_file(void)
 {
     static bool complained;
     pthread_mutex_lock(&file_lock);
-    if (dp_meeting_check(&file) != DP_MEETING_GOOD) {
-        dp_meeting_close(&file);
+    if (dp_shared_file_check(&file) != DP_SHARED_FILE_GOOD) {
+        dp_shared_file_close(&file);
         if (!exited && dp_option_get(DP_OPTION_PUBLISH)->number &&
-            dp_meeting_join(name, take_seat, NULL, &file) != DEVPOOL_OK && !complained) {
+            dp_shared_file_join(name, take_seat, NULL, &file) != DEVPOOL_OK && !complained) {
             complained = true;
             dp_log(dp_option_get(DP_OPTION_DIR)->source ? DEVPOOL_LOG_WARNING : DEVPOOL_LOG_INFO,
                    "statistics are not published: %s", devpool_last_error());
         }
     } else if (take_seat(&file, NULL) == DEVPOOL_OK &&
-               dp_meeting_version(&file) != DP_MEETING_VERSION) {
-        dp_meeting_write_header(&file);
+               dp_shared_file_version(&file) != DP_SHARED_FILE_VERSION) {
+        dp_shared_file_write_header(&file);
     }
-    dp_meeting copy = file;
+    dp_shared_file copy = file;
     pthread_mutex_unlock(&file_lock);
     return copy;
 }
@@ -111,14 +111,15 @@ static void print_pool(dp_subject *subject, void *arg)
 }
 
 /* Closes the page, and writes it as a record if `status` allows. */
-static devpool_status post(page *p, devpool_status status, const dp_meeting *to, off_t at,
+static devpool_status post(page *p, devpool_status status, const dp_shared_file *to, off_t at,
                            size_t most)
 {
     bool whole = !ferror(p->json.out);
     if ((fclose(p->json.out) || !whole) && status == DEVPOOL_OK)
         status = dp_fail_metadata();
-    if (status == DEVPOOL_OK && (p->length > most || dp_meeting_check(to) == DP_MEETING_LOST ||
-                                 !dp_record_write(to, at, p->text, p->length)))
+    if (status == DEVPOOL_OK &&
+        (p->length > most || dp_shared_file_check(to) == DP_SHARED_FILE_LOST ||
+         !dp_record_write(to, at, p->text, p->length)))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s do not fit in DEVPOOL_DIR",
                          dp_size_format(p->length).text);
     free(p->text);
@@ -130,10 +131,10 @@ static off_t place_of_peaks(size_t stats_size)
     return DP_STATS_AT + DP_RECORD_OVERHEAD + (off_t)stats_size;
 }
 
-static void log_if_killed(const dp_meeting *litter, const char *its_name)
+static void log_if_killed(const dp_shared_file *litter, const char *its_name)
 {
     size_t size;
-    char *stats = dp_meeting_rest(its_name, DP_PROCESS_KIND)
+    char *stats = dp_shared_file_rest(its_name, DP_PROCESS_KIND)
                       ? dp_record_read(litter, DP_STATS_AT, DP_STATS_MAX, &size)
                       : NULL;
     if (stats)
@@ -141,7 +142,7 @@ static void log_if_killed(const dp_meeting *litter, const char *its_name)
     free(stats);
 }
 
-static void publish(const dp_meeting *to, uint32_t heard, const answer *last)
+static void publish(const dp_shared_file *to, uint32_t heard, const answer *last)
 {
     static dp_tag_usage tags[DP_MAX_TAGS];
     page p = {.tags = tags};
@@ -169,7 +170,7 @@ static void publish(const dp_meeting *to, uint32_t heard, const answer *last)
 }
 
 /* The snapshot goes into the shared file, so the process writes nowhere on another's behalf. */
-static devpool_status hand_over_snapshot(const dp_meeting *to)
+static devpool_status hand_over_snapshot(const dp_shared_file *to)
 {
     page p = {0};
     if (!(p.json.out = open_memstream(&p.text, &p.length)))
@@ -177,7 +178,7 @@ static devpool_status hand_over_snapshot(const dp_meeting *to)
     return post(&p, dp_snapshot_print(p.json.out), to, DP_SNAPSHOT_AT, INT32_MAX);
 }
 
-static void obey(const dp_meeting *from, answer *last)
+static void obey(const dp_shared_file *from, answer *last)
 {
     dp_order order;
     if (!dp_record_read_exactly(from, DP_ORDER_AT, &order, sizeof order) || order.id == last->id)
@@ -206,7 +207,7 @@ static void add_activity(dp_subject *subject, void *arg)
 
 /* Whether the file, its readers or the pools have done anything since this last said so.
  */
-static bool has_news(const dp_meeting *to, uint32_t heard, uint32_t ticket)
+static bool has_news(const dp_shared_file *to, uint32_t heard, uint32_t ticket)
 {
     static uint64_t last_sign, last_us;
     uint64_t sign = ((uint64_t)heard << 32 | ticket) * 31 + to->inode, now = dp_now_us();
@@ -222,8 +223,8 @@ static void *serve(void *arg)
 {
     uint64_t born_us = dp_now_us();
     for (answer last = {0};;) {
-        dp_meeting now = keep_file();
-        uint32_t heard = dp_bell_read(&now), ticket = asked;
+        dp_shared_file now = keep_file();
+        uint32_t heard = dp_futex_read(&now), ticket = asked;
         obey(&now, &last);
         uint64_t began = dp_now_us();
         bool publishes = is_recording() || has_news(&now, heard, ticket);
@@ -238,7 +239,7 @@ static void *serve(void *arg)
         long period = is_recording() ? RECORDING_PERIOD_MS : publishes ? PERIOD_MS : IDLE_PERIOD_MS;
         period = (long)dp_min((size_t)period, FIRST_PERIOD_MS + (began - born_us) / 1000);
         if (now.is_open && asked == ticket)
-            dp_bell_wait(&now, heard, period);
+            dp_futex_wait(&now, heard, period);
         else
             dp_word_wait(&asked, ticket, (uint64_t)period * 1000);
     }
@@ -253,9 +254,9 @@ void dp_publish_start(void)
     bool publishes = dp_option_get(DP_OPTION_PUBLISH)->number;
     snprintf(error, sizeof error, "%s", devpool_last_error());
     if (publishes || *dp_groups())
-        dp_meetings_sweep(dp_groups());
+        dp_shared_files_sweep(dp_groups());
     snprintf(rest, sizeof rest, "%d.%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
-    dp_meeting_name(name, DP_PROCESS_KIND, rest);
+    dp_shared_file_name(name, DP_PROCESS_KIND, rest);
     keep_file();
     bool has_work = publishes || is_recording();
     serving = has_work && dp_thread_start("devpool-stats", serve, NULL);
@@ -273,8 +274,8 @@ void dp_publish_now(void)
     uint32_t ticket = ++asked;
     dp_word_wake(&asked);
     pthread_mutex_lock(&file_lock);
-    if (dp_meeting_check(&file) != DP_MEETING_LOST)
-        dp_bell_ring(&file);
+    if (dp_shared_file_check(&file) != DP_SHARED_FILE_LOST)
+        dp_futex_signal(&file);
     pthread_mutex_unlock(&file_lock);
     uint64_t deadline = dp_now_us() + PATIENCE_US;
     for (uint32_t seen; (int32_t)((seen = served) - ticket) < 0 && dp_now_us() < deadline;)
@@ -284,7 +285,7 @@ void dp_publish_now(void)
 /* A child that goes on to use the library publishes under a name of its own. */
 static void leave_file_to_parent(void)
 {
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
     started = serving = false;
 }
 
@@ -292,7 +293,7 @@ __attribute__((constructor(DP_LAYER_OBSERVE))) static void hook_in(void)
 {
     file.fd = -1;
     pthread_atfork(NULL, NULL, leave_file_to_parent);
-    dp_meeting_on_removal(log_if_killed);
+    dp_shared_file_on_removal(log_if_killed);
     dp_counter_on_start(dp_publish_start);
 }
 
@@ -307,7 +308,7 @@ __attribute__((destructor(DP_LAYER_OBSERVE))) static void finish(void)
     dp_traces_finish();
     pthread_mutex_lock(&file_lock);
     exited = true;
-    if (dp_meeting_check(&file) == DP_MEETING_GOOD)
-        dp_meeting_remove(&file, name);
+    if (dp_shared_file_check(&file) == DP_SHARED_FILE_GOOD)
+        dp_shared_file_remove(&file, name);
     pthread_mutex_unlock(&file_lock);
 }

@@ -3,7 +3,7 @@
 #ifndef DP_OBSERVE_PUBLISH_H
 #define DP_OBSERVE_PUBLISH_H
 
-#include "core/meeting.h"
+#include "core/shared_file.h"
 #include "core/size.h"
 
 #define DP_PROCESS_KIND "process" /* the rest of the name is PID.RANDOM */

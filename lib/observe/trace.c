@@ -170,7 +170,7 @@ static bool create(dp_trace *trace)
         if (trace->fd < 0 && errno != EEXIST)
             return false;
     }
-    if (dp_option_get(DP_OPTION_TRACE_LINK)->number && trace->device->kind == DP_DEVICE_CARD &&
+    if (dp_option_get(DP_OPTION_TRACE_LINK)->number && trace->device->kind == DP_DEVICE_GPU &&
         symlink(basename(trace->name), dp_option_get(DP_OPTION_TRACE)->word) && errno != EEXIST)
         dp_log(DEVPOOL_LOG_WARNING, "no link to %s can be made: %m", trace->name);
     struct stat about;

@@ -8,7 +8,7 @@ static void blame_device(devpool_pool *pool, size_t asked, char *reason, size_t 
     dp_size_text total = dp_size_format(pool->backing.device_bytes);
     size_t free_bytes, total_bytes, others = 0;
     char share[96] = "";
-    bool is_gpu = pool->device->kind == DP_DEVICE_CARD;
+    bool is_gpu = pool->device->kind == DP_DEVICE_GPU;
     if (asked > (is_gpu ? pool->backing.device_bytes : DP_SIZE_LIMIT)) {
         snprintf(reason, capacity, "the device, which has %s in all", total.text);
         return;

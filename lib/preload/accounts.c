@@ -13,7 +13,7 @@ pthread_rwlock_t dp_lifetimes = PTHREAD_RWLOCK_INITIALIZER;
 dp_span_map dp_account_spans;
 
 static pthread_mutex_t opening_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic(dp_account *) accounts[1 + DP_MAX_CARDS]; /* the host's first */
+static _Atomic(dp_account *) accounts[1 + DP_MAX_GPUS]; /* the host's first */
 
 static void release_cached(const dp_account *account, size_t bytes)
 {
@@ -41,18 +41,18 @@ static void limit_changed(dp_trimmable *trimmable)
     trim(trimmable, dp_counter_room(trimmable->counter).excess, DP_EFFORT_READY);
 }
 
-static devpool_status set_up(dp_account *account, int card)
+static devpool_status set_up(dp_account *account, int gpu)
 {
     dp_device *device;
-    DP_TRY(card == DP_ON_HOST ? dp_device_get("pinned", &device)
-                              : dp_device_of_card(&dp_gpu_runtime, card, &device));
+    DP_TRY(gpu == DP_ON_HOST ? dp_device_get("pinned", &device)
+                             : dp_device_of_gpu(&dp_gpu_runtime, gpu, &device));
     devpool_pool_options options = {.struct_size = sizeof options,
                                     .backing = DEVPOOL_BACKING_SEGMENTS};
     DP_TRY(dp_pool_create(device, &options, DP_POOL_OF_SHIM, &dp_account_spans, &account->pool));
     const dp_option *policy =
-        dp_option_get((card == DP_ON_HOST ? DP_OPTION_PINNED : DP_OPTION_GPU) + DP_POLICY);
+        dp_option_get((gpu == DP_ON_HOST ? DP_OPTION_PINNED : DP_OPTION_GPU) + DP_POLICY);
     account->caches = DEVPOOL_POLICY_SPLIT + policy->number != DEVPOOL_POLICY_UNPOOLED;
-    account->card = card;
+    account->gpu = gpu;
     account->trimmable =
         (dp_trimmable){dp_pool_backing(account->pool)->counter, trim, limit_changed};
     return dp_trimmable_add(&account->trimmable);
@@ -71,24 +71,24 @@ static CUresult complain(devpool_status status)
                                                  : CUDA_ERROR_INVALID_VALUE;
 }
 
-dp_account *dp_account_if_open(int card)
+dp_account *dp_account_if_open(int gpu)
 {
-    return card >= DP_ON_HOST && card < DP_MAX_CARDS ? accounts[1 + card] : NULL;
+    return gpu >= DP_ON_HOST && gpu < DP_MAX_GPUS ? accounts[1 + gpu] : NULL;
 }
 
-CUresult dp_account_open(int card, dp_account **out)
+CUresult dp_account_open(int gpu, dp_account **out)
 {
     CUresult result = CUDA_SUCCESS;
-    if (dp_likely(*out = dp_account_if_open(card)))
+    if (dp_likely(*out = dp_account_if_open(gpu)))
         return result;
-    if (card < DP_ON_HOST || card >= dp_hooks_cards())
+    if (gpu < DP_ON_HOST || gpu >= dp_hooks_gpus())
         return CUDA_ERROR_INVALID_DEVICE;
     pthread_mutex_lock(&opening_lock);
-    if (!(*out = accounts[1 + card])) {
+    if (!(*out = accounts[1 + gpu])) {
         dp_account *account = calloc(1, sizeof *account);
-        devpool_status status = account ? set_up(account, card) : dp_fail_metadata();
+        devpool_status status = account ? set_up(account, gpu) : dp_fail_metadata();
         if (status == DEVPOOL_OK) {
-            accounts[1 + card] = *out = account;
+            accounts[1 + gpu] = *out = account;
         } else {
             result = complain(status);
             free(account);
@@ -98,15 +98,15 @@ CUresult dp_account_open(int card, dp_account **out)
     return result;
 }
 
-int dp_card_of_location(CUmemLocation location)
+int dp_gpu_of_location(CUmemLocation location)
 {
-    CUdevice card = 0;
+    CUdevice gpu = 0;
     if (location.type == CU_MEM_LOCATION_TYPE_DEVICE)
-        return location.id < 0 ? DP_MAX_CARDS : location.id;
+        return location.id < 0 ? DP_MAX_GPUS : location.id;
     if (location.type != CU_MEM_LOCATION_TYPE_INVALID)
         return DP_ON_HOST;
-    dp_cu.CtxGetDevice(&card);
-    return card;
+    dp_cu.CtxGetDevice(&gpu);
+    return gpu;
 }
 
 bool dp_account_charge(dp_account *account, size_t bytes, dp_counter **refuser)
@@ -121,12 +121,12 @@ bool dp_account_charge(dp_account *account, size_t bytes, dp_counter **refuser)
 /* Only the current card can be asked. */
 void dp_account_make_way(dp_account *account, size_t bytes)
 {
-    CUdevice card;
+    CUdevice gpu;
     size_t free_bytes, total_bytes;
-    if (dp_captures_announced || !account->caches || account->card == DP_ON_HOST)
+    if (dp_captures_announced || !account->caches || account->gpu == DP_ON_HOST)
         return;
     CUstreamCaptureMode mode = dp_relax();
-    if (dp_cu.CtxGetDevice(&card) == CUDA_SUCCESS && card == account->card &&
+    if (dp_cu.CtxGetDevice(&gpu) == CUDA_SUCCESS && gpu == account->gpu &&
         dp_cu.MemGetInfo(&free_bytes, &total_bytes) == CUDA_SUCCESS)
         account->crowded = dp_excess(free_bytes, bytes) < total_bytes / CROWDED_SHARE;
     dp_unrelax(mode);

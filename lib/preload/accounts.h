@@ -29,25 +29,25 @@ typedef struct dp_cuda_context {
     struct dp_cuda_context *next;
     _Atomic(CUcontext) handle; /* NULL once it is gone */
     _Atomic unsigned long long id;
-    int card;
+    int gpu;
     atomic_bool reaches_peers;
 } dp_cuda_context;
 
 typedef struct dp_account {
     dp_trimmable trimmable;
     devpool_pool *pool;
-    int card;
+    int gpu;
     bool caches;
     atomic_bool crowded; /* the card has little free, so nothing is kept from it */
 } dp_account;
 
 /* accounts.c. No lock is held, unless noted. */
 /* Opens the account of a card or of DP_ON_HOST, if need be. A failure is logged. */
-CUresult dp_account_open(int card, dp_account **out);
+CUresult dp_account_open(int gpu, dp_account **out);
 /* NULL if it has not been opened. Any lock may be held. */
-dp_account *dp_account_if_open(int card);
+dp_account *dp_account_if_open(int gpu);
 /* The card, or DP_ON_HOST, that a location names; the current card if it names neither. */
-int dp_card_of_location(CUmemLocation location);
+int dp_gpu_of_location(CUmemLocation location);
 /* Charges memory that is no block, by the pressure steps if need be. Sets the last error if not. */
 bool dp_account_charge(dp_account *account, size_t bytes, dp_counter **refuser);
 /* Before `bytes` more are taken from the driver: empties the cache if the card gets crowded. */
@@ -92,7 +92,7 @@ typedef struct dp_allocation {
 
 /* blocks.c. No lock is held, unless noted. */
 /* Opens the account too. */
-CUresult dp_origin_of(int card, dp_cuda_context *context, dp_block_kind kind, unsigned flags,
+CUresult dp_origin_of(int gpu, dp_cuda_context *context, dp_block_kind kind, unsigned flags,
                       dp_origin **out);
 /* Fills in a zeroed origin's source. */
 void dp_origin_init(dp_origin *origin, dp_block_kind kind);
@@ -110,7 +110,7 @@ void dp_blocks_forget(const dp_cuda_context *context);
 /* The context that owns what this thread allocates, and its card. False if none is current. One
  * that the hooks must not make current, such as a green context, gives `is_own` false and the
  * card's primary context or NULL. No lock is held. */
-bool dp_cuda_context_current(dp_cuda_context **context, int *card, bool *is_own);
+bool dp_cuda_context_current(dp_cuda_context **context, int *gpu, bool *is_own);
 /* The rest need dp_lifetimes. */
 /* Waits for all the work that can reach `owner`'s device memory, or with NULL for all work. False
  * if that fails, or would ruin a capture. */
@@ -129,7 +129,7 @@ typedef struct dp_driver_pool {
     struct dp_driver_pool *next;
     CUmemoryPool handle; /* NULL for a card's graphs, and once it is destroyed */
     bool of_graphs;
-    int card;
+    int gpu;
     size_t live; /* with the requests that are under way */
     size_t charged;
 } dp_driver_pool;
@@ -137,7 +137,7 @@ typedef struct dp_driver_pool {
 /* driver_pools.c. No lock is held. */
 /* With a NULL handle, that of the card's graphs. `card` counts only if the pool is new. NULL
  * without memory. */
-dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int card);
+dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int gpu);
 /* Before a request: charges what the pool will need at least. */
 bool dp_driver_pool_promise(dp_driver_pool *pool, size_t bytes, dp_counter **refuser);
 /* Takes a promise back. The end of a block does that too. */

@@ -50,14 +50,14 @@ static size_t estimate(shape s)
 
 /* The driver tells the size only of an array whose memory is to be mapped later. That takes none.
  */
-static size_t size_of(shape s, int card)
+static size_t size_of(shape s, int gpu)
 {
     CUDA_ARRAY_MEMORY_REQUIREMENTS needs = {0};
     CUmipmappedArray twin;
     s.size.Flags |= CUDA_ARRAY3D_DEFERRED_MAPPING;
     CUstreamCaptureMode mode = dp_relax();
     if (dp_next.MipmappedArrayCreate(&twin, &s.size, s.levels) == CUDA_SUCCESS) {
-        dp_next.MipmappedArrayGetMemoryRequirements(&needs, twin, card);
+        dp_next.MipmappedArrayGetMemoryRequirements(&needs, twin, gpu);
         dp_next.MipmappedArrayDestroy(twin);
     }
     dp_unrelax(mode);
@@ -118,7 +118,7 @@ static CUresult create(creation c, void *caller)
     shape s = {.levels = c.levels ? *c.levels : 1};
     dp_cuda_context *context;
     bool is_own;
-    int card;
+    int gpu;
     if (c.deep)
         s.size = *c.deep;
     else if (c.flat)
@@ -127,10 +127,10 @@ static CUresult create(creation c, void *caller)
     /* Such an array takes no memory, or the driver will refuse it. */
     if (!c.handle || !(c.deep || c.flat) ||
         s.size.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) ||
-        !dp_hooks_active() || !dp_cuda_context_current(&context, &card, &is_own) ||
-        !(a.asked = a.size = size_of(s, card)))
+        !dp_hooks_active() || !dp_cuda_context_current(&context, &gpu, &is_own) ||
+        !(a.asked = a.size = size_of(s, gpu)))
         return call_driver(&a);
-    CUresult result = dp_origin_of(card, context, DP_BLOCK_ARRAY, 0, &a.origin);
+    CUresult result = dp_origin_of(gpu, context, DP_BLOCK_ARRAY, 0, &a.origin);
     /* If the handle has a block already, that array went in some way that no hook saw. */
     if (result == CUDA_SUCCESS && (result = dp_allocate(&a)) == CUDA_SUCCESS)
         dp_free_through(exchange(*(void **)c.handle, a.address), NULL, NULL, NULL);

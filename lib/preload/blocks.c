@@ -57,11 +57,11 @@ void dp_origin_init(dp_origin *origin, dp_block_kind kind)
 }
 
 /* Two threads may each add the same one, which only keeps their blocks apart. */
-CUresult dp_origin_of(int card, dp_cuda_context *context, dp_block_kind kind, unsigned flags,
+CUresult dp_origin_of(int gpu, dp_cuda_context *context, dp_block_kind kind, unsigned flags,
                       dp_origin **out)
 {
     dp_account *account;
-    CUresult result = dp_account_open(card, &account);
+    CUresult result = dp_account_open(gpu, &account);
     if (result != CUDA_SUCCESS)
         return result;
     dp_origin *o = origins;

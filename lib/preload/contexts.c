@@ -11,10 +11,10 @@
 /* Guards the making of records, and the two arrays. Records are read without it. */
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(dp_cuda_context *) contexts;
-static dp_cuda_context *primaries[DP_MAX_CARDS];
+static dp_cuda_context *primaries[DP_MAX_GPUS];
 /* Only retaining tells a primary context's handle. The reference is given up as soon as the program
  * gives one up, so the context never outlasts the program's use of it. */
-static bool retained[DP_MAX_CARDS];
+static bool retained[DP_MAX_GPUS];
 
 static dp_cuda_context *find(CUcontext handle)
 {
@@ -25,7 +25,7 @@ static dp_cuda_context *find(CUcontext handle)
 }
 
 /* Needs contexts_lock. NULL without memory. */
-static dp_cuda_context *add(CUcontext handle, int card)
+static dp_cuda_context *add(CUcontext handle, int gpu)
 {
     dp_cuda_context *context = find(NULL);
     if (!context && (context = calloc(1, sizeof *context))) {
@@ -33,7 +33,7 @@ static dp_cuda_context *add(CUcontext handle, int card)
         contexts = context;
     }
     if (context) {
-        context->card = card;
+        context->gpu = gpu;
         context->id = 0;
         context->reaches_peers = false;
         context->handle = handle;
@@ -42,18 +42,18 @@ static dp_cuda_context *add(CUcontext handle, int card)
 }
 
 /* NULL if the card has no primary context now. */
-static dp_cuda_context *primary_of(int card)
+static dp_cuda_context *primary_of(int gpu)
 {
     CUcontext handle;
     pthread_mutex_lock(&contexts_lock);
-    if (!primaries[card] && dp_cuda_table.card_active(card) &&
-        dp_cu.DevicePrimaryCtxRetain(&handle, card) == CUDA_SUCCESS) {
-        if (retained[card])
-            dp_next.DevicePrimaryCtxRelease_v2(card);
-        retained[card] = true;
-        primaries[card] = add(handle, card);
+    if (!primaries[gpu] && dp_cuda_table.gpu_active(gpu) &&
+        dp_cu.DevicePrimaryCtxRetain(&handle, gpu) == CUDA_SUCCESS) {
+        if (retained[gpu])
+            dp_next.DevicePrimaryCtxRelease_v2(gpu);
+        retained[gpu] = true;
+        primaries[gpu] = add(handle, gpu);
     }
-    dp_cuda_context *context = primaries[card];
+    dp_cuda_context *context = primaries[gpu];
     pthread_mutex_unlock(&contexts_lock);
     return context;
 }
@@ -66,8 +66,8 @@ static void forget(dp_cuda_context *context)
     dp_captures_forget(context->handle);
     dp_blocks_forget(context);
     pthread_mutex_lock(&contexts_lock);
-    if (primaries[context->card] == context)
-        primaries[context->card] = NULL;
+    if (primaries[context->gpu] == context)
+        primaries[context->gpu] = NULL;
     context->handle = NULL;
     pthread_mutex_unlock(&contexts_lock);
 }
@@ -88,7 +88,7 @@ static bool is_stale(dp_cuda_context *context, CUcontext handle)
     return true;
 }
 
-bool dp_cuda_context_current(dp_cuda_context **context, int *card, bool *is_own)
+bool dp_cuda_context_current(dp_cuda_context **context, int *gpu, bool *is_own)
 {
     CUcontext handle;
     if (dp_cu.CtxGetCurrent(&handle) != CUDA_SUCCESS || !handle)
@@ -96,12 +96,12 @@ bool dp_cuda_context_current(dp_cuda_context **context, int *card, bool *is_own)
     while ((*context = find(handle)) && is_stale(*context, handle))
         continue;
     if (dp_likely(*context)) {
-        *card = (*context)->card;
+        *gpu = (*context)->gpu;
         return *is_own = true;
     }
-    if (dp_cu.CtxGetDevice(card) != CUDA_SUCCESS || *card >= dp_hooks_cards())
+    if (dp_cu.CtxGetDevice(gpu) != CUDA_SUCCESS || *gpu >= dp_hooks_gpus())
         return false;
-    *context = primary_of(*card);
+    *context = primary_of(*gpu);
     *is_own = *context && (*context)->handle == handle && !is_stale(*context, handle);
     return true;
 }
@@ -134,8 +134,8 @@ static bool wait_for(const dp_cuda_context *context)
 
 bool dp_cuda_contexts_wait(const dp_cuda_context *owner)
 {
-    for (int card = 0; !owner && card < dp_hooks_cards(); card++)
-        primary_of(card);
+    for (int gpu = 0; !owner && gpu < dp_hooks_gpus(); gpu++)
+        primary_of(gpu);
     if (!dp_capture_suspend())
         return false;
     bool waited = true;
@@ -149,27 +149,27 @@ bool dp_cuda_contexts_wait(const dp_cuda_context *owner)
 CUresult dp_hook_CtxEnablePeerAccess(CUcontext peer, unsigned flags)
 {
     dp_cuda_context *context;
-    int card;
+    int gpu;
     bool is_own;
-    if (dp_hooks_active() && dp_cuda_context_current(&context, &card, &is_own) && context)
+    if (dp_hooks_active() && dp_cuda_context_current(&context, &gpu, &is_own) && context)
         context->reaches_peers = true;
     return dp_next.CtxEnablePeerAccess(peer, flags);
 }
 
 /* Whether to try again. */
-static bool note_creation(CUresult result, const CUcontext *handle, CUdevice card)
+static bool note_creation(CUresult result, const CUcontext *handle, CUdevice gpu)
 {
-    if (!dp_hooks_active() || card < 0 || card >= dp_hooks_cards())
+    if (!dp_hooks_active() || gpu < 0 || gpu >= dp_hooks_gpus())
         return false;
     if (result == CUDA_SUCCESS) {
         pthread_rwlock_wrlock(&dp_lifetimes);
         forget(find(*handle));
         pthread_mutex_lock(&contexts_lock);
-        add(*handle, card);
+        add(*handle, gpu);
         pthread_mutex_unlock(&contexts_lock);
         pthread_rwlock_unlock(&dp_lifetimes);
     }
-    const dp_account *account = dp_account_if_open(card);
+    const dp_account *account = dp_account_if_open(gpu);
     return result == CUDA_ERROR_OUT_OF_MEMORY && account &&
            dp_trim_caches(account->trimmable.counter, NULL, CONTEXT_BYTES, DP_EFFORT_WAIT);
 }
@@ -178,23 +178,23 @@ static bool note_creation(CUresult result, const CUcontext *handle, CUdevice car
     CUresult result;                                                                               \
     do                                                                                             \
         result = (call);                                                                           \
-    while (note_creation(result, handle, card));                                                   \
+    while (note_creation(result, handle, gpu));                                                    \
     return result
 
-CUresult dp_hook_CtxCreate_v2(CUcontext *handle, unsigned flags, CUdevice card)
+CUresult dp_hook_CtxCreate_v2(CUcontext *handle, unsigned flags, CUdevice gpu)
 {
-    CREATE(dp_next.CtxCreate_v2(handle, flags, card));
+    CREATE(dp_next.CtxCreate_v2(handle, flags, gpu));
 }
 
 CUresult dp_hook_CtxCreate_v3(CUcontext *handle, void *affinities, int count, unsigned flags,
-                              CUdevice card)
+                              CUdevice gpu)
 {
-    CREATE(dp_next.CtxCreate_v3(handle, affinities, count, flags, card));
+    CREATE(dp_next.CtxCreate_v3(handle, affinities, count, flags, gpu));
 }
 
-CUresult dp_hook_CtxCreate_v4(CUcontext *handle, void *parameters, unsigned flags, CUdevice card)
+CUresult dp_hook_CtxCreate_v4(CUcontext *handle, void *parameters, unsigned flags, CUdevice gpu)
 {
-    CREATE(dp_next.CtxCreate_v4(handle, parameters, flags, card));
+    CREATE(dp_next.CtxCreate_v4(handle, parameters, flags, gpu));
 }
 
 /* Detaching ends a context only with its last user, and leaves the thread without it if so. */
@@ -228,54 +228,54 @@ CUresult dp_hook_CtxDetach(CUcontext handle)
     return destroy(dp_next.CtxDetach, handle, true);
 }
 
-static void let_go(int card)
+static void let_go(int gpu)
 {
     pthread_mutex_lock(&contexts_lock);
-    if (retained[card])
-        dp_next.DevicePrimaryCtxRelease_v2(card);
-    retained[card] = false;
+    if (retained[gpu])
+        dp_next.DevicePrimaryCtxRelease_v2(gpu);
+    retained[gpu] = false;
     pthread_mutex_unlock(&contexts_lock);
 }
 
-static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice card, bool resets)
+static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice gpu, bool resets)
 {
-    if (!dp_hooks_active() || card < 0 || card >= dp_hooks_cards())
-        return call(card);
+    if (!dp_hooks_active() || gpu < 0 || gpu >= dp_hooks_gpus())
+        return call(gpu);
     /* Exit does not wait for a free that is under way; a signal may have come in the middle of it.
      */
     if (dp_hooks_exiting() ? pthread_rwlock_trywrlock(&dp_lifetimes)
                            : pthread_rwlock_wrlock(&dp_lifetimes))
-        return call(card);
+        return call(gpu);
     if (resets)
-        let_go(card);
-    CUresult result = call(card);
+        let_go(gpu);
+    CUresult result = call(gpu);
     if (!resets && result == CUDA_SUCCESS)
-        let_go(card);
+        let_go(gpu);
     pthread_mutex_lock(&contexts_lock);
-    dp_cuda_context *context = primaries[card];
+    dp_cuda_context *context = primaries[gpu];
     pthread_mutex_unlock(&contexts_lock);
-    if (context && ((resets && result == CUDA_SUCCESS) || !dp_cuda_table.card_active(card)))
+    if (context && ((resets && result == CUDA_SUCCESS) || !dp_cuda_table.gpu_active(gpu)))
         forget(context);
     pthread_rwlock_unlock(&dp_lifetimes);
     return result;
 }
 
-CUresult dp_hook_DevicePrimaryCtxRelease(CUdevice card)
+CUresult dp_hook_DevicePrimaryCtxRelease(CUdevice gpu)
 {
-    return end_primary(dp_next.DevicePrimaryCtxRelease, card, false);
+    return end_primary(dp_next.DevicePrimaryCtxRelease, gpu, false);
 }
 
-CUresult dp_hook_DevicePrimaryCtxRelease_v2(CUdevice card)
+CUresult dp_hook_DevicePrimaryCtxRelease_v2(CUdevice gpu)
 {
-    return end_primary(dp_next.DevicePrimaryCtxRelease_v2, card, false);
+    return end_primary(dp_next.DevicePrimaryCtxRelease_v2, gpu, false);
 }
 
-CUresult dp_hook_DevicePrimaryCtxReset(CUdevice card)
+CUresult dp_hook_DevicePrimaryCtxReset(CUdevice gpu)
 {
-    return end_primary(dp_next.DevicePrimaryCtxReset, card, true);
+    return end_primary(dp_next.DevicePrimaryCtxReset, gpu, true);
 }
 
-CUresult dp_hook_DevicePrimaryCtxReset_v2(CUdevice card)
+CUresult dp_hook_DevicePrimaryCtxReset_v2(CUdevice gpu)
 {
-    return end_primary(dp_next.DevicePrimaryCtxReset_v2, card, true);
+    return end_primary(dp_next.DevicePrimaryCtxReset_v2, gpu, true);
 }

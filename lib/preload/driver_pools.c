@@ -7,16 +7,16 @@
 static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(dp_driver_pool *) driver_pools;
 
-static bool is_match(const dp_driver_pool *r, CUmemoryPool handle, int card)
+static bool is_match(const dp_driver_pool *r, CUmemoryPool handle, int gpu)
 {
-    return handle ? r->handle == handle : r->of_graphs && r->card == card;
+    return handle ? r->handle == handle : r->of_graphs && r->gpu == gpu;
 }
 
-dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int card)
+dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int gpu)
 {
     dp_driver_pool *r, *spare = NULL;
     pthread_mutex_lock(&pools_lock);
-    for (r = driver_pools; r && !is_match(r, handle, card); r = r->next)
+    for (r = driver_pools; r && !is_match(r, handle, gpu); r = r->next)
         if (!r->handle && !r->of_graphs && !r->live && !r->charged)
             spare = r;
     if (!r && !spare && (spare = calloc(1, sizeof *spare))) {
@@ -27,7 +27,7 @@ dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int card)
     if (!r && (r = spare)) {
         r->handle = handle;
         r->of_graphs = !handle;
-        r->card = card;
+        r->gpu = gpu;
     }
     pthread_mutex_unlock(&pools_lock);
     return r;
@@ -38,7 +38,7 @@ static dp_driver_pool copy_of(const dp_driver_pool *r)
     pthread_mutex_lock(&pools_lock);
     dp_driver_pool copy = {.handle = r->handle,
                            .of_graphs = r->of_graphs,
-                           .card = r->card,
+                           .gpu = r->gpu,
                            .live = r->live,
                            .charged = r->charged};
     pthread_mutex_unlock(&pools_lock);
@@ -51,7 +51,7 @@ static void lower(dp_driver_pool *r, size_t reserved)
     size_t surplus = dp_excess(r->charged, dp_max(reserved, r->live));
     r->charged -= surplus;
     if (surplus)
-        dp_backing_subtract(dp_pool_backing(dp_account_if_open(r->card)->pool), surplus);
+        dp_backing_subtract(dp_pool_backing(dp_account_if_open(r->gpu)->pool), surplus);
 }
 
 static void raise_by(dp_driver_pool *r, size_t bytes)
@@ -69,7 +69,7 @@ static size_t settle(dp_driver_pool *r)
     dp_driver_pool before = copy_of(r);
     CUstreamCaptureMode mode = dp_relax();
     if (before.of_graphs)
-        dp_next.DeviceGetGraphMemAttribute(before.card, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
+        dp_next.DeviceGetGraphMemAttribute(before.gpu, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
                                            &reserved);
     else if (before.handle)
         dp_next.MemPoolGetAttribute(before.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
@@ -87,7 +87,7 @@ static void shrink(dp_driver_pool *r)
     dp_driver_pool now = copy_of(r);
     CUstreamCaptureMode mode = dp_relax();
     if (now.of_graphs)
-        dp_next.DeviceGraphMemTrim(now.card);
+        dp_next.DeviceGraphMemTrim(now.gpu);
     else if (now.handle)
         dp_next.MemPoolTrimTo(now.handle, 0);
     dp_unrelax(mode);
@@ -109,7 +109,7 @@ bool dp_driver_pool_promise(dp_driver_pool *r, size_t bytes, dp_counter **refuse
     r->live += bytes;
     size_t missing = dp_min(bytes, dp_excess(r->live, r->charged));
     pthread_mutex_unlock(&pools_lock);
-    bool fits = !missing || dp_account_charge(dp_account_if_open(r->card), missing, refuser);
+    bool fits = !missing || dp_account_charge(dp_account_if_open(r->gpu), missing, refuser);
     if (!fits)
         dp_driver_pool_return(&r->origin.source, bytes);
     else if (missing)
@@ -119,7 +119,7 @@ bool dp_driver_pool_promise(dp_driver_pool *r, size_t bytes, dp_counter **refuse
 
 bool dp_driver_pool_cover(dp_driver_pool *r, bool force, dp_counter **refuser)
 {
-    dp_account *account = dp_account_if_open(r->card);
+    dp_account *account = dp_account_if_open(r->gpu);
     dp_counter *counter = account->trimmable.counter;
     size_t missing = settle(r);
     if (missing && missing > dp_counter_room(counter).room) {
@@ -142,7 +142,7 @@ size_t dp_driver_pools_settle(const dp_account *account)
     pthread_rwlock_rdlock(&dp_lifetimes);
     for (dp_driver_pool *r = driver_pools; r; r = r->next) {
         dp_driver_pool now = copy_of(r);
-        if (now.card != account->card || now.charged <= now.live)
+        if (now.gpu != account->gpu || now.charged <= now.live)
             continue;
         settle(r);
         now = copy_of(r);
@@ -159,7 +159,7 @@ void dp_driver_pools_trim(const dp_account *account, dp_effort effort)
     pthread_rwlock_rdlock(&dp_lifetimes);
     for (dp_driver_pool *r = driver_pools; r; r = r->next) {
         dp_driver_pool now = copy_of(r);
-        if (now.card != account->card || now.charged <= now.live)
+        if (now.gpu != account->gpu || now.charged <= now.live)
             continue;
         if (waits)
             dp_cuda_contexts_wait(NULL);
@@ -176,7 +176,7 @@ void dp_driver_pools_end_captures(void)
         dp_driver_pool now = copy_of(r);
         if (!now.of_graphs || !now.charged)
             continue;
-        dp_wholes_forget(dp_account_if_open(now.card)->pool, &r->origin.source, true);
+        dp_wholes_forget(dp_account_if_open(now.gpu)->pool, &r->origin.source, true);
         settle(r);
     }
 }
@@ -185,7 +185,7 @@ void dp_driver_pools_end_captures(void)
 static CUresult note(CUresult result, const CUmemoryPool *handle, const CUmemLocation *location)
 {
     if (result == CUDA_SUCCESS && *handle && dp_hooks_active())
-        dp_driver_pool_of(*handle, dp_card_of_location(*location));
+        dp_driver_pool_of(*handle, dp_gpu_of_location(*location));
     return result;
 }
 
@@ -195,16 +195,16 @@ CUresult dp_hook_MemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *prope
     return result ? result : note(result, handle, &properties->location);
 }
 
-CUresult dp_hook_DeviceGetMemPool(CUmemoryPool *handle, CUdevice card)
+CUresult dp_hook_DeviceGetMemPool(CUmemoryPool *handle, CUdevice gpu)
 {
-    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = card};
-    return note(dp_next.DeviceGetMemPool(handle, card), handle, &location);
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu};
+    return note(dp_next.DeviceGetMemPool(handle, gpu), handle, &location);
 }
 
-CUresult dp_hook_DeviceGetDefaultMemPool(CUmemoryPool *handle, CUdevice card)
+CUresult dp_hook_DeviceGetDefaultMemPool(CUmemoryPool *handle, CUdevice gpu)
 {
-    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = card};
-    return note(dp_next.DeviceGetDefaultMemPool(handle, card), handle, &location);
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu};
+    return note(dp_next.DeviceGetDefaultMemPool(handle, gpu), handle, &location);
 }
 
 CUresult dp_hook_MemGetMemPool(CUmemoryPool *handle, CUmemLocation *location,

@@ -39,7 +39,7 @@ extern dp_next_driver dp_next;
 bool dp_hooks_active(void);
 
 /* How many cards there are, once that is true. */
-int dp_hooks_cards(void);
+int dp_hooks_gpus(void);
 
 /* Whether the process has begun to exit. */
 bool dp_hooks_exiting(void);

@@ -15,16 +15,16 @@ typedef struct allowance {
     size_t idle; /* held, and given back if it is needed */
 } allowance;
 
-static allowance allowance_on(int card)
+static allowance allowance_on(int gpu)
 {
     allowance a = {.room.room = SIZE_MAX};
-    const dp_account *account = dp_account_if_open(card);
+    const dp_account *account = dp_account_if_open(gpu);
     dp_device *device;
     dp_counter *counter;
     if (account) {
         counter = account->trimmable.counter;
         a.idle = dp_driver_pools_settle(account) + dp_wholes_cached(account->pool);
-    } else if (dp_device_of_card(&dp_gpu_runtime, card, &device) == DEVPOOL_OK &&
+    } else if (dp_device_of_gpu(&dp_gpu_runtime, gpu, &device) == DEVPOOL_OK &&
                dp_counter_of_device(device, &counter) == DEVPOOL_OK) {
         dp_counter_join(counter);
     } else {
@@ -48,28 +48,28 @@ static size_t free_under(allowance a, size_t free_bytes, size_t total_bytes)
 
 CUresult dp_hook_MemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
-    size_t card_free, card_total;
+    size_t gpu_free, gpu_total;
     dp_account *account;
     dp_cuda_context *context;
     bool is_own;
-    int card;
-    if (!dp_hooks_active() || !dp_cuda_context_current(&context, &card, &is_own))
+    int gpu;
+    if (!dp_hooks_active() || !dp_cuda_context_current(&context, &gpu, &is_own))
         return dp_next.MemGetInfo_v2(free_bytes, total_bytes);
-    dp_account_open(card, &account); /* which may charge the context */
-    allowance a = allowance_on(card);
-    CUresult result = dp_next.MemGetInfo_v2(&card_free, &card_total);
+    dp_account_open(gpu, &account); /* which may charge the context */
+    allowance a = allowance_on(gpu);
+    CUresult result = dp_next.MemGetInfo_v2(&gpu_free, &gpu_total);
     if (result == CUDA_SUCCESS && free_bytes)
-        *free_bytes = free_under(a, card_free, card_total);
+        *free_bytes = free_under(a, gpu_free, gpu_total);
     if (result == CUDA_SUCCESS && total_bytes)
-        *total_bytes = total_under(a, card_total);
+        *total_bytes = total_under(a, gpu_total);
     return result;
 }
 
-CUresult dp_hook_DeviceTotalMem_v2(size_t *total_bytes, CUdevice card)
+CUresult dp_hook_DeviceTotalMem_v2(size_t *total_bytes, CUdevice gpu)
 {
-    CUresult result = dp_next.DeviceTotalMem_v2(total_bytes, card);
+    CUresult result = dp_next.DeviceTotalMem_v2(total_bytes, gpu);
     if (result == CUDA_SUCCESS && dp_hooks_active())
-        *total_bytes = total_under(allowance_on(card), *total_bytes);
+        *total_bytes = total_under(allowance_on(gpu), *total_bytes);
     return result;
 }
 
@@ -91,12 +91,12 @@ static int visible_number(unsigned index, const char *uuid)
     const char *entry = getenv("CUDA_VISIBLE_DEVICES");
     if (!entry)
         return (int)index;
-    for (int card = 0; *(entry += strspn(entry, ", ")); card++) {
+    for (int gpu = 0; *(entry += strspn(entry, ", ")); gpu++) {
         char *end;
         size_t length = strcspn(entry, ", ");
         unsigned long number = strtoul(entry, &end, 10);
         if (end == entry + length ? number == index : !strncmp(entry, uuid, length))
-            return card;
+            return gpu;
         entry += length;
     }
     return -1;
@@ -114,13 +114,13 @@ static allowance allowance_of(void *handle, size_t total_bytes)
         dp_options_check() != DEVPOOL_OK)
         return (allowance){0};
     snprintf(scope, sizeof scope, "GPU%s", uuid + 3); /* in place of MIG */
-    for (int card = 0; dp_hooks_active() && card < dp_hooks_cards(); card++)
-        if (dp_device_of_card(&dp_gpu_runtime, card, &device) == DEVPOOL_OK &&
+    for (int gpu = 0; dp_hooks_active() && gpu < dp_hooks_gpus(); gpu++)
+        if (dp_device_of_gpu(&dp_gpu_runtime, gpu, &device) == DEVPOOL_OK &&
             !strcmp(dp_uuid_of(device).text, scope))
-            return allowance_on(card);
+            return allowance_on(gpu);
     if (get_index)
         get_index(handle, &index);
-    return (allowance){dp_card_room_unused(scope, visible_number(index, uuid), total_bytes), 0};
+    return (allowance){dp_gpu_room_unused(scope, visible_number(index, uuid), total_bytes), 0};
 }
 
 /* Without a limit, the figures are the whole card's, as ever. */

@@ -29,7 +29,7 @@ dp_next_driver dp_next;
 
 DP_FORK_SAFE_MUTEX(loading_lock, DP_LAYER_ABOVE_POOL);
 static atomic_bool loaded, active, given_up, exiting;
-static atomic_int cards;
+static atomic_int gpus;
 
 static void **slot_of(dp_next_driver *table, const form *f)
 {
@@ -121,7 +121,7 @@ static DP_NOINLINE bool activate(void)
             dp_log(DEVPOOL_LOG_ERROR, "nothing is pooled or limited: %s", devpool_last_error());
         return false;
     }
-    cards = count;
+    gpus = count;
     /* cudart has registered its own clean-up by now, so this runs before that. */
     if (!atomic_exchange(&active, true))
         atexit(note_exit);
@@ -133,9 +133,9 @@ bool dp_hooks_active(void)
     return dp_likely(active) || activate();
 }
 
-int dp_hooks_cards(void)
+int dp_hooks_gpus(void)
 {
-    return cards;
+    return gpus;
 }
 
 bool dp_hooks_exiting(void)

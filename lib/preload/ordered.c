@@ -14,18 +14,18 @@ typedef struct request {
 static atomic_bool graphs_allocate;
 
 /* False if the driver will refuse the stream. A capturing one must not be asked for its context. */
-static bool locate(CUstream stream, int *card, bool *capturing)
+static bool locate(CUstream stream, int *gpu, bool *capturing)
 {
     CUstreamCaptureStatus state;
     if (dp_cu.StreamIsCapturing(stream, &state) != CUDA_SUCCESS)
         return false;
     *capturing = state != CU_STREAM_CAPTURE_STATUS_NONE;
-    *card = 0;
-    if (dp_hooks_cards() == 1)
+    *gpu = 0;
+    if (dp_hooks_gpus() == 1)
         return true;
     return (*capturing || dp_stream_is_default(stream)
-                ? dp_cuda_table.card_current(card)
-                : dp_cuda_table.stream_card(stream, card)) == DEVPOOL_OK;
+                ? dp_cuda_table.gpu_current(gpu)
+                : dp_cuda_table.stream_gpu(stream, gpu)) == DEVPOOL_OK;
 }
 
 static CUresult from_driver(const request *r)
@@ -80,16 +80,16 @@ static CUresult allocate(request r)
     CUmemoryPool handle = r.pool;
     dp_account *account;
     bool capturing;
-    int card;
-    if (!r.address || !r.size || !dp_hooks_active() || !locate(r.stream, &card, &capturing) ||
-        (!handle && !capturing && dp_next.DeviceGetMemPool(&handle, card) != CUDA_SUCCESS))
+    int gpu;
+    if (!r.address || !r.size || !dp_hooks_active() || !locate(r.stream, &gpu, &capturing) ||
+        (!handle && !capturing && dp_next.DeviceGetMemPool(&handle, gpu) != CUDA_SUCCESS))
         return from_driver(&r);
-    dp_driver_pool *pool = handle ? dp_driver_pool_of(handle, card) : NULL;
+    dp_driver_pool *pool = handle ? dp_driver_pool_of(handle, gpu) : NULL;
     if (capturing) {
         graphs_allocate = true;
-        pool = dp_driver_pool_of(NULL, pool && pool->card != DP_ON_HOST ? pool->card : card);
+        pool = dp_driver_pool_of(NULL, pool && pool->gpu != DP_ON_HOST ? pool->gpu : gpu);
     }
-    CUresult result = pool ? dp_account_open(pool->card, &account) : CUDA_ERROR_OUT_OF_MEMORY;
+    CUresult result = pool ? dp_account_open(pool->gpu, &account) : CUDA_ERROR_OUT_OF_MEMORY;
     if (result == CUDA_SUCCESS) {
         a.origin = &pool->origin;
         a.origin->account = account;
@@ -149,8 +149,8 @@ static CUresult admit(const CUDA_MEM_ALLOC_NODE_PARAMS *node)
     if (!node || !node->bytesize || !dp_hooks_active())
         return CUDA_SUCCESS;
     graphs_allocate = true;
-    int card = dp_card_of_location(node->poolProps.location);
-    CUresult result = dp_account_open(card, &account);
+    int gpu = dp_gpu_of_location(node->poolProps.location);
+    CUresult result = dp_account_open(gpu, &account);
     if (result != CUDA_SUCCESS)
         return result;
     dp_counter *refuser = NULL;
@@ -204,10 +204,10 @@ static CUresult count_graphs(CUresult result, CUstream stream)
     dp_driver_pool *graphs;
     dp_counter *refuser;
     bool capturing;
-    int card;
+    int gpu;
     if (result == CUDA_SUCCESS && graphs_allocate && dp_hooks_active() &&
-        locate(stream, &card, &capturing) && dp_account_open(card, &account) == CUDA_SUCCESS &&
-        (graphs = dp_driver_pool_of(NULL, card)) && !dp_driver_pool_cover(graphs, true, &refuser))
+        locate(stream, &gpu, &capturing) && dp_account_open(gpu, &account) == CUDA_SUCCESS &&
+        (graphs = dp_driver_pool_of(NULL, gpu)) && !dp_driver_pool_cover(graphs, true, &refuser))
         dp_log(DEVPOOL_LOG_WARNING, "a graph's own allocations have passed the limit: %s",
                devpool_last_error());
     return result;

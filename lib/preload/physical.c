@@ -83,7 +83,7 @@ CUresult dp_hook_MemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     if (!handle || !size || !properties || !dp_hooks_active())
         return create(&a);
     memory *made = malloc(sizeof *made);
-    CUresult result = made ? dp_origin_of(dp_card_of_location(properties->location), NULL,
+    CUresult result = made ? dp_origin_of(dp_gpu_of_location(properties->location), NULL,
                                           DP_BLOCK_PHYSICAL, 0, &a.origin)
                            : CUDA_ERROR_OUT_OF_MEMORY;
     if (result != CUDA_SUCCESS || (result = dp_allocate(&a)) != CUDA_SUCCESS) {

@@ -36,12 +36,12 @@ static CUresult allocate(dp_block_kind kind, unsigned flags, size_t asked, void 
 {
     dp_allocation a = {.asked = asked, .caller = caller, .call = call_driver};
     dp_cuda_context *context;
-    int card;
+    int gpu;
     if (!asked || !out || !dp_hooks_active() ||
-        !dp_cuda_context_current(&context, &card, &a.is_reusable))
+        !dp_cuda_context_current(&context, &gpu, &a.is_reusable))
         return from_driver(kind, flags, asked, out);
     CUresult result =
-        dp_origin_of(kind == DP_BLOCK_PINNED ? DP_ON_HOST : card, context, kind, flags, &a.origin);
+        dp_origin_of(kind == DP_BLOCK_PINNED ? DP_ON_HOST : gpu, context, kind, flags, &a.origin);
     if (result == CUDA_SUCCESS) {
         a.is_reusable &=
             kind != DP_BLOCK_MANAGED && a.origin->account->caches && asked <= DP_LARGEST_REQUEST;
@@ -61,13 +61,13 @@ CUresult dp_hook_MemAlloc_v2(CUdeviceptr *address, size_t size)
 CUresult dp_hook_MemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height,
                                   unsigned element)
 {
-    CUdevice card;
+    CUdevice gpu;
     int alignment = 0;
     size_t size;
     if (!address || !pitch || !width || !height ||
         (element != 4 && element != 8 && element != 16) || width > DP_LARGEST_REQUEST ||
-        !dp_hooks_active() || dp_cu.CtxGetDevice(&card) ||
-        dp_cu.DeviceGetAttribute(&alignment, CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT, card) ||
+        !dp_hooks_active() || dp_cu.CtxGetDevice(&gpu) ||
+        dp_cu.DeviceGetAttribute(&alignment, CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT, gpu) ||
         __builtin_mul_overflow(dp_round_up(width, (size_t)alignment), height, &size))
         return dp_next.MemAllocPitch_v2(address, pitch, width, height, element);
     CUresult result = allocate(DP_BLOCK_DEVICE, 0, size, address, DP_CALLER);

@@ -121,7 +121,7 @@ devpool_status devpool_share_export(devpool_pool *pool, const void *ptr,
     const dp_device *device = dp_pool_backing(pool)->device;
     if (!handle)
         return dp_fail_null("handle");
-    if (device->kind != DP_DEVICE_CARD)
+    if (device->kind != DP_DEVICE_GPU)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "only a card's memory can be exported, not %s's",
                        device->name);
     dp_ticket ticket = {.magic = DP_TICKET_MAGIC,

@@ -14,13 +14,13 @@ typedef struct import {
 DP_FORK_SAFE_MUTEX(imports_lock, DP_LAYER_ABOVE_POOL);
 static void *imports;
 
-static devpool_status find_card(const dp_ticket *ticket, dp_device **device)
+static devpool_status find_gpu(const dp_ticket *ticket, dp_device **device)
 {
     const dp_runtime *runtime = ticket->simulated ? &dp_sim_runtime : &dp_gpu_runtime;
-    int cards;
-    DP_TRY(dp_runtime_start(runtime, &cards));
-    for (int card = 0; card < cards; card++) {
-        DP_TRY(dp_device_of_card(runtime, card, device));
+    int gpus;
+    DP_TRY(dp_runtime_start(runtime, &gpus));
+    for (int gpu = 0; gpu < gpus; gpu++) {
+        DP_TRY(dp_device_of_gpu(runtime, gpu, device));
         if (!memcmp((*device)->info.uuid, ticket->uuid, sizeof ticket->uuid))
             return DEVPOOL_OK;
     }
@@ -141,7 +141,7 @@ static devpool_status open_import(import *in, const dp_ticket *ticket, const dp_
     }
     if (view)
         dp_view_leave(view, false);
-    DP_RETURN_ON_CARD(device->runtime, device->card, fetch_view(in, ticket, device));
+    DP_RETURN_ON_GPU(device->runtime, device->gpu, fetch_view(in, ticket, device));
 }
 
 /* Several imports may have one pointer. A key without a view is equal to any of them. */
@@ -170,7 +170,7 @@ devpool_status devpool_share_import(const devpool_share_handle *handle, void **p
     memcpy(&ticket, handle, sizeof ticket);
     if (ticket.magic != DP_TICKET_MAGIC || !ticket.size)
         return dp_fail(DEVPOOL_ERROR_INVALID, "this is not a handle from devpool_share_export");
-    DP_TRY(find_card(&ticket, &device));
+    DP_TRY(find_gpu(&ticket, &device));
     import *in = calloc(1, sizeof *in);
     devpool_status status = in ? open_import(in, &ticket, device) : dp_fail_metadata();
     void *opened = in ? in->ptr : NULL;

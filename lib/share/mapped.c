@@ -16,7 +16,7 @@ static void *listed;
 static struct unused_views {
     dp_share_view *first;
     unsigned count;
-} unused_views[2][DP_MAX_CARDS];
+} unused_views[2][DP_MAX_GPUS];
 
 static int compare(const void *first, const void *second)
 {
@@ -105,11 +105,11 @@ devpool_status dp_view_add_page(dp_share_view *view, const dp_ticket *ticket,
 /* A segment obeys the peer access that the program enables, whenever it does. Pages do not, so they
  * are opened now to every card that could ask. That creates no context, and a card that refuses is
  * one more that cannot reach them. */
-static void open_to_peers(dp_share_view *view, int cards)
+static void open_to_peers(dp_share_view *view, int gpus)
 {
     const dp_runtime *runtime = view->device->runtime;
-    for (int peer = 0; peer < cards; peer++)
-        if (peer != view->device->card && runtime->can_access_peer(peer, view->device->card) &&
+    for (int peer = 0; peer < gpus; peer++)
+        if (peer != view->device->gpu && runtime->can_access_peer(peer, view->device->gpu) &&
             (!view->page_count ||
              runtime->page_access(view->base, view->size, peer, true) == DEVPOOL_OK))
             view->peers |= 1ull << peer;
@@ -127,8 +127,8 @@ devpool_status dp_view_map(dp_share_view *view, const dp_ticket *ticket, const d
 {
     const dp_runtime *runtime = view->device->runtime;
     void *base;
-    int cards;
-    DP_TRY(dp_runtime_start(runtime, &cards));
+    int gpus;
+    DP_TRY(dp_runtime_start(runtime, &gpus));
     DP_TRY(view->page_count ? runtime->address_reserve(view->size, &base)
                             : runtime->ipc_open(&last->segment, &base));
     view->base = base;
@@ -138,8 +138,8 @@ devpool_status dp_view_map(dp_share_view *view, const dp_ticket *ticket, const d
         view->mapped_bytes += page->size;
     }
     if (view->page_count)
-        DP_TRY(runtime->page_access(view->base, view->size, view->device->card, true));
-    open_to_peers(view, cards);
+        DP_TRY(runtime->page_access(view->base, view->size, view->device->gpu, true));
+    open_to_peers(view, gpus);
     use_pages(view);
     if (view->page_count > 1)
         list(&view->mapped, ticket, DP_MAPPED_BLOCK_VIEW, ticket->export_id);
@@ -173,13 +173,13 @@ devpool_status dp_view_end(dp_share_view *view)
     return DEVPOOL_OK;
 }
 
-static devpool_status wait_for_cards(const dp_share_view *view)
+static devpool_status wait_for_gpus(const dp_share_view *view)
 {
     const dp_runtime *runtime = view->device->runtime;
-    DP_TRY(dp_card_fence_all(runtime, view->device->card, NULL));
+    DP_TRY(dp_gpu_fence_all(runtime, view->device->gpu, NULL));
     for (uint64_t peers = view->peers; peers; peers &= peers - 1)
-        if (runtime->card_active(__builtin_ctzll(peers)))
-            DP_TRY(dp_card_fence_all(runtime, __builtin_ctzll(peers), NULL));
+        if (runtime->gpu_active(__builtin_ctzll(peers)))
+            DP_TRY(dp_gpu_fence_all(runtime, __builtin_ctzll(peers), NULL));
     return DEVPOOL_OK;
 }
 
@@ -198,8 +198,8 @@ static devpool_status end_views(dp_share_view *view)
 static devpool_status wait_and_end(dp_share_view *view)
 {
     const dp_device *device = view->device;
-    DP_TRY(wait_for_cards(view));
-    DP_RETURN_ON_CARD(device->runtime, device->card, end_views(view));
+    DP_TRY(wait_for_gpus(view));
+    DP_RETURN_ON_GPU(device->runtime, device->gpu, end_views(view));
 }
 
 static void put_off(struct unused_views *unused, dp_share_view *views)
@@ -214,13 +214,13 @@ static void put_off(struct unused_views *unused, dp_share_view *views)
 devpool_status dp_view_leave(dp_share_view *view, bool waits)
 {
     if (waits && !leave(&view->mapped, true))
-        DP_TRY(wait_for_cards(view));
+        DP_TRY(wait_for_gpus(view));
     if (!leave(&view->mapped, false))
         return DEVPOOL_OK;
 
     /* A view whose pages all stay is not worth a wait. It goes with the next one that is. */
     struct unused_views *unused =
-        &unused_views[view->device->runtime == &dp_gpu_runtime][view->device->card];
+        &unused_views[view->device->runtime == &dp_gpu_runtime][view->device->gpu];
     pthread_mutex_lock(&mapped_lock);
     waits |= !view->page_count || unused->count >= MOST_UNUSED_VIEWS;
     for (size_t i = 0; i < view->page_count; i++)

@@ -46,7 +46,7 @@ START_TEST(borrowed_memory_is_checked_and_never_freed)
 {
     begin(0);
     devpool_side side = _i;
-    devpool_pool *pool = pool_of(side == HOST ? "cpu" : card);
+    devpool_pool *pool = pool_of(side == HOST ? "cpu" : gpu);
     void *mine = alloc(pool, MIB, NO_STREAM);
     devpool_buffer *buffer = new_buffer(MIB);
     FAILS(devpool_buffer_adopt(buffer, side, mine, 512 * KIB, NULL, NULL, NULL), INVALID,
@@ -263,7 +263,7 @@ START_TEST(bounds_include_the_offsets)
     devpool_buffer *buffer = NULL, *view = NULL, *other = new_buffer(400);
     float values[100] = {0};
     void *ptr = values;
-    OK(devpool_buffer_create(card, DEVPOOL_FLOAT32, 100, NULL, &buffer));
+    OK(devpool_buffer_create(gpu, DEVPOOL_FLOAT32, 100, NULL, &buffer));
     OK(devpool_buffer_view(buffer, 90, 10, &view));
     const size_t bad[][2] = {{1, 10}, {11, 0}, {SIZE_MAX, 2}, {2, SIZE_MAX}, {SIZE_MAX / 4 + 1, 1}};
     for (size_t i = 0; i < COUNT(bad); i++) {
@@ -281,9 +281,9 @@ START_TEST(bounds_include_the_offsets)
     FAILS(devpool_buffer_copy(other, 0, buffer, 0, 1, NULL), INVALID, "float32");
     FAILS(devpool_buffer_expand(view, 20, NULL), INVALID, "a view cannot");
     FAILS(devpool_buffer_expand(buffer, SIZE_MAX / 2, NULL), INVALID, "overflow");
-    FAILS(devpool_buffer_create(card, DEVPOOL_INT64, SIZE_MAX / 4, NULL, &view), INVALID,
+    FAILS(devpool_buffer_create(gpu, DEVPOOL_INT64, SIZE_MAX / 4, NULL, &view), INVALID,
           "overflow");
-    FAILS(devpool_buffer_create(card, 99, 1, NULL, &view), INVALID, "element type");
+    FAILS(devpool_buffer_create(gpu, 99, 1, NULL, &view), INVALID, "element type");
     FAILS(devpool_buffer_acquire(buffer, 2, READ, NULL, &ptr), INVALID, "not a side");
     FAILS(devpool_buffer_acquire(buffer, HOST, 0, NULL, &ptr), INVALID, "not an access");
     FAILS(devpool_buffer_acquire(NULL, HOST, READ, NULL, &ptr), INVALID, "is NULL");
@@ -332,7 +332,7 @@ START_TEST(a_view_keeps_its_buffer_and_follows_it)
     OK(devpool_buffer_destroy(buffer));
     OK(devpool_buffer_destroy(view));
     check_on(DEVICE, inner, 4, NULL);
-    ck_assert_uint_eq(stats_of(pool_of(card)).live_bytes, MIB);
+    ck_assert_uint_eq(stats_of(pool_of(gpu)).live_bytes, MIB);
     OK(devpool_buffer_destroy(inner));
     end();
 }
@@ -347,12 +347,12 @@ START_TEST(a_refused_expand_or_migration_changes_nothing)
     FAILS(devpool_buffer_expand(buffer, 6 * MIB, NULL), OUT_OF_MEMORY, "limit of 8 MiB");
     OK(devpool_limit_set("sim:1", 2 * MIB));
     FAILS(devpool_buffer_migrate(buffer, "sim:1", NULL), OUT_OF_MEMORY, "limit of 2 MiB");
-    EXPECT(info_of(buffer).length == 4 * MIB && !strcmp(info_of(buffer).device, card));
+    EXPECT(info_of(buffer).length == 4 * MIB && !strcmp(info_of(buffer).device, gpu));
     ck_assert_uint_eq(stats_of(pool_of("pinned")).live_bytes, 4 * MIB);
 
     OK(devpool_limit_set("sim:1", 4 * MIB));
     OK(devpool_buffer_migrate(buffer, "sim:1", NULL));
-    EXPECT(stats_of(pool_of("sim:1")).live_bytes == 4 * MIB && !stats_of(pool_of(card)).live_bytes);
+    EXPECT(stats_of(pool_of("sim:1")).live_bytes == 4 * MIB && !stats_of(pool_of(gpu)).live_bytes);
     EXPECT(info_of(buffer).downloads == 0);
     void *ptr = NULL;
     FAILS(devpool_buffer_acquire(buffer, DEVICE, READ, new_queue(), &ptr), INVALID, "not on sim:1");
@@ -366,7 +366,7 @@ START_TEST(a_refused_expand_or_migration_changes_nothing)
 }
 END_TEST
 
-START_TEST(a_host_buffer_needs_no_card)
+START_TEST(a_host_buffer_needs_no_gpu)
 {
     devpool_buffer *buffer = NULL, *clone = NULL;
     int32_t values[] = {1, 2, 3}, seen[5];
@@ -382,7 +382,7 @@ START_TEST(a_host_buffer_needs_no_card)
 }
 END_TEST
 
-START_TEST(a_buffer_on_one_card_leaves_the_other_alone)
+START_TEST(a_buffer_on_one_gpu_leaves_the_other_alone)
 {
     setenv("DEVPOOL_SIM_CARDS", "2", 1);
     OK(work->select(1));
@@ -430,10 +430,10 @@ START_TEST(a_buffer_can_use_the_callers_pools)
     begin(0);
     devpool_pool *host = new_pool("pinned", (devpool_pool_options){0});
     devpool_pool *device =
-        new_pool(card, (devpool_pool_options){.backing = DEVPOOL_BACKING_SEGMENTS});
+        new_pool(gpu, (devpool_pool_options){.backing = DEVPOOL_BACKING_SEGMENTS});
     devpool_buffer_options options = {sizeof options, .host_pool = device};
     devpool_buffer *buffer = NULL;
-    FAILS(devpool_buffer_create(card, DEVPOOL_UINT8, 1, &options, &buffer), INVALID, "host_pool");
+    FAILS(devpool_buffer_create(gpu, DEVPOOL_UINT8, 1, &options, &buffer), INVALID, "host_pool");
     buffer =
         new_buffer_with(KIB, (devpool_buffer_options){.host_pool = host, .device_pool = device});
     set_on(DEVICE, buffer, 1, NULL);
@@ -441,7 +441,7 @@ START_TEST(a_buffer_can_use_the_callers_pools)
     EXPECT(stats_of(host).live_bytes == KIB && stats_of(device).live_bytes == KIB);
     OK(devpool_buffer_destroy(buffer));
     finish(host, "pinned");
-    finish(device, card);
+    finish(device, gpu);
 }
 END_TEST
 
@@ -458,7 +458,7 @@ START_TEST(printing_shows_both_sides_and_syncs_nothing)
 {
     begin(0);
     devpool_buffer *buffer = NULL;
-    OK(devpool_buffer_create(card, DEVPOOL_INT8, 16, NULL, &buffer));
+    OK(devpool_buffer_create(gpu, DEVPOOL_INT8, 16, NULL, &buffer));
     set_on(DEVICE, buffer, 0xff, NULL);
     expect_printed(buffer, 2, "  host: not allocated\n");
     set_part(HOST, buffer, 1, 2, 7, NULL);
@@ -527,8 +527,8 @@ int main(void)
         {an_empty_buffer_takes_every_call, SIM_ONLY, 0},
         {a_view_keeps_its_buffer_and_follows_it, ANYWHERE, 0},
         {a_refused_expand_or_migration_changes_nothing, SIM_ONLY, 0},
-        {a_host_buffer_needs_no_card, SIM_ONLY, 0},
-        {a_buffer_on_one_card_leaves_the_other_alone, SIM_ONLY, 0},
+        {a_host_buffer_needs_no_gpu, SIM_ONLY, 0},
+        {a_buffer_on_one_gpu_leaves_the_other_alone, SIM_ONLY, 0},
         {owned_memory_is_charged_and_freed_after_its_copies, ANYWHERE, 0},
         {a_buffer_can_use_the_callers_pools, ANYWHERE, 0},
         {printing_shows_both_sides_and_syncs_nothing, SIM_ONLY, 0},

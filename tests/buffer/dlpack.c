@@ -47,7 +47,7 @@ START_TEST(an_export_describes_the_view_and_keeps_it_alive)
     devpool_buffer *buffer = NULL, *view = NULL;
     struct DLManagedTensor *lent = NULL;
     const float values[] = {0, 1, 2, 3, 4, 5, 6, 7};
-    OK(devpool_buffer_create(card, DEVPOOL_FLOAT32, 8, NULL, &buffer));
+    OK(devpool_buffer_create(gpu, DEVPOOL_FLOAT32, 8, NULL, &buffer));
     OK(devpool_buffer_write(buffer, 0, values, 8, NULL));
     OK(devpool_buffer_view(buffer, 2, 6, &view));
     FAILS(devpool_buffer_to_legacy_dlpack(view, HOST, READ, (int64_t[]){2, 4}, 2, NULL, &lent),
@@ -155,7 +155,7 @@ START_TEST(a_round_trip_copies_nothing_and_keeps_read_only)
     void *ptr = NULL;
     set_on(side, first, 3, NULL);
     dp_dl_versioned *tensor = export(first, side, READ, NULL);
-    OK(import(tensor, card, &second));
+    OK(import(tensor, gpu, &second));
     EXPECT(acquire(second, side, READ, NULL) == tensor->tensor.data);
     OK(devpool_buffer_release(second, tensor->tensor.data, NULL));
     check_on(!side, second, 3, NULL);
@@ -217,7 +217,7 @@ START_TEST(a_tensor_that_is_refused_stays_the_callers)
     EXPECT(last == 6 && info_of(buffer).type == DEVPOOL_INT16 && info_of(buffer).length == 6);
     OK(devpool_buffer_destroy(buffer));
     t.tensor.shape = (int64_t[]){2, 0, 3};
-    OK(import(&t, card, &buffer));
+    OK(import(&t, gpu, &buffer));
     OK(devpool_buffer_expand(buffer, 1, NULL));
     check_on(DEVICE, buffer, 0, NULL);
     OK(devpool_buffer_destroy(buffer));

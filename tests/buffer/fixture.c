@@ -4,13 +4,13 @@ void begin(size_t limit)
 {
     setenv("DEVPOOL_SIM_CARDS", "2", 0);
     OK(work->select(0));
-    OK(devpool_limit_set(card, limit));
+    OK(devpool_limit_set(gpu, limit));
 }
 
 void end(void)
 {
     expect_no_faults();
-    const char *devices[] = {card, "pinned", "cpu", on_gpu ? card : "sim:1"};
+    const char *devices[] = {gpu, "pinned", "cpu", on_gpu ? gpu : "sim:1"};
     for (size_t i = 0; i < COUNT(devices); i++) {
         ck_assert_uint_eq(stats_of(pool_of(devices[i])).live_blocks, 0);
         check_pool(pool_of(devices[i]));
@@ -20,14 +20,14 @@ void end(void)
 devpool_queue *new_queue(void)
 {
     devpool_queue *queue = NULL;
-    OK(devpool_queue_create(card, DEVPOOL_PRIORITY_NORMAL, &queue));
+    OK(devpool_queue_create(gpu, DEVPOOL_PRIORITY_NORMAL, &queue));
     return queue;
 }
 
 devpool_stream stream_of(devpool_queue *queue)
 {
     if (!queue)
-        OK(devpool_queue_active(card, &queue));
+        OK(devpool_queue_active(gpu, &queue));
     return devpool_queue_stream(queue);
 }
 
@@ -42,7 +42,7 @@ devpool_buffer *new_buffer_with(size_t size, devpool_buffer_options options)
 {
     devpool_buffer *buffer = NULL;
     options.struct_size = sizeof options;
-    OK(devpool_buffer_create(card, DEVPOOL_UINT8, size, &options, &buffer));
+    OK(devpool_buffer_create(gpu, DEVPOOL_UINT8, size, &options, &buffer));
     return buffer;
 }
 

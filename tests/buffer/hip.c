@@ -9,7 +9,7 @@ START_TEST(buffers_spill_and_migrate_on_hip)
 {
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     setenv("DEVPOOL_RUNTIME", "gpu", 1);
-    card = "gpu:0";
+    gpu = "gpu:0";
     devpool_device_info device = {.struct_size = sizeof device};
     OK(devpool_device_at(3, &device));
     EXPECT(!strcmp(device.name, "gpu:1") && !strcmp(device.description, "stand-in 1"));
@@ -43,8 +43,8 @@ START_TEST(buffers_spill_and_migrate_on_hip)
         check_on(HOST, chunks[i], (unsigned char)i, NULL);
         OK(devpool_buffer_destroy(chunks[i]));
     }
-    OK(devpool_pool_trim(pool_of(card), 0));
-    ck_assert_uint_eq(limit_of(card).held_bytes, 0);
+    OK(devpool_pool_trim(pool_of(gpu), 0));
+    ck_assert_uint_eq(limit_of(gpu).held_bytes, 0);
 }
 END_TEST
 

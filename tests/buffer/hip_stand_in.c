@@ -9,15 +9,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CARD_BYTES ((size_t)9 << 20)
+#define GPU_BYTES ((size_t)9 << 20)
 
 struct ihipStream_t {
-    int card;
+    int gpu;
     bool capturing;
 };
 
 struct ihipEvent_t {
-    int card;
+    int gpu;
 };
 
 static int current;
@@ -105,14 +105,14 @@ hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device)
 hipError_t hipDeviceTotalMem(size_t *bytes, hipDevice_t device)
 {
     (void)device;
-    *bytes = CARD_BYTES;
+    *bytes = GPU_BYTES;
     return hipSuccess;
 }
 
 hipError_t hipMemGetInfo(size_t *free, size_t *total)
 {
-    *total = CARD_BYTES;
-    *free = used[current] < CARD_BYTES ? CARD_BYTES - used[current] : 0;
+    *total = GPU_BYTES;
+    *free = used[current] < GPU_BYTES ? GPU_BYTES - used[current] : 0;
     return hipSuccess;
 }
 
@@ -130,7 +130,7 @@ hipError_t hipHostFree(void *ptr)
 
 hipError_t hipMalloc(void **ptr, size_t size)
 {
-    if (used[current] + size > CARD_BYTES || hipHostMalloc(ptr, size, 0) != hipSuccess)
+    if (used[current] + size > GPU_BYTES || hipHostMalloc(ptr, size, 0) != hipSuccess)
         return last_error = hipErrorOutOfMemory;
     used[current] += malloc_usable_size(*ptr);
     return hipSuccess;
@@ -146,21 +146,21 @@ hipError_t hipMemcpyAsync(void *dst, const void *src, size_t sizeBytes, hipMemcp
                           hipStream_t stream)
 {
     memcpy(dst, src, sizeBytes);
-    return kind == hipMemcpyDefault && stream->card == current ? hipSuccess : hipErrorInvalidValue;
+    return kind == hipMemcpyDefault && stream->gpu == current ? hipSuccess : hipErrorInvalidValue;
 }
 
 hipError_t hipMemcpyPeerAsync(void *dst, int dstDeviceId, const void *src, int srcDevice,
                               size_t sizeBytes, hipStream_t stream)
 {
     memcpy(dst, src, sizeBytes);
-    return dstDeviceId == stream->card && srcDevice != dstDeviceId ? hipSuccess
-                                                                   : hipErrorInvalidValue;
+    return dstDeviceId == stream->gpu && srcDevice != dstDeviceId ? hipSuccess
+                                                                  : hipErrorInvalidValue;
 }
 
 hipError_t hipMemsetAsync(void *dst, int value, size_t sizeBytes, hipStream_t stream)
 {
     memset(dst, value, sizeBytes);
-    return stream->card == current ? hipSuccess : hipErrorInvalidValue;
+    return stream->gpu == current ? hipSuccess : hipErrorInvalidValue;
 }
 
 hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned int flags, int priority)
@@ -168,7 +168,7 @@ hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned int flags, 
     (void)priority;
     if (flags != hipStreamNonBlocking || !(*stream = malloc(sizeof **stream)))
         return hipErrorInvalidValue;
-    **stream = (struct ihipStream_t){.card = current};
+    **stream = (struct ihipStream_t){.gpu = current};
     return hipSuccess;
 }
 
@@ -208,14 +208,14 @@ ALIAS(hipUserObjectCreate, create_user_object);
 
 int hipGetStreamDeviceId(hipStream_t stream)
 {
-    return stream ? stream->card : current;
+    return stream ? stream->gpu : current;
 }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags)
 {
     if (flags != hipEventDisableTiming || !(*event = malloc(sizeof **event)))
         return hipErrorInvalidValue;
-    (*event)->card = current;
+    (*event)->gpu = current;
     return hipSuccess;
 }
 
@@ -226,5 +226,5 @@ hipError_t hipEventDestroy(hipEvent_t event)
 
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream)
 {
-    return event->card == hipGetStreamDeviceId(stream) ? hipSuccess : hipErrorInvalidHandle;
+    return event->gpu == hipGetStreamDeviceId(stream) ? hipSuccess : hipErrorInvalidHandle;
 }

@@ -9,7 +9,7 @@
 #define BUFFERS 12
 #define QUEUES 3
 #define MOST_BYTES (900 * KIB)
-#define CARD_LIMIT (2 * MIB)
+#define GPU_LIMIT (2 * MIB)
 #define READS_BYTES (16 * MIB)
 #define MOST_READS 256
 
@@ -17,7 +17,7 @@ typedef struct subject {
     devpool_buffer *buffer;
     unsigned char *model;
     size_t size;
-    int card;
+    int gpu;
 
     /* An acquire that stays open over other operations. */
     struct span {
@@ -32,7 +32,7 @@ typedef struct subject {
 typedef struct span span;
 
 static uint64_t seed;
-static int cards;
+static int gpus;
 static const char *names[2];
 static devpool_queue *queues[2][QUEUES];
 static subject subjects[BUFFERS];
@@ -51,7 +51,7 @@ static size_t below(size_t bound)
 
 static void verify_reads(void)
 {
-    for (int c = cards; c--;) {
+    for (int c = gpus; c--;) {
         OK(work->select(c));
         expect_no_faults();
     }
@@ -99,7 +99,7 @@ static bool judge(devpool_status status, bool may_be_busy)
 
 static devpool_queue *any_queue(const subject *s)
 {
-    return queues[s->card][below(QUEUES)];
+    return queues[s->gpu][below(QUEUES)];
 }
 
 static span any_span(const subject *s)
@@ -280,7 +280,7 @@ static void sync_or_prefetch(subject *s)
 static void move(subject *s)
 {
     size_t size = dp_min(s->size + below(40 * KIB), MOST_BYTES);
-    int to = (int)below(cards);
+    int to = (int)below(gpus);
     switch (below(3)) {
     case 0:
         if (DONE(s, devpool_buffer_expand(s->buffer, size, any_queue(s)))) {
@@ -294,7 +294,7 @@ static void move(subject *s)
     default:
         if (DONE(s, devpool_buffer_migrate(s->buffer, names[to],
                                            below(2) ? any_queue(s) : queues[to][0])))
-            s->card = to;
+            s->gpu = to;
     }
 }
 
@@ -321,9 +321,9 @@ static void start_anew(subject *s)
     devpool_buffer_options options = {.struct_size = sizeof options,
                                       .flags = below(4) ? 0 : DEVPOOL_BUFFER_PLAIN_HOST};
     s->size = 1 + below(below(4) ? MOST_BYTES : 100);
-    s->card = (int)below(cards);
+    s->gpu = (int)below(gpus);
     memset(s->model, 0, s->size);
-    OK(devpool_buffer_create(names[s->card], DEVPOOL_UINT8, s->size, &options, &s->buffer));
+    OK(devpool_buffer_create(names[s->gpu], DEVPOOL_UINT8, s->size, &options, &s->buffer));
 }
 
 static void replace(subject *s)
@@ -340,12 +340,12 @@ static void replace(subject *s)
 /* The old queue's work is still to run, and its handle is likely to be the new one's. */
 static void renew_queue(subject *s)
 {
-    devpool_queue **queue = &queues[s->card][below(QUEUES)];
+    devpool_queue **queue = &queues[s->gpu][below(QUEUES)];
     for (int i = 0; i < BUFFERS; i++)
         if (subjects[i].held.queue == *queue)
             let_go(&subjects[i]);
     OK(devpool_queue_destroy(*queue));
-    OK(devpool_queue_create(names[s->card], below(2), queue));
+    OK(devpool_queue_create(names[s->gpu], below(2), queue));
 }
 
 static void (*const operations[])(subject *) = {
@@ -359,12 +359,12 @@ static void (*const rare_operations[])(subject *) = {scatter, adopt, replace, re
 
 static void set_up(void)
 {
-    cards = on_gpu ? 1 : 2;
-    names[0] = card;
+    gpus = on_gpu ? 1 : 2;
+    names[0] = gpu;
     names[1] = "sim:1";
     begin(0);
-    for (int c = 0; c < cards; c++) {
-        OK(devpool_limit_set(names[c], CARD_LIMIT));
+    for (int c = 0; c < gpus; c++) {
+        OK(devpool_limit_set(names[c], GPU_LIMIT));
         for (int i = 0; i < QUEUES; i++)
             OK(devpool_queue_create(names[c], DEVPOOL_PRIORITY_NORMAL, &queues[c][i]));
     }
@@ -413,11 +413,11 @@ START_TEST(every_read_matches_a_byte_array)
         else
             rare_operations[below(COUNT(rare_operations))](s);
     }
-    for (int c = 0; c < cards; c++) {
+    for (int c = 0; c < gpus; c++) {
         dp_device *device = NULL;
         OK(dp_device_get(names[c], &device));
         ck_assert_uint_gt(dp_transfers_read(device).spills, 0);
-        ck_assert_uint_le(limit_of(names[c]).peak_held_bytes, CARD_LIMIT);
+        ck_assert_uint_le(limit_of(names[c]).peak_held_bytes, GPU_LIMIT);
     }
     ck_assert_uint_gt(succeeded, 4 * refused);
     tear_down();

@@ -10,10 +10,10 @@ START_TEST(copies_and_fills_run_in_order_without_blocking)
 {
     begin(0);
     devpool_queue *queue = NULL;
-    OK(devpool_queue_create(card, _i ? DEVPOOL_PRIORITY_HIGH : DEVPOOL_PRIORITY_NORMAL, &queue));
-    ck_assert_str_eq(devpool_queue_device(queue), card);
+    OK(devpool_queue_create(gpu, _i ? DEVPOOL_PRIORITY_HIGH : DEVPOOL_PRIORITY_NORMAL, &queue));
+    ck_assert_str_eq(devpool_queue_device(queue), gpu);
     char *host = alloc(pool_of("pinned"), 3 * KIB, NO_STREAM);
-    char *device = alloc(pool_of(card), 2 * KIB, NO_STREAM);
+    char *device = alloc(pool_of(gpu), 2 * KIB, NO_STREAM);
     memset(host, 1, 3 * KIB);
     bool done = true;
 
@@ -37,7 +37,7 @@ START_TEST(copies_and_fills_run_in_order_without_blocking)
 }
 END_TEST
 
-START_TEST(a_copy_crosses_cards)
+START_TEST(a_copy_crosses_gpus)
 {
     begin(0);
     char *here = alloc(pool_of("sim:0"), KIB, NO_STREAM);
@@ -62,10 +62,10 @@ START_TEST(events_order_queues_and_the_host)
 {
     begin(0);
     devpool_queue *first = new_queue(), *second = new_queue();
-    char *device = alloc(pool_of(card), KIB, NO_STREAM);
+    char *device = alloc(pool_of(gpu), KIB, NO_STREAM);
     devpool_event *event = NULL;
     bool done = false;
-    OK(devpool_event_create(card, &event));
+    OK(devpool_event_create(gpu, &event));
     OK(devpool_event_query(event, &done));
     EXPECT(done);
 
@@ -86,7 +86,7 @@ END_TEST
 
 static void *note_active(void *place)
 {
-    OK(devpool_queue_active(card, place));
+    OK(devpool_queue_active(gpu, place));
     return NULL;
 }
 
@@ -107,7 +107,7 @@ START_TEST(each_thread_has_an_active_queue)
     FAILS(devpool_queue_destroy(own), INVALID, "belongs to the library");
 
     OK(devpool_queue_activate(made, &previous));
-    OK(devpool_queue_active(card, &now));
+    OK(devpool_queue_active(gpu, &now));
     EXPECT(previous == own && now == made);
     devpool_queue *theirs = active_on_new_thread();
     EXPECT(theirs != own && theirs != made);
@@ -115,7 +115,7 @@ START_TEST(each_thread_has_an_active_queue)
 
     OK(devpool_queue_destroy(made));
     OK(devpool_queue_destroy(new_queue()));
-    OK(devpool_queue_active(card, &now));
+    OK(devpool_queue_active(gpu, &now));
     EXPECT(now == own);
 }
 END_TEST
@@ -126,7 +126,7 @@ START_TEST(a_wrapped_stream_is_the_callers)
     devpool_stream stream = _i ? NULL : new_stream();
     devpool_queue *queue = NULL;
     devpool_buffer *buffer = new_buffer(KIB);
-    OK(devpool_queue_wrap(card, stream, &queue));
+    OK(devpool_queue_wrap(gpu, stream, &queue));
     EXPECT(stream_of(queue) == stream);
     stall(stream);
     set_on(DEVICE, buffer, 9, queue);
@@ -177,7 +177,7 @@ START_TEST(callbacks_run_in_order_and_may_call_devpool)
 {
     begin(0);
     char *host = alloc(pool_of("pinned"), 100, NO_STREAM);
-    char *device = alloc(pool_of(card), 1, NO_STREAM);
+    char *device = alloc(pool_of(gpu), 1, NO_STREAM);
     errand e = {new_queue(), new_buffer(64), memset(host, 0, 100), pthread_self(), 0};
     stall(stream_of(e.queue));
     for (int i = 0; i < 100; i++) {
@@ -224,11 +224,11 @@ START_TEST(no_call_ruins_a_capture)
 {
     begin(0);
     devpool_queue *queue = new_queue(), *branch = new_queue();
-    char *device = alloc(pool_of(card), KIB, NO_STREAM);
+    char *device = alloc(pool_of(gpu), KIB, NO_STREAM);
     devpool_event *event = NULL;
     void *graph = NULL;
     bool done;
-    OK(devpool_event_create(card, &event));
+    OK(devpool_event_create(gpu, &event));
     OK(work->capture_begin(stream_of(queue), DP_CAPTURE_GLOBAL));
     FAILS(devpool_queue_wait(queue), CAPTURE, "captured");
     FAILS(devpool_queue_query(queue, &done), CAPTURE, "captured");
@@ -257,8 +257,8 @@ START_TEST(bad_arguments_are_named)
     char bytes[8];
     FAILS(devpool_queue_create("cpu", DEVPOOL_PRIORITY_NORMAL, &queue), UNSUPPORTED, "not a card");
     FAILS(devpool_queue_create("sim:9", DEVPOOL_PRIORITY_NORMAL, &queue), NO_DEVICE, "sim:9");
-    FAILS(devpool_queue_create(card, 7, &queue), INVALID, "priority");
-    FAILS(devpool_queue_wrap(card, DEVPOOL_STREAM_PER_THREAD, &queue), INVALID, "every thread");
+    FAILS(devpool_queue_create(gpu, 7, &queue), INVALID, "priority");
+    FAILS(devpool_queue_wrap(gpu, DEVPOOL_STREAM_PER_THREAD, &queue), INVALID, "every thread");
     FAILS(devpool_queue_wrap("sim:1", new_stream(), &queue), INVALID, "is on sim:0");
     FAILS(devpool_queue_add_callback(NULL, NULL, NULL), INVALID, "callback is NULL");
     FAILS(devpool_copy(bytes, bytes, 1, 0, NULL), INVALID, "direction");
@@ -315,7 +315,7 @@ int main(void)
 {
     const test_case cases[] = {
         {copies_and_fills_run_in_order_without_blocking, ANYWHERE, 2},
-        {a_copy_crosses_cards, SIM_ONLY, 0},
+        {a_copy_crosses_gpus, SIM_ONLY, 0},
         {events_order_queues_and_the_host, ANYWHERE, 0},
         {each_thread_has_an_active_queue, ANYWHERE, 0},
         {a_wrapped_stream_is_the_callers, ANYWHERE, 2},

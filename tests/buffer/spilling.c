@@ -33,18 +33,18 @@ START_TEST(the_least_recently_used_goes_first)
     devpool_buffer *chunks[3];
     make_chunks(chunks, 3);
     check_on(DEVICE, chunks[0], 1, NULL);
-    void *plain = alloc(pool_of(card), CHUNK, _i ? stream_of(NULL) : NO_STREAM);
+    void *plain = alloc(pool_of(gpu), CHUNK, _i ? stream_of(NULL) : NO_STREAM);
     OK(work->fill(stream_of(NULL), plain, CHUNK, pattern_of(0xee)));
     EXPECT(resident(chunks[0]) && !resident(chunks[1]) && resident(chunks[2]));
     OK(devpool_buffer_prefetch(chunks[1], NULL));
     EXPECT(resident(chunks[0]) && resident(chunks[1]) && !resident(chunks[2]));
 
     dp_device *device = NULL;
-    OK(dp_device_get(card, &device));
+    OK(dp_device_get(gpu, &device));
     dp_transfers counts = dp_transfers_read(device);
     EXPECT(counts.spills == 2 && counts.spilled_bytes == 2 * CHUNK);
     EXPECT(counts.downloaded_bytes == 2 * CHUNK && counts.uploaded_bytes == CHUNK);
-    OK(devpool_pool_free(pool_of(card), plain, stream_of(NULL)));
+    OK(devpool_pool_free(pool_of(gpu), plain, stream_of(NULL)));
     check_and_destroy(chunks, 3);
 }
 END_TEST
@@ -57,10 +57,10 @@ START_TEST(a_spill_copies_only_what_the_host_lacks)
     check_on(DEVICE, changed, 1, NULL);
     set_part(DEVICE, changed, KIB, KIB, 2, NULL);
     check_on(DEVICE, zeros, 0, NULL);
-    OK(devpool_limit_charge(card, 2 * CHUNK));
+    OK(devpool_limit_charge(gpu, 2 * CHUNK));
     EXPECT(info_of(changed).spills == 1 && info_of(changed).downloaded_bytes == KIB);
     EXPECT(info_of(zeros).spills == 1 && !info_of(zeros).allocated[HOST]);
-    OK(devpool_limit_release(card, 2 * CHUNK));
+    OK(devpool_limit_release(gpu, 2 * CHUNK));
     check_part(DEVICE, changed, KIB, KIB, 2, NULL);
     check_on(DEVICE, zeros, 0, NULL);
     OK(devpool_buffer_destroy(changed));
@@ -73,18 +73,18 @@ enum {
     BY_LIMIT,
     BY_TOTAL_LIMIT,
     BY_SEGMENTS,
-    BY_FULL_CARD
+    BY_FULL_GPU
 };
 
 START_TEST(four_times_the_room_gives_the_right_answer)
 {
-    if (_i == BY_FULL_CARD)
+    if (_i == BY_FULL_GPU)
         setenv("DEVPOOL_SIM_MEMORY", "8M", 1);
     if (_i == BY_SEGMENTS)
         setenv("DEVPOOL_GPU_BACKING", "segments", 1);
     begin(0);
-    if (_i != BY_FULL_CARD || on_gpu)
-        OK(devpool_limit_set(_i != BY_TOTAL_LIMIT ? card
+    if (_i != BY_FULL_GPU || on_gpu)
+        OK(devpool_limit_set(_i != BY_TOTAL_LIMIT ? gpu
                              : on_gpu             ? "gpu:all"
                                                   : "sim:all",
                              4 * CHUNK));
@@ -100,7 +100,7 @@ START_TEST(four_times_the_room_gives_the_right_answer)
         OK(devpool_buffer_release(chunks[i], ptr, NULL));
         OK(devpool_buffer_prefetch(chunks[(i + 1) % 16], NULL));
     }
-    ck_assert_uint_le(limit_of(card).held_bytes, 4 * CHUNK);
+    ck_assert_uint_le(limit_of(gpu).held_bytes, 4 * CHUNK);
     ck_assert_uint_le(info_of(chunks[5]).uploads, 5);
     check_and_destroy(chunks, 16);
 }
@@ -134,7 +134,7 @@ START_TEST(scattered_small_buffers_make_room_for_a_large_block)
     /* Each page keeps one of the buffers that were used last. */
     for (size_t i = 0; i < MANY; i += 2 * MIB / SMALL)
         OK(devpool_buffer_sync(small[i], DEVICE, WRITE, NULL));
-    OK(devpool_pool_free(pool_of(card), alloc(pool_of(card), MIB, NO_STREAM), NO_STREAM));
+    OK(devpool_pool_free(pool_of(gpu), alloc(pool_of(gpu), MIB, NO_STREAM), NO_STREAM));
     for (size_t i = 0; i < MANY; i++)
         OK(devpool_buffer_destroy(small[i]));
     end();
@@ -239,17 +239,17 @@ START_TEST(owned_memory_is_spilled_and_borrowed_memory_is_not)
     begin(CHUNK);
     bool owned = _i;
     devpool_buffer *buffer = new_buffer(CHUNK), *other = new_buffer(CHUNK);
-    void *memory = alloc(pool_of(card), CHUNK, NO_STREAM);
+    void *memory = alloc(pool_of(gpu), CHUNK, NO_STREAM);
     OK(devpool_fill(memory, 1, CHUNK, NULL));
     OK(devpool_buffer_adopt(buffer, DEVICE, memory, CHUNK, owned ? free_to_pool : NULL,
-                            pool_of(card), NULL));
+                            pool_of(gpu), NULL));
     ck_assert_int_eq(devpool_buffer_prefetch(other, NULL),
                      owned ? DEVPOOL_OK : DEVPOOL_ERROR_OUT_OF_MEMORY);
     check_on(HOST, buffer, 1, NULL);
     OK(devpool_buffer_destroy(buffer));
     OK(devpool_buffer_destroy(other));
     if (!owned)
-        free_to_pool(pool_of(card), memory);
+        free_to_pool(pool_of(gpu), memory);
     end();
 }
 END_TEST
@@ -293,12 +293,12 @@ START_TEST(adopted_memory_outlasts_the_graph_that_has_it)
 {
     begin(0);
     devpool_buffer *buffer = new_buffer(KIB);
-    OK(devpool_buffer_adopt(buffer, DEVICE, alloc(pool_of(card), KIB, NO_STREAM), KIB, free_to_pool,
-                            pool_of(card), NULL));
+    OK(devpool_buffer_adopt(buffer, DEVICE, alloc(pool_of(gpu), KIB, NO_STREAM), KIB, free_to_pool,
+                            pool_of(gpu), NULL));
     set_on(HOST, buffer, 1, NULL);
     void *graph = capture_check(buffer, 1, new_queue());
     OK(devpool_buffer_destroy(buffer));
-    ck_assert_uint_eq(stats_of(pool_of(card)).live_blocks, 1);
+    ck_assert_uint_eq(stats_of(pool_of(gpu)).live_blocks, 1);
     OK(work->graph_launch(graph, stream_of(NULL)));
     destroy_graph(graph, buffer = new_buffer(1));
     OK(devpool_buffer_destroy(buffer));

@@ -31,7 +31,7 @@ static devpool_buffer *buffer_in(devpool_workspace *workspace, size_t size)
 START_TEST(scopes_nest)
 {
     begin(0);
-    const char *devices[] = {card, "pinned", "cpu"};
+    const char *devices[] = {gpu, "pinned", "cpu"};
     devpool_workspace *workspace = new_workspace(devices[_i], 4 * KIB);
     void *ptr = NULL;
     FAILS(devpool_workspace_alloc(workspace, 1, &ptr), INVALID, "no open scope");
@@ -66,11 +66,11 @@ static void run_cycle(devpool_workspace *workspace, size_t piece, devpool_queue 
 START_TEST(each_cycle_sizes_the_next)
 {
     begin(0);
-    devpool_workspace *workspace = new_workspace(card, 0);
+    devpool_workspace *workspace = new_workspace(gpu, 0);
     run_cycle(workspace, MIB, NULL);
     EXPECT(figures(workspace).overflows == 4 && figures(workspace).peak_bytes == 4 * MIB);
     run_cycle(workspace, MIB, NULL);
-    uint64_t allocations = stats_of(pool_of(card)).allocations;
+    uint64_t allocations = stats_of(pool_of(gpu)).allocations;
     for (int i = 0; i < 6; i++) {
         devpool_queue *queue = new_queue();
         OK(work->spin(stream_of(queue), 2000000));
@@ -78,7 +78,7 @@ START_TEST(each_cycle_sizes_the_next)
         OK(devpool_queue_destroy(queue));
     }
     EXPECT(figures(workspace).overflows == 4 && figures(workspace).block_bytes == 4 * MIB);
-    EXPECT(stats_of(pool_of(card)).allocations == allocations);
+    EXPECT(stats_of(pool_of(gpu)).allocations == allocations);
     run_cycle(workspace, KIB, NULL);
     run_cycle(workspace, KIB, NULL);
     EXPECT(figures(workspace).block_bytes == 4 * KIB && figures(workspace).cycles == 10);
@@ -90,9 +90,9 @@ END_TEST
 START_TEST(a_size_that_no_longer_fits_is_not_insisted_on)
 {
     begin(0);
-    devpool_workspace *workspace = new_workspace(card, 0);
+    devpool_workspace *workspace = new_workspace(gpu, 0);
     run_cycle(workspace, 2 * MIB, NULL);
-    OK(devpool_limit_set(card, 4 * MIB));
+    OK(devpool_limit_set(gpu, 4 * MIB));
     run_cycle(workspace, KIB, NULL);
     run_cycle(workspace, KIB, NULL);
     ck_assert_uint_eq(figures(workspace).block_bytes, 4 * KIB);
@@ -104,7 +104,7 @@ END_TEST
 START_TEST(a_buffer_ends_with_its_scope)
 {
     begin(0);
-    devpool_workspace *workspace = new_workspace(_i ? "pinned" : card, 2 * KIB);
+    devpool_workspace *workspace = new_workspace(_i ? "pinned" : gpu, 2 * KIB);
     devpool_buffer *view = NULL;
     char byte;
     OK(devpool_workspace_open(workspace, NULL));
@@ -144,7 +144,7 @@ enum {
 START_TEST(memory_is_reused_after_other_queues_are_done_with_it)
 {
     begin(0);
-    devpool_workspace *workspace = new_workspace(_i == ON_HOST ? "pinned" : card, KIB);
+    devpool_workspace *workspace = new_workspace(_i == ON_HOST ? "pinned" : gpu, KIB);
     devpool_side side = _i == ON_HOST ? HOST : DEVICE;
     for (unsigned char cycle = 1; cycle < 4; cycle++) {
         devpool_queue *other = new_queue();
@@ -170,7 +170,7 @@ START_TEST(host_memory_is_reused_after_its_queues_copies)
     begin(0);
     devpool_workspace *workspace = new_workspace("pinned", KIB);
     devpool_queue *queue = new_queue();
-    void *device = alloc(pool_of(card), KIB, NO_STREAM);
+    void *device = alloc(pool_of(gpu), KIB, NO_STREAM);
     for (unsigned char cycle = 1; cycle < 4; cycle++) {
         OK(devpool_workspace_open(workspace, queue));
         char *host = memset(bump(workspace, KIB), cycle, KIB);
@@ -187,7 +187,7 @@ END_TEST
 START_TEST(a_workspace_makes_others_spill_and_is_never_spilled)
 {
     begin(2 * MIB);
-    devpool_workspace *workspace = new_workspace(card, 2 * MIB);
+    devpool_workspace *workspace = new_workspace(gpu, 2 * MIB);
     devpool_buffer *other = new_buffer(2 * MIB);
     set_on(DEVICE, other, 1, NULL);
     OK(devpool_workspace_open(workspace, NULL));
@@ -195,8 +195,7 @@ START_TEST(a_workspace_makes_others_spill_and_is_never_spilled)
     devpool_buffer_options options = {sizeof options, .workspace = workspace};
     set_on(DEVICE, buffer, 2, NULL);
     FAILS(devpool_buffer_prefetch(other, NULL), OUT_OF_MEMORY, "limit");
-    FAILS(devpool_buffer_create(card, DEVPOOL_UINT8, 1, &options, &refused), OUT_OF_MEMORY,
-          "limit");
+    FAILS(devpool_buffer_create(gpu, DEVPOOL_UINT8, 1, &options, &refused), OUT_OF_MEMORY, "limit");
     FAILS(devpool_buffer_create("cpu", DEVPOOL_UINT8, 1, &options, &refused), INVALID,
           "the workspace is on");
     OK(devpool_workspace_close(workspace));
@@ -211,7 +210,7 @@ END_TEST
 START_TEST(a_cycle_can_be_captured)
 {
     begin(0);
-    devpool_workspace *workspace = new_workspace(card, _i ? 4 * KIB : 0);
+    devpool_workspace *workspace = new_workspace(gpu, _i ? 4 * KIB : 0);
     devpool_queue *queue = new_queue();
     void *graph = NULL;
     if (_i == 2)
@@ -220,7 +219,7 @@ START_TEST(a_cycle_can_be_captured)
     run_cycle(workspace, KIB, queue);
     OK(work->capture_end(stream_of(queue), &graph));
     OK(devpool_workspace_destroy(workspace));
-    OK(devpool_pool_trim(pool_of(card), 0));
+    OK(devpool_pool_trim(pool_of(gpu), 0));
     OK(work->graph_launch(graph, stream_of(queue)));
     OK(work->graph_destroy(graph));
     end();

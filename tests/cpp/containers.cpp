@@ -60,36 +60,36 @@ static void a_resource_reuses_in_stream_order()
     devpool_queue *queue = nullptr;
     devpool::check(devpool_queue_create("sim:0", DEVPOOL_PRIORITY_NORMAL, &queue));
     like_cccl stream{devpool_queue_stream(queue)};
-    devpool::device_resource card;
-    EXPECT(card == devpool::device_resource("sim:0") && card.allocate(stream, 0) == nullptr);
+    devpool::device_resource gpu;
+    EXPECT(gpu == devpool::device_resource("sim:0") && gpu.allocate(stream, 0) == nullptr);
 
     // The simulated card runs the copy only once something waits for it.
     std::vector<char, devpool::pinned_allocator<char>> copied(1, 0);
-    void *block = card.allocate(stream, 8 * MIB);
+    void *block = gpu.allocate(stream, 8 * MIB);
     devpool::check(devpool_fill(block, 1, 8 * MIB, queue));
     devpool::check(devpool_copy(copied.data(), block, 1, DEVPOOL_DEVICE_TO_HOST, queue));
-    card.deallocate(stream, block, 8 * MIB);
-    EXPECT(card.allocate_async(8 * MIB, 256, stream.get()) == block && copied[0] == 0);
-    card.deallocate_async(block, 8 * MIB, 256, stream.get());
+    gpu.deallocate(stream, block, 8 * MIB);
+    EXPECT(gpu.allocate_async(8 * MIB, 256, stream.get()) == block && copied[0] == 0);
+    gpu.deallocate_async(block, 8 * MIB, 256, stream.get());
 
-    card.deallocate_sync(card.allocate_sync(1), 1);
-    EXPECT(copied[0] == 1 && stats_of(card.pool()).live_blocks == 0);
+    gpu.deallocate_sync(gpu.allocate_sync(1), 1);
+    EXPECT(copied[0] == 1 && stats_of(gpu.pool()).live_blocks == 0);
     devpool::check(devpool_queue_destroy(queue));
 }
 
 static void failures_are_exceptions()
 {
-    devpool::device_resource card;
+    devpool::device_resource gpu;
     devpool::check(devpool_limit_set("sim:0", 16 * MIB));
-    EXPECT(throws<std::bad_alloc>("16 MiB", [&] { return card.allocate(nullptr, 17 * MIB); }));
+    EXPECT(throws<std::bad_alloc>("16 MiB", [&] { return gpu.allocate(nullptr, 17 * MIB); }));
     EXPECT(throws<std::length_error>("16 MiB", [] {
         return devpool::resource<devpool::memory::device, std::length_error>().allocate(17 * MIB);
     }));
-    EXPECT(throws<devpool::error>("power of two", [&] { return card.allocate_sync(1, 3); }));
+    EXPECT(throws<devpool::error>("power of two", [&] { return gpu.allocate_sync(1, 3); }));
     EXPECT(throws<devpool::error>("tpu", [] { return devpool::device_resource("tpu"); }));
     EXPECT(throws<std::bad_array_new_length>(
         "", [] { return devpool::allocator<long>().allocate(SIZE_MAX / 4); }));
-    card.deallocate(card.allocate(16 * MIB), 16 * MIB);
+    gpu.deallocate(gpu.allocate(16 * MIB), 16 * MIB);
 }
 
 static void a_tag_ends_with_its_scope()

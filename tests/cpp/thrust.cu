@@ -7,8 +7,8 @@
 
 int main()
 {
-    int cards = 0;
-    if (cudaGetDeviceCount(&cards) != cudaSuccess || !cards) {
+    int gpus = 0;
+    if (cudaGetDeviceCount(&gpus) != cudaSuccess || !gpus) {
         std::puts("there is no GPU");
         return SKIPPED;
     }

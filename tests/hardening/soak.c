@@ -186,7 +186,7 @@ static void disturb(worker *w)
         close_stream(w, s);
         open_stream(w, s);
     } else if (way < 5) {
-        COUNTED(w, devpool_limit_set(card, LOWEST_LIMIT + pick(w, HIGHEST_LIMIT - LOWEST_LIMIT)));
+        COUNTED(w, devpool_limit_set(gpu, LOWEST_LIMIT + pick(w, HIGHEST_LIMIT - LOWEST_LIMIT)));
     } else if (way < 7) {
         COUNTED(w, devpool_pool_trim(pools[pick(w, POOLS)], pick(w, HOST_LIMIT)));
     } else if (way < 8) {
@@ -262,8 +262,8 @@ static uint64_t number_from(const char *variable, uint64_t otherwise)
 
 static void start(void)
 {
-    pools[PAGES] = card_pool(HIGHEST_LIMIT);
-    pools[SEGMENTS] = new_pool(card, (devpool_pool_options){.backing = DEVPOOL_BACKING_SEGMENTS});
+    pools[PAGES] = gpu_pool(HIGHEST_LIMIT);
+    pools[SEGMENTS] = new_pool(gpu, (devpool_pool_options){.backing = DEVPOOL_BACKING_SEGMENTS});
     pools[PINNED] = new_pool("pinned", (devpool_pool_options){0});
     pools[CPU] = new_pool("cpu", (devpool_pool_options){0});
     OK(devpool_limit_set("host", HOST_LIMIT));
@@ -285,7 +285,7 @@ static void end(void)
     expect_no_faults();
     for (int p = 0; p < POOLS; p++)
         OK(devpool_pool_destroy(pools[p]));
-    EXPECT(limit_of(card).held_bytes == 0 && limit_of(card).peak_held_bytes <= HIGHEST_LIMIT);
+    EXPECT(limit_of(gpu).held_bytes == 0 && limit_of(gpu).peak_held_bytes <= HIGHEST_LIMIT);
     EXPECT(limit_of("host").held_bytes == 0 && limit_of("host").peak_held_bytes <= HOST_LIMIT);
     EXPECT(dp_sim_read(0).used_bytes == 0 && dp_sim_read(0).objects == 0);
 }

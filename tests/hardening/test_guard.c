@@ -33,7 +33,7 @@ static void set_up(int i)
     devpool_set_log_hook(listen, NULL);
     errors = 0;
     OK(work->select(0));
-    device = setups[i].device ? setups[i].device : card;
+    device = setups[i].device ? setups[i].device : gpu;
     pool = new_pool(device, setups[i].options);
     stream = new_stream();
 }
@@ -223,8 +223,8 @@ START_TEST(the_quarantine_makes_way_under_a_limit)
 
 START_TEST(without_the_option_there_is_nothing_to_check)
 {
-    FAILS(devpool_pool_check_guards(card_pool(0), &(uint64_t){0}), UNSUPPORTED, "DEVPOOL_GUARD=on");
-    FAILS(devpool_pool_check_guards(card_pool(0), NULL), INVALID, "NULL");
+    FAILS(devpool_pool_check_guards(gpu_pool(0), &(uint64_t){0}), UNSUPPORTED, "DEVPOOL_GUARD=on");
+    FAILS(devpool_pool_check_guards(gpu_pool(0), NULL), INVALID, "NULL");
 }
 
 int main(void)

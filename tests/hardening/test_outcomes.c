@@ -60,7 +60,7 @@ static atomic_bool stopping;
 static void *churn(void *arg)
 {
     atomic_int *count = arg;
-    const char *const devices[] = {card, "pinned", "cpu"};
+    const char *const devices[] = {gpu, "pinned", "cpu"};
     devpool_stream stream = DEVPOOL_STREAM_PER_THREAD;
     devpool_pool *pool;
     OK(devpool_default_pool(devices[count - rounds], &pool));
@@ -115,7 +115,7 @@ START_TEST(exit_with_blocks_live_and_threads_running_keeps_its_status)
     clean_up();
 }
 
-static void act_as_child(devpool_pool *cpu, char *inherited, void *on_card)
+static void act_as_child(devpool_pool *cpu, char *inherited, void *gpu_block)
 {
     void *ptr;
     EXPECT(!strcmp(inherited, "parent"));
@@ -123,7 +123,7 @@ static void act_as_child(devpool_pool *cpu, char *inherited, void *on_card)
     OK(devpool_pool_free(cpu, inherited, NULL));
     OK(devpool_pool_free(cpu, alloc(cpu, 8 * MIB, NULL), NULL));
     check_pool(cpu);
-    FAILS(devpool_free(on_card), FORKED, "exec or spawn");
+    FAILS(devpool_free(gpu_block), FORKED, "exec or spawn");
     FAILS(devpool_malloc(&ptr, 1), FORKED, NULL);
     FAILS(devpool_malloc_host(&ptr, 1), FORKED, NULL);
     FAILS(devpool_mem_get_info(NULL, NULL), FORKED, NULL);
@@ -139,17 +139,17 @@ static void fork_among_busy_threads(void)
 {
     pthread_t threads[COUNT(rounds)];
     devpool_pool *cpu;
-    void *on_card;
+    void *gpu_block;
     OK(work->select(0));
     OK(devpool_default_pool("cpu", &cpu));
-    OK(devpool_malloc(&on_card, 64 * MIB));
-    OK(work->fill(NULL, on_card, 64 * MIB, 5));
+    OK(devpool_malloc(&gpu_block, 64 * MIB));
+    OK(work->fill(NULL, gpu_block, 64 * MIB, 5));
     char *on_host = memcpy(alloc(cpu, 100, NULL), "parent", sizeof "parent");
     start_churning(threads);
     for (int round = 0; round < (on_gpu ? 3 : 20); round++) {
         pid_t child = fork();
         if (child == 0)
-            act_as_child(cpu, on_host, on_card);
+            act_as_child(cpu, on_host, gpu_block);
         expect_exit(child, 0);
     }
     stopping = true;
@@ -159,9 +159,9 @@ static void fork_among_busy_threads(void)
     char own_file[32];
     snprintf(own_file, sizeof own_file, ".process.%d.", getpid());
     EXPECT(count_files(own_file, false) == 1 && !strcmp(on_host, "parent"));
-    OK(work->check(NULL, on_card, 64 * MIB, 5));
+    OK(work->check(NULL, gpu_block, 64 * MIB, 5));
     expect_no_faults();
-    OK(devpool_free(on_card));
+    OK(devpool_free(gpu_block));
 }
 
 START_TEST(a_fork_among_busy_threads_harms_neither_side)
@@ -190,7 +190,7 @@ START_TEST(a_fork_before_the_first_gpu_call_leaves_the_child_the_gpu)
     OK(devpool_pool_free(cpu, block, NULL));
 }
 
-static const char *break_the_card(devpool_stream stream)
+static const char *break_the_gpu(devpool_stream stream)
 {
     if (!on_gpu) {
         dp_sim_fail_calls(DEVPOOL_ERROR_DRIVER, 0, true);
@@ -214,8 +214,8 @@ START_TEST(a_sticky_error_is_named_and_never_taken_for_a_shortage)
 {
     setenv("DEVPOOL_WAIT", "1h", 1);
     setenv("DEVPOOL_GUARD", _i ? "on" : "off", 1);
-    devpool_pool *pool = card_pool(64 * MIB), *cpu = new_pool("cpu", (devpool_pool_options){0});
-    devpool_pool *idle = new_pool(card, (devpool_pool_options){0});
+    devpool_pool *pool = gpu_pool(64 * MIB), *cpu = new_pool("cpu", (devpool_pool_options){0});
+    devpool_pool *idle = new_pool(gpu, (devpool_pool_options){0});
     devpool_pool *pinned = new_pool("pinned", (devpool_pool_options){0});
     devpool_stream stream = new_stream();
     int reclaims = 0;
@@ -226,7 +226,7 @@ START_TEST(a_sticky_error_is_named_and_never_taken_for_a_shortage)
     OK(devpool_pool_free(idle, alloc(idle, 20 * MIB - 512, stream), stream));
     alloc(pinned, 3 * MIB, NO_STREAM);
 
-    const char *cause = break_the_card(stream);
+    const char *cause = break_the_gpu(stream);
     FAILS(devpool_pool_alloc(pool, 30 * MIB, stream, &ptr), DRIVER, cause);
     FAILS(devpool_pool_alloc(pool, 100, NO_STREAM, &ptr), DRIVER, cause);
     FAILS(devpool_pool_alloc(pinned, 3 * MIB, NO_STREAM, &ptr), DRIVER, cause);
@@ -244,7 +244,7 @@ START_TEST(a_sticky_error_is_named_and_never_taken_for_a_shortage)
     OK(devpool_reclaimer_remove(count_calls, &reclaims));
 }
 
-static void *leave_the_card(void *held)
+static void *leave_the_gpu(void *held)
 {
     dp_sleep_us(20000);
     OK(runtime->memory_free(held));
@@ -252,12 +252,12 @@ static void *leave_the_card(void *held)
 }
 
 /* Memory taken straight from the simulated driver stands for another process's. */
-START_TEST(a_card_that_another_process_fills_is_a_shortage_that_passes)
+START_TEST(a_gpu_that_another_process_fills_is_a_shortage_that_passes)
 {
     setenv("DEVPOOL_SIM_MEMORY", "1G", 1);
     setenv("DEVPOOL_GPU_BACKING", _i % 2 ? "segments" : "pages", 1);
     setenv("DEVPOOL_WAIT", _i / 2 ? "1h" : "0", 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     void *live = alloc(pool, 100 * MIB, NULL), *theirs, *ptr;
     void *cached[] = {alloc(pool, 50 * MIB, NULL), alloc(pool, 50 * MIB, NULL)};
     OK(work->fill(NULL, live, 100 * MIB, 1));
@@ -270,7 +270,7 @@ START_TEST(a_card_that_another_process_fills_is_a_shortage_that_passes)
     if (_i < 2)
         FAILS(devpool_pool_alloc(pool, 102 * MIB, NULL, &ptr), OUT_OF_MEMORY,
               "(1 GiB in all, 824 MiB of it held by other processes or outside devpool)");
-    EXPECT(!pthread_create(&thread, NULL, leave_the_card, theirs));
+    EXPECT(!pthread_create(&thread, NULL, leave_the_gpu, theirs));
     if (_i < 2)
         EXPECT(!pthread_join(thread, NULL));
     OK(devpool_pool_free(pool, alloc(pool, 924 * MIB, NULL), NULL));
@@ -279,7 +279,7 @@ START_TEST(a_card_that_another_process_fills_is_a_shortage_that_passes)
     OK(work->check(NULL, live, 100 * MIB, 1));
     OK(devpool_pool_free(pool, live, NULL));
     expect_no_faults();
-    finish(pool, card);
+    finish(pool, gpu);
 }
 
 int main(void)
@@ -289,7 +289,7 @@ int main(void)
         {a_fork_among_busy_threads_harms_neither_side, ANYWHERE, 0},
         {a_fork_before_the_first_gpu_call_leaves_the_child_the_gpu, ANYWHERE, 0},
         {a_sticky_error_is_named_and_never_taken_for_a_shortage, ANYWHERE, 2},
-        {a_card_that_another_process_fills_is_a_shortage_that_passes, SIM_ONLY, 4},
+        {a_gpu_that_another_process_fills_is_a_shortage_that_passes, SIM_ONLY, 4},
     };
     return run_tests("outcomes", cases, COUNT(cases));
 }

@@ -41,19 +41,19 @@ void *symbol_of(const char *library, const char *name, bool hooked)
     return handle ? find(handle, name) : NULL;
 }
 
-void *nvml_card(void)
+void *nvml_gpu(void)
 {
     int (*start)(void) = symbol_of("libnvidia-ml.so.1", "nvmlInit_v2", false);
     int (*find)(char *, void **) =
         symbol_of("libnvidia-ml.so.1", "nvmlDeviceGetHandleByUUID", false);
     char text[48] = "GPU", *end = text + 3;
-    void *card;
+    void *gpu;
     CUuuid uuid;
     OK(cuDeviceGetUuid_v2(&uuid, 0));
     for (int i = 0; i < 16; i++)
         end += sprintf(end, !i || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x",
                        (unsigned char)uuid.bytes[i]);
-    return start && !start() && !find(text, &card) ? card : NULL;
+    return start && !start() && !find(text, &gpu) ? gpu : NULL;
 }
 
 /* What the driver says that this process has on card 0, or -1. */
@@ -66,8 +66,8 @@ static long long driver_figure(void)
     unsigned count = 512;
     int (*list)(void *, unsigned *, void *) =
         symbol_of("libnvidia-ml.so.1", "nvmlDeviceGetComputeRunningProcesses_v3", false);
-    void *card = nvml_card();
-    if (card && !list(card, &count, processes))
+    void *gpu = nvml_gpu();
+    if (gpu && !list(gpu, &count, processes))
         for (unsigned i = 0; i < count; i++)
             if (processes[i].pid == (unsigned)getpid())
                 return (long long)processes[i].used;
@@ -105,12 +105,12 @@ CUstream new_stream(void)
     return stream;
 }
 
-CUcontext new_context(CUdevice card)
+CUcontext new_context(CUdevice gpu)
 {
     CUresult (*create)(CUcontext *, unsigned, CUdevice) =
         symbol_of("libcuda.so.1", "cuCtxCreate_v2", true);
     CUcontext context = NULL;
-    OK(create(&context, 0, card));
+    OK(create(&context, 0, gpu));
     return context;
 }
 
@@ -154,8 +154,8 @@ void on_other_thread(void *(*run)(void *), void *arg)
 /* Lines of "alloc MIB", "create MIB", "free" (the last block) or "info"; each gets a line back. */
 static void obey(void)
 {
-    CUmemAllocationProp on_card = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                   .location.type = CU_MEM_LOCATION_TYPE_DEVICE};
+    CUmemAllocationProp on_gpu = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                  .location.type = CU_MEM_LOCATION_TYPE_DEVICE};
     CUmemGenericAllocationHandle handle;
     CUdeviceptr block = 0, last = 0;
     for (char line[64]; fgets(line, sizeof line, stdin); fflush(stdout)) {
@@ -164,7 +164,7 @@ static void obey(void)
             printf("%zu %zu\n", size / MIB, total / MIB);
         else
             printf("%d\n", *line == 'a'   ? cuMemAlloc(&block, size)
-                           : *line == 'c' ? cuMemCreate(&handle, size, &on_card, 0)
+                           : *line == 'c' ? cuMemCreate(&handle, size, &on_gpu, 0)
                                           : cuMemFree(last));
         last = block ? block : last;
     }

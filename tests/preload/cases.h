@@ -45,10 +45,10 @@ void expect_held(size_t least, size_t most, const char *file, int line);
 void *symbol_of(const char *library, const char *name, bool hooked);
 
 size_t charged(const char *scope);
-void *nvml_card(void);
+void *nvml_gpu(void);
 CUdeviceptr allocated(size_t size);
 CUstream new_stream(void);
-CUcontext new_context(CUdevice card);
+CUcontext new_context(CUdevice gpu);
 /* Tells one of the driver's allocations from every other. */
 unsigned long long identity(CUdeviceptr address);
 /* Whether a freed block comes back. */

@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <unistd.h>
 
-static const CUmemLocation card0 = {.type = CU_MEM_LOCATION_TYPE_DEVICE};
+static const CUmemLocation gpu0 = {.type = CU_MEM_LOCATION_TYPE_DEVICE};
 
 static size_t free_now(void)
 {
@@ -46,7 +46,7 @@ static void ordered(void)
 
 static void own_pools(void)
 {
-    CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = card0};
+    CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = gpu0};
     CUstream stream = new_stream();
     CUmemoryPool pool;
     CUdeviceptr block;
@@ -126,7 +126,7 @@ static void graph_nodes(void)
         long long padding[32];
     } any = {
         .type = CU_GRAPH_NODE_TYPE_MEM_ALLOC,
-        .allocation = {.poolProps = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = card0},
+        .allocation = {.poolProps = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = gpu0},
                        .bytesize = LIMIT + 1}};
     CUgraph graph;
     CUgraphNode node;
@@ -155,7 +155,7 @@ static void virtual_memory(void)
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                       .requestedHandleTypes =
                                           CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                      .location = card0};
+                                      .location = gpu0};
     CUmemGenericAllocationHandle first, second, third;
     CUdeviceptr range;
     const size_t half = LIMIT / 2;

@@ -29,7 +29,7 @@ static void reuse(void)
     HELD(8 * MIB);
 }
 
-static void expect_card(size_t free_wanted)
+static void expect_gpu(size_t free_wanted)
 {
     int (*info)(void *, void *) = symbol_of("libnvidia-ml.so.1", "nvmlDeviceGetMemoryInfo", true);
     int (*info2)(void *, void *) =
@@ -38,8 +38,8 @@ static void expect_card(size_t free_wanted)
     size_t free_bytes = 0, total_bytes = 0, size = 0;
     OK(cuDeviceTotalMem(&size, 0));
     OK(cuMemGetInfo(&free_bytes, &total_bytes));
-    OK(info(nvml_card(), v1));
-    OK(info2(nvml_card(), v2));
+    OK(info(nvml_gpu(), v1));
+    OK(info2(nvml_gpu(), v2));
     EQUAL(size, LIMIT);
     EQUAL(total_bytes, LIMIT);
     EQUAL(free_bytes, free_wanted);
@@ -50,17 +50,17 @@ static void expect_card(size_t free_wanted)
 static void limit(void)
 {
     CUdeviceptr block, other = 7;
-    expect_card(LIMIT);
+    expect_gpu(LIMIT);
     block = allocated(100 * MIB);
-    expect_card(LIMIT - 100 * MIB);
+    expect_gpu(LIMIT - 100 * MIB);
     OK(cuMemFree(block));
-    expect_card(LIMIT);
+    expect_gpu(LIMIT);
     REFUSED(cuMemAlloc(&other, LIMIT + 1));
     HELD(100 * MIB);
     block = allocated(LIMIT);
     REFUSED(cuMemAlloc(&other, 1));
     EQUAL(other, 0);
-    expect_card(0);
+    expect_gpu(0);
     HELD(LIMIT);
     OK(cuMemFree(block));
 
@@ -257,7 +257,7 @@ static void cache_is_bounded(void)
 }
 
 /* The stand-in's card has 4 GiB. */
-static void full_card(void)
+static void full_gpu(void)
 {
     CUdeviceptr blocks[4], outside;
     OK(DEVPOOL(devpool_limit_set)("group/gpu:0", 0));
@@ -323,7 +323,7 @@ const test_case pooled_cases[] = {
     {"address_ranges", address_ranges, false},
     {"ipc", ipc, false},
     {"cache_is_bounded", cache_is_bounded, false},
-    {"full_card", full_card, true},
+    {"full_card", full_gpu, true},
     {"threads", threads, false},
     {0},
 };

@@ -52,7 +52,7 @@ static devpool_status wait_and_grow(void *state, size_t size, uint64_t *page)
 static const char *wrapped(void)
 {
     dp_device *device;
-    OK(dp_device_get(card, &device));
+    OK(dp_device_get(gpu, &device));
     real = device->context;
     devpool_context context = real;
     if (!rule_holds("whole-device-event")) {
@@ -84,7 +84,7 @@ const char *rules_without(const char *rule)
     missing = rule;
     for (size_t i = 0; i < COUNT(adapters); i++)
         if (!rule_holds(adapters[i]))
-            return card;
+            return gpu;
     for (size_t i = 0; i < COUNT(fences); i++)
         if (!rule_holds(fences[i].rule))
             return mutant_without(fences[i].fence);

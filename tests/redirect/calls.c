@@ -16,13 +16,13 @@
 static devpool_pool_stats default_stats(void)
 {
     devpool_pool *pool = NULL;
-    OK(devpool_default_pool(card, &pool));
+    OK(devpool_default_pool(gpu, &pool));
     return stats_of(pool);
 }
 
 static devpool_status export_legacy(void *ptr, dp_ipc_handle *handle)
 {
-    DP_RETURN_ON_CARD(runtime, 0, runtime->ipc_export(ptr, handle));
+    DP_RETURN_ON_GPU(runtime, 0, runtime->ipc_export(ptr, handle));
 }
 
 /* The simulated card gives a legacy handle only for the start of a plain allocation. */
@@ -98,7 +98,7 @@ START_TEST(a_failure_is_cudas_last_error_and_nulls_the_pointer)
     void *ptr = &ptr, *block, *graph;
     size_t pitch;
     devpool_stream stream = new_stream();
-    OK(devpool_limit_set(card, 8 * MIB));
+    OK(devpool_limit_set(gpu, 8 * MIB));
     OK(devpool_limit_set("pinned", 8 * MIB));
     FAILS(devpool_malloc(&ptr, 9 * MIB), OUT_OF_MEMORY, "limit");
     EXPECT(ptr == &ptr && cudaGetLastError() == cudaSuccess);

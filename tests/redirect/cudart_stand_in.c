@@ -3,18 +3,18 @@
 #include "ctx/runtime/sim/sim.h"
 #include <cuda_runtime_api.h>
 
-#define CARDS 2
+#define GPUS 2
 
 struct CUmemPoolHandle_st {
-    enum cudaMemAccessFlags access[CARDS];
+    enum cudaMemAccessFlags access[GPUS];
 };
 
 _Thread_local bool stand_in_has_context;
 int stand_in_sticky_error;
 
 static _Thread_local cudaError_t last_error;
-static struct CUmemPoolHandle_st default_pools[CARDS], own_pool;
-static cudaMemPool_t current_pools[CARDS] = {&default_pools[0], &default_pools[1]};
+static struct CUmemPoolHandle_st default_pools[GPUS], own_pool;
+static cudaMemPool_t current_pools[GPUS] = {&default_pools[0], &default_pools[1]};
 
 static cudaError_t result(cudaError_t error)
 {
@@ -30,13 +30,13 @@ cudaError_t cudaGetLastError(void)
 
 cudaError_t cudaGetDeviceCount(int *count)
 {
-    *count = CARDS;
+    *count = GPUS;
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int *device)
 {
-    *device = dp_sim_card;
+    *device = dp_sim_gpu;
     return cudaSuccess;
 }
 
@@ -80,9 +80,9 @@ cudaError_t cudaFreeAsync(void *devPtr, cudaStream_t hStream)
 
 cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned flags)
 {
-    if (peerDevice == dp_sim_card || peerDevice >= CARDS || flags)
+    if (peerDevice == dp_sim_gpu || peerDevice >= GPUS || flags)
         return result(cudaErrorInvalidDevice);
-    if (dp_sim_cards[peerDevice].peers >> dp_sim_card & 1)
+    if (dp_sim_gpus[peerDevice].peers >> dp_sim_gpu & 1)
         return result(cudaErrorPeerAccessAlreadyEnabled);
     return result(dp_sim_peer_enable(peerDevice) ? cudaErrorUnknown : cudaSuccess);
 }

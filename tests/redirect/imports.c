@@ -7,12 +7,12 @@ START_TEST(a_peer_reaches_an_import_and_closing_waits_for_it)
     void *imported = NULL;
     setenv("DEVPOOL_SIM_MEMORY", "1G,1G", 1);
     setenv("DEVPOOL_GPU_BACKING", _i ? "segments" : "pages", 1);
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     OK(devpool_share_export(pool, alloc(pool, 5 * MIB, NO_STREAM), &handle));
     OK(devpool_share_import(&handle, &imported, NULL));
     OK(devpool_share_close(imported));
     OK(devpool_share_import(&handle, &imported, NULL));
-    EXPECT(dp_sim_read(1).calls == 0 && !runtime->card_active(1));
+    EXPECT(dp_sim_read(1).calls == 0 && !runtime->gpu_active(1));
 
     OK(work->select(1));
     OK(runtime->peer_enable(0));

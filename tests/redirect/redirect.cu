@@ -203,13 +203,13 @@ static void a_kernels_fault_keeps_its_name()
 
 int main()
 {
-    int cards = 0, channel[2];
+    int gpus = 0, channel[2];
     EXPECT(pipe(channel) == 0);
     if (fork() == 0) {
         close(channel[1]);
         return import_and_read(channel[0]);
     }
-    if (cudaGetDeviceCount(&cards) != cudaSuccess || cards == 0) {
+    if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) {
         std::puts("skipped: there is no GPU");
         return 77;
     }

@@ -9,7 +9,7 @@ static size_t block_count;
 void begin_on(int variant)
 {
     begin(0);
-    device = variant % 2 ? "cpu" : card;
+    device = variant % 2 ? "cpu" : gpu;
     queue = variant % 2 ? NULL : new_queue();
 }
 

@@ -58,7 +58,7 @@ START_TEST(the_workspace_grows_within_a_limit)
     begin_on(0);
     devpool_runner *runner = new_runner(new_chain(), NO_OPTIONS);
     char *x = device_bytes(16 * MIB, 1), *y = device_bytes(16 * MIB, 0);
-    OK(devpool_limit_set(card, 70 * MIB));
+    OK(devpool_limit_set(gpu, 70 * MIB));
     OK(run_chain(runner, 8 * MIB, x, y, 1));
     OK(run_chain(runner, 12 * MIB, x, y, 2));
     FAILS(run(runner, 16 * MIB, x, y), OUT_OF_MEMORY, "runner 'graph' has no workspace");
@@ -66,7 +66,7 @@ START_TEST(the_workspace_grows_within_a_limit)
     OK(run_chain(runner, MIB, x, y, 3));
     OK(devpool_runner_trim(runner));
     EXPECT(runner_stats(runner).workspace_bytes == 0 && runner_stats(runner).pinned_bytes == 0);
-    ck_assert_uint_eq(stats_of(pool_of(card)).live_bytes, 32 * MIB);
+    ck_assert_uint_eq(stats_of(pool_of(gpu)).live_bytes, 32 * MIB);
     expect_chain(y, MIB, 1, 3);
     OK(devpool_runner_destroy(runner));
     end_all();
@@ -251,7 +251,7 @@ START_TEST(a_cuda_graph_outlives_its_set_up_and_its_runner)
     expect_chain(z, 2 * MIB, 1, 3);
 
     OK(devpool_runner_destroy(runner));
-    OK(devpool_pool_trim(pool_of(card), 0));
+    OK(devpool_pool_trim(pool_of(gpu), 0));
     OK(devpool_pool_trim(pool_of("pinned"), 0));
     OK(devpool_fill(x, 2, MIB, queue));
     OK(devpool_fill(y, 0, MIB, queue));
@@ -259,12 +259,12 @@ START_TEST(a_cuda_graph_outlives_its_set_up_and_its_runner)
     expect_chain(y, MIB, 2, 1000);
 
     /* The two runs took turns in one workspace. */
-    EXPECT(stats_of(pool_of(card)).pending_bytes / MIB == 3);
+    EXPECT(stats_of(pool_of(gpu)).pending_bytes / MIB == 3);
     OK(work->graph_destroy(graph));
     end_all();
-    OK(devpool_pool_trim(pool_of(card), 0));
+    OK(devpool_pool_trim(pool_of(gpu), 0));
     OK(devpool_pool_trim(pool_of("pinned"), 0));
-    EXPECT(on_gpu || limit_of(card).held_bytes + limit_of("pinned").held_bytes == 0);
+    EXPECT(on_gpu || limit_of(gpu).held_bytes + limit_of("pinned").held_bytes == 0);
 }
 
 START_TEST(a_runner_can_be_destroyed_in_a_capture)
@@ -286,7 +286,7 @@ START_TEST(a_runner_can_be_destroyed_in_a_capture)
     end_all();
 }
 
-START_TEST(a_simulated_card_works_beside_another_runtime)
+START_TEST(a_simulated_gpu_works_beside_another_runtime)
 {
     setenv("DEVPOOL_RUNTIME", "gpu", 1);
     begin_on(0);
@@ -303,7 +303,7 @@ START_TEST(a_simulated_card_works_beside_another_runtime)
     end_all();
 }
 
-START_TEST(a_runner_outlives_a_reset_of_its_card)
+START_TEST(a_runner_outlives_a_reset_of_its_gpu)
 {
     devpool_runner_options options = {0};
 #ifndef __SANITIZE_ADDRESS__ /* unlike a real card, the simulated one keeps events over a reset */
@@ -388,7 +388,7 @@ static void *run_many(void *arg)
 {
     const worker *w = arg;
     devpool_run_args args = {0};
-    OK(devpool_queue_active(card, &args.queue));
+    OK(devpool_queue_active(gpu, &args.queue));
     for (uintptr_t i = 0; i <= 40; i++) {
         args.arg = (void *)(w->size + i);
         OK(run_with(w->runner, w->size, w->x, w->y, args));
@@ -429,8 +429,8 @@ int main(void)
         {parameters_can_be_filled_once_for_a_shape, SIM_ONLY, 2},
         {a_cuda_graph_outlives_its_set_up_and_its_runner, ANYWHERE, 6},
         {a_runner_can_be_destroyed_in_a_capture, ANYWHERE, 0},
-        {a_simulated_card_works_beside_another_runtime, SIM_ONLY, 0},
-        {a_runner_outlives_a_reset_of_its_card, SIM_ONLY, 0},
+        {a_simulated_gpu_works_beside_another_runtime, SIM_ONLY, 0},
+        {a_runner_outlives_a_reset_of_its_gpu, SIM_ONLY, 0},
         {each_node_is_timed, ANYWHERE, 2},
         {a_launch_that_fails_names_its_node, SIM_ONLY, 2},
         {threads_take_turns_on_one_runner, ANYWHERE, 0},

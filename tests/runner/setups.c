@@ -97,15 +97,15 @@ START_TEST(bad_options_are_refused)
     expect_no_runner(graph, (devpool_runner_options){.flags = 256}, "unknown flag");
     expect_no_runner(graph, (devpool_runner_options){.cache_capacity = SIZE_MAX}, "at most 4096");
     expect_no_runner(graph, (devpool_runner_options){.runs_in_flight = SIZE_MAX}, "at most 65536");
-    expect_no_runner(graph, (devpool_runner_options){.pool = pool_of(card)}, "not on cpu");
+    expect_no_runner(graph, (devpool_runner_options){.pool = pool_of(gpu)}, "not on cpu");
     expect_no_runner(graph, (devpool_runner_options){.dump_node = "link0"}, "dump_directory");
     expect_no_runner(graph, (devpool_runner_options){.dump_directory = ""}, "empty");
     expect_no_runner(graph, (devpool_runner_options){.dump_directory = ".", .dump_node = "link9"},
                      "no node 'link9'");
-    device = card;
+    device = gpu;
     expect_no_runner(graph, (devpool_runner_options){.share_workspace_with = other}, "is on cpu");
     expect_no_runner(graph,
-                     (devpool_runner_options){.share_workspace_with = other, .pool = pool_of(card)},
+                     (devpool_runner_options){.share_workspace_with = other, .pool = pool_of(gpu)},
                      "same pool");
     FAILS(devpool_runner_create("gpu:99", graph, NULL, &other), NO_DEVICE, NULL);
     FAILS(devpool_runner_setup(NULL, NULL, 0, NULL, NULL), INVALID, "NULL");

@@ -82,7 +82,7 @@ static devpool_status obey(order o)
         }
         return DEVPOOL_OK;
     }
-    devpool_status status = devpool_default_pool(o.what == TAKE_HOST ? "cpu" : card, &pool);
+    devpool_status status = devpool_default_pool(o.what == TAKE_HOST ? "cpu" : gpu, &pool);
     if (status != DEVPOOL_OK)
         return status;
     if (o.what == TAKE_HOST)

@@ -33,7 +33,7 @@ static void share(const char *limit)
 static devpool_pool *own_pool(void)
 {
     OK(work->select(0));
-    return new_pool(card, (devpool_pool_options){0});
+    return new_pool(gpu, (devpool_pool_options){0});
 }
 
 static const char *group_scope(void)
@@ -63,7 +63,7 @@ START_TEST(two_take_turns_to_need_most_of_the_limit)
         OK(ask(&two[turn % 2], TAKE, 7 * GIB));
         OK(ask(&two[turn % 2], DROP, 0));
     }
-    printf("%s: a turn of 7 GiB under 8 GiB takes %.1f ms\n", card,
+    printf("%s: a turn of 7 GiB under 8 GiB takes %.1f ms\n", gpu,
            (double)(dp_now_us() - began) / 8000);
     OK(ask(&two[0], TAKE, 7 * GIB));
     EXPECT(ask(&two[1], TAKE, 7 * GIB) == REFUSED);
@@ -160,15 +160,15 @@ END_TEST
 
 START_TEST(a_member_that_is_stopped_in_its_turn_blocks_nobody)
 {
-    dp_meeting file;
+    dp_shared_file file;
     share("1G");
     peer other = start_peer(NULL);
     OK(ask(&other, TAKE, 2 * MIB));
-    OK(dp_meeting_open(strrchr(ledger_path(), '/') + 1, &file));
+    OK(dp_shared_file_open(strrchr(ledger_path(), '/') + 1, &file));
     EXPECT(dp_ledger_post(&file, DP_COLUMN_HELD, 100, 0) && dp_ledger_take_turn(&file, GIB));
     OK(ask(&other, TAKE, 500 * MIB));
     OK(ask(&other, TAKE, 500 * MIB));
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
 }
 END_TEST
 
@@ -249,7 +249,7 @@ START_TEST(host_and_pinned_limits_nest_and_own_limits_still_hold)
     OK(devpool_limit_charge("pinned", 24 * MIB));
     EXPECT(limit_of("group/host").held_bytes == 64 * MIB);
     EXPECT(limit_of("group/pinned").held_bytes == 24 * MIB);
-    FAILS(devpool_limit_charge(card, 102 * MIB), OUT_OF_MEMORY, "DEVPOOL_GPU_LIMIT");
+    FAILS(devpool_limit_charge(gpu, 102 * MIB), OUT_OF_MEMORY, "DEVPOOL_GPU_LIMIT");
     FAILS(devpool_limit_charge("group/host", 1), INVALID, "charge host itself");
     FAILS(devpool_limit_set("group/cpu", 1), INVALID, "no scope");
 }
@@ -279,7 +279,7 @@ START_TEST(a_set_figure_is_charged_for_each_context)
     peer second = start_peer(NULL), third = start_peer(NULL);
     devpool_pool *pool = own_pool();
     own_pool();
-    EXPECT(limit_of(card).context_bytes == 400 * MIB && limit_of(card).held_bytes == 400 * MIB);
+    EXPECT(limit_of(gpu).context_bytes == 400 * MIB && limit_of(gpu).held_bytes == 400 * MIB);
     OK(ask(&second, TAKE, 224 * MIB));
     FAILS(devpool_pool_alloc(pool, 1, NULL, &block), OUT_OF_MEMORY, "1 GiB held");
     EXPECT(ask(&third, TRIM, 0) == REFUSED);
@@ -297,11 +297,11 @@ START_TEST(a_context_is_measured_under_hamis_variables)
     setenv("CUDA_DEVICE_MEMORY_LIMIT", "4g", 1);
     if (_i)
         OK(work->select(0));
-    OK(devpool_default_pool(card, &pool));
-    size_t context = limit_of(card).context_bytes;
+    OK(devpool_default_pool(gpu, &pool));
+    size_t context = limit_of(gpu).context_bytes;
     OK(work->select(0));
     OK(runtime->memory_info(&free_bytes, &total_bytes));
-    printf("%s: the context is charged %zu MiB, and the card has %zu MiB in use. %s\n", card,
+    printf("%s: the context is charged %zu MiB, and the card has %zu MiB in use. %s\n", gpu,
            context / MIB, (total_bytes - free_bytes) / MIB, warning);
     EXPECT(on_gpu ? context > 32 * MIB && context <= total_bytes - free_bytes : context == 0);
     alloc(pool, dp_round_down(4 * GIB - context, 2 * MIB), NULL);
@@ -355,7 +355,7 @@ START_TEST(a_file_of_another_version_is_refused_only_while_in_use)
     OK(ask(&other, TAKE, MIB));
     EXPECT(!kill(other.pid, SIGSTOP) && waitpid(other.pid, NULL, WUNTRACED) == other.pid);
     damage(ledger_path(), 4);
-    FAILS(devpool_default_pool(card, &pool), SYSTEM, "version 99");
+    FAILS(devpool_default_pool(gpu, &pool), SYSTEM, "version 99");
     kill_peer(&other);
     alloc(own_pool(), GIB, NULL);
 }
@@ -380,7 +380,7 @@ START_TEST(a_planted_file_is_refused_and_left_alone)
     else
         EXPECT(!close(open(ledger_path(), O_CREAT | O_WRONLY, 0600)) &&
                !(_i == 3 ? chmod(ledger_path(), 0666) : chown(ledger_path(), 12345, 12345)));
-    FAILS(devpool_default_pool(card, &pool), SYSTEM, causes[_i]);
+    FAILS(devpool_default_pool(gpu, &pool), SYSTEM, causes[_i]);
     EXPECT(!stat(ledger_path(), &about) && about.st_size == 0);
 }
 END_TEST
@@ -391,7 +391,7 @@ START_TEST(a_missing_directory_stops_only_a_shared_limit)
     share(_i ? "1G" : "none");
     EXPECT(!rmdir(directory));
     if (_i)
-        FAILS(devpool_default_pool(card, &pool), SYSTEM, "DEVPOOL_DIR");
+        FAILS(devpool_default_pool(gpu, &pool), SYSTEM, "DEVPOOL_DIR");
     else
         alloc(own_pool(), 2 * GIB, NULL);
 }
@@ -474,26 +474,26 @@ START_TEST(a_large_group_keeps_its_limit)
 }
 END_TEST
 
-static void post_as_before(const dp_meeting *file, dp_column column, size_t value)
+static void post_as_before(const dp_shared_file *file, dp_column column, size_t value)
 {
-    EXPECT(dp_meeting_lock(file, ((off_t)column * DP_SEATS + 100) << 48, (off_t)value + 1));
+    EXPECT(dp_shared_file_lock(file, ((off_t)column * DP_SEATS + 100) << 48, (off_t)value + 1));
 }
 
 /* The first release's members lock all four columns, ring once, and then grow without a word. */
 START_TEST(a_large_group_counts_a_member_that_keeps_no_tally)
 {
     peer crowd[CROWD];
-    dp_meeting file;
+    dp_shared_file file;
     share("1G");
     start_crowd(crowd);
-    OK(dp_meeting_open(strrchr(ledger_path(), '/') + 1, &file));
+    OK(dp_shared_file_open(strrchr(ledger_path(), '/') + 1, &file));
     for (dp_column column = DP_COLUMN_HELD; column <= DP_COLUMN_ANSWERED; column++)
         post_as_before(&file, column, 0);
-    dp_bell_ring(&file);
+    dp_futex_signal(&file);
     OK(ask(&crowd[CROWD - 1], TAKE, 2 * MIB));
     post_as_before(&file, DP_COLUMN_HELD, 2 * (600 * MIB));
     EXPECT(ask(&crowd[CROWD - 1], TAKE, 600 * MIB) == REFUSED);
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
 }
 END_TEST
 

@@ -53,7 +53,7 @@ static devpool_status counted_free(void *state, void *ptr, size_t size)
 }
 
 /* On the card the live bytes are counted; on the counted device, all that the pool holds. */
-_Noreturn static void churn(bool on_card, uint64_t seed)
+_Noreturn static void churn(bool on_gpu, uint64_t seed)
 {
     devpool_context context = {.struct_size = sizeof context,
                                .flags = DEVPOOL_CONTEXT_HOST,
@@ -62,12 +62,12 @@ _Noreturn static void churn(bool on_card, uint64_t seed)
                                .allocate = counted_allocate,
                                .free = counted_free};
     OK(devpool_context_register("counted", &context, NULL));
-    devpool_pool *pool = new_pool(on_card ? card : "counted", (devpool_pool_options){0});
+    devpool_pool *pool = new_pool(on_gpu ? gpu : "counted", (devpool_pool_options){0});
     void *blocks[3] = {0};
     for (size_t sizes[COUNT(blocks)];;) {
         size_t i = random_below(&seed, COUNT(blocks));
         if (blocks[i]) {
-            count(on_card ? sizes[i] : 0, false);
+            count(on_gpu ? sizes[i] : 0, false);
             OK(devpool_pool_free(pool, blocks[i], NULL));
             blocks[i] = NULL;
             if (!random_below(&seed, 3))
@@ -77,17 +77,17 @@ _Noreturn static void churn(bool on_card, uint64_t seed)
         sizes[i] = (1 + random_below(&seed, 12)) * 2 * MIB;
         devpool_status status = devpool_pool_alloc(pool, sizes[i], NULL, &blocks[i]);
         EXPECT(status == DEVPOOL_OK || status == DEVPOOL_ERROR_OUT_OF_MEMORY);
-        count(on_card && blocks[i] ? sizes[i] : 0, true);
+        count(on_gpu && blocks[i] ? sizes[i] : 0, true);
         ++*(blocks[i] ? &truth->successes[self] : &truth->refusals);
     }
 }
 
-static pid_t start_worker(unsigned number, bool on_card, uint64_t seed)
+static pid_t start_worker(unsigned number, bool on_gpu, uint64_t seed)
 {
     pid_t pid = fork_helper();
     self = number;
     if (!pid)
-        churn(on_card, seed);
+        churn(on_gpu, seed);
     return pid;
 }
 
@@ -145,7 +145,7 @@ END_TEST
 /* A worker asks only for what keeps all that is live, or about to be, within 768 MiB. */
 _Noreturn static void share_fairly(uint64_t seed, uint64_t allocations)
 {
-    devpool_pool *pool = new_pool(card, (devpool_pool_options){0});
+    devpool_pool *pool = new_pool(gpu, (devpool_pool_options){0});
     for (void *block; truth->successes[0] + truth->refusals < allocations;) {
         uint64_t size = 1 + random_below(&seed, 512), live = truth->mebibytes;
         if (live + size > 768 ||

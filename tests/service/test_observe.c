@@ -22,7 +22,7 @@ static void *allocate_untagged(void *pool)
 START_TEST(the_innermost_scope_of_the_thread_wins)
 {
     pthread_t thread;
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     alloc(pool, 1, NULL);
     OK(devpool_tag_push("outer"));
     void *block = alloc(pool, 100, NULL);
@@ -50,7 +50,7 @@ END_TEST
 START_TEST(every_way_to_free_is_counted)
 {
     devpool_pool *pool =
-        new_pool(_i == 2 ? "pinned" : card,
+        new_pool(_i == 2 ? "pinned" : gpu,
                  (devpool_pool_options){.policy = _i == 1 ? DEVPOOL_POLICY_PAGE : 0});
     OK(work->select(0));
     devpool_stream streams[] = {NULL, NO_STREAM, new_stream(), new_stream()};
@@ -81,7 +81,7 @@ END_TEST
 START_TEST(bad_tags_are_refused)
 {
     char text[DEVPOOL_TAG_MAX + 1] = "";
-    devpool_pool *pool = card_pool(0);
+    devpool_pool *pool = gpu_pool(0);
     FAILS(devpool_tag_pop(), INVALID, "no tag to pop");
     FAILS(devpool_tag_push(NULL), INVALID, "1 to 127 bytes");
     FAILS(devpool_tag_push(text), INVALID, "1 to 127 bytes");

@@ -11,15 +11,15 @@
 #include <stdlib.h>
 
 #define EXPORT __attribute__((visibility("default")))
-#define CARD_BYTES ((size_t)8 << 30)
+#define GPU_BYTES ((size_t)8 << 30)
 #define CUDA_ERROR_OUT_OF_MEMORY 2
 #define CUDA_ERROR_INVALID_VALUE 1
 #define CUDA_ERROR_NOT_READY 600
 #define CUDA_ERROR_NOT_SUPPORTED 801
 
-typedef struct card_uuid {
+typedef struct gpu_uuid {
     char bytes[16];
-} card_uuid;
+} gpu_uuid;
 
 typedef struct user_object {
     struct user_object *next;
@@ -54,8 +54,8 @@ static inline bool is_default(const stream *s)
 
 stream *alive(stream *s);
 graph *capture_of(stream *s);
-size_t card_free(void);
-int record_over_card(void *context, event *e);
+size_t gpu_free(void);
+int record_over_gpu(void *context, event *e);
 
 EXPORT int cuGetProcAddress_v2(const char *name, void (**function)(void), int version,
                                uint64_t flags, int *result);

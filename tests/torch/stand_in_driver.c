@@ -7,9 +7,9 @@
 
 static atomic_size_t used;
 
-size_t card_free(void)
+size_t gpu_free(void)
 {
-    return CARD_BYTES - used;
+    return GPU_BYTES - used;
 }
 
 static int succeed(void)
@@ -40,7 +40,7 @@ static int give_context(void **context)
     return 0;
 }
 
-static int give_uuid(card_uuid *uuid)
+static int give_uuid(gpu_uuid *uuid)
 {
     memset(uuid, 7, sizeof *uuid);
     return 0;
@@ -48,7 +48,7 @@ static int give_uuid(card_uuid *uuid)
 
 static int give_total(size_t *bytes)
 {
-    *bytes = CARD_BYTES;
+    *bytes = GPU_BYTES;
     return 0;
 }
 
@@ -58,9 +58,9 @@ static int give_granularity(size_t *bytes)
     return 0;
 }
 
-static int context_state(int card, unsigned *flags, int *active)
+static int context_state(int gpu, unsigned *flags, int *active)
 {
-    (void)card;
+    (void)gpu;
     *flags = 0;
     return give_one(active);
 }
@@ -88,7 +88,7 @@ static struct {
 
 static int whole_allocate(void **address, size_t size)
 {
-    if (size > card_free() || reserve(address, size) ||
+    if (size > gpu_free() || reserve(address, size) ||
         mprotect(*address, size, PROT_READ | PROT_WRITE))
         return CUDA_ERROR_OUT_OF_MEMORY;
     for (size_t i = 0; i < sizeof wholes / sizeof *wholes; i++) {
@@ -127,7 +127,7 @@ EXPORT int cudaIpcGetMemHandle(void *handle, void *address)
 
 static int page_create(uint64_t *page, size_t size)
 {
-    int fd = size <= card_free() ? memfd_create("page", MFD_CLOEXEC) : -1;
+    int fd = size <= gpu_free() ? memfd_create("page", MFD_CLOEXEC) : -1;
     if (fd < 0 || ftruncate(fd, (off_t)size))
         return CUDA_ERROR_OUT_OF_MEMORY;
     used += size;
@@ -219,7 +219,7 @@ static const struct {
     ENTRY(CtxGetCurrent, give_context),
     ENTRY(CtxGetDevice, give_zero),
     ENTRY(CtxSynchronize, cudaDeviceSynchronize),
-    ENTRY(CtxRecordEvent, record_over_card),
+    ENTRY(CtxRecordEvent, record_over_gpu),
     ENTRY(CtxGetStreamPriorityRange, cudaDeviceGetStreamPriorityRange),
     ENTRY(MemGetInfo, cudaMemGetInfo),
     ENTRY(MemAlloc, whole_allocate),
@@ -262,7 +262,7 @@ int cuGetProcAddress_v2(const char *name, void (**function)(void), int version, 
 }
 
 /* PyTorch links to this one. */
-EXPORT int cuDevicePrimaryCtxGetState(int card, unsigned *flags, int *active)
+EXPORT int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *active)
 {
-    return context_state(card, flags, active);
+    return context_state(gpu, flags, active);
 }

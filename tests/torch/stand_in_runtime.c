@@ -76,9 +76,9 @@ ALIAS(__cudaPushCallConfiguration, nothing);
 ALIAS(__cudaPopCallConfiguration, nothing);
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-EXPORT int cudaGetDevice(int *card)
+EXPORT int cudaGetDevice(int *gpu)
 {
-    *card = 0;
+    *gpu = 0;
     return 0;
 }
 
@@ -100,17 +100,17 @@ EXPORT int cudaGetDriverEntryPointByVersion(const char *name, void (**function)(
     return cuGetProcAddress_v2(name, function, (int)version, flags, result);
 }
 
-EXPORT int cudaGetDeviceProperties(struct cudaDeviceProp *card)
+EXPORT int cudaGetDeviceProperties(struct cudaDeviceProp *gpu)
 {
-    *card = (struct cudaDeviceProp){.name = "stand-in",
-                                    .totalGlobalMem = CARD_BYTES,
-                                    .major = 9,
-                                    .warpSize = 32,
-                                    .multiProcessorCount = 1,
-                                    .maxThreadsPerBlock = 1024,
-                                    .maxThreadsPerMultiProcessor = 2048,
-                                    .maxThreadsDim = {1024, 1024, 64},
-                                    .maxGridSize = {INT32_MAX, 65535, 65535}};
+    *gpu = (struct cudaDeviceProp){.name = "stand-in",
+                                   .totalGlobalMem = GPU_BYTES,
+                                   .major = 9,
+                                   .warpSize = 32,
+                                   .multiProcessorCount = 1,
+                                   .maxThreadsPerBlock = 1024,
+                                   .maxThreadsPerMultiProcessor = 2048,
+                                   .maxThreadsDim = {1024, 1024, 64},
+                                   .maxGridSize = {INT32_MAX, 65535, 65535}};
     return 0;
 }
 
@@ -127,7 +127,7 @@ int cudaDeviceSynchronize(void)
     return end_stalls(last_stall);
 }
 
-int record_over_card(void *context, event *e)
+int record_over_gpu(void *context, event *e)
 {
     (void)context;
     require(!open_captures, "an event was recorded over the card during a capture");
@@ -137,8 +137,8 @@ int record_over_card(void *context, event *e)
 
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
-    *free_bytes = card_free();
-    *total_bytes = CARD_BYTES;
+    *free_bytes = gpu_free();
+    *total_bytes = GPU_BYTES;
     return 0;
 }
 

@@ -15,7 +15,7 @@ static const flag flags[] = {
     [MARKDOWN] = {"markdown", NULL, "print the reference table: defaults and meanings", NULL},
 };
 
-#define MAX_ROWS (DP_OPTION_COUNT + 2 * DP_MAX_CARDS)
+#define MAX_ROWS (DP_OPTION_COUNT + 2 * DP_MAX_GPUS)
 
 /* Every option, with each card's limit that is set after the row that stands for them all. */
 static size_t collect(dp_option rows[MAX_ROWS])
@@ -23,8 +23,8 @@ static size_t collect(dp_option rows[MAX_ROWS])
     size_t count = 0;
     for (int id = 0; id < DP_OPTION_COUNT; id++) {
         rows[count++] = *dp_option_get(id);
-        for (int card = 0; card < DP_MAX_CARDS; card++) {
-            const dp_option *option = dp_option_numbered(id, card);
+        for (int gpu = 0; gpu < DP_MAX_GPUS; gpu++) {
+            const dp_option *option = dp_option_numbered(id, gpu);
             if (option)
                 rows[count++] = *option;
         }

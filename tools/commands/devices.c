@@ -84,10 +84,10 @@ static int run(const arguments *args)
         return command_failed(status);
     }
 
-    int cards;
+    int gpus;
     if (report)
         json_print(report, 2);
-    else if (dp_runtime_start(&dp_gpu_runtime, &cards) != DEVPOOL_OK)
+    else if (dp_runtime_start(&dp_gpu_runtime, &gpus) != DEVPOOL_OK)
         printf("\nNote: %s\n", printable(devpool_last_error()).text);
     return EXIT_OK;
 }

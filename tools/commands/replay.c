@@ -99,12 +99,12 @@ static int report(const arguments *args, const replay_options *options, const re
         message("the trace's live blocks alone reach %s",
                 dp_size_format(options->trace->peak_live_bytes).text);
     }
-    size_t card = options->device->info.total_bytes;
-    if (status == EXIT_NO_MEMORY && options->device->kind == DP_DEVICE_CARD &&
+    size_t gpu = options->device->info.total_bytes;
+    if (status == EXIT_NO_MEMORY && options->device->kind == DP_DEVICE_GPU &&
         options->device->runtime == &dp_sim_runtime &&
-        (!result->stats.limit_bytes || result->stats.limit_bytes >= card))
+        (!result->stats.limit_bytes || result->stats.limit_bytes >= gpu))
         message("the simulated card has %s; DEVPOOL_SIM_MEMORY can give it more",
-                dp_size_format(card).text);
+                dp_size_format(gpu).text);
     return status;
 }
 
@@ -122,7 +122,7 @@ static devpool_status prepare(const arguments *args, const dp_size *limit, trace
         status = trace_replay_refusal(loaded);
     if (is_simulated) {
         bool is_open = args->flags[FIND_LIMIT] && !limit->bytes && !(limit->percent > 0);
-        replay_size_simulated_cards(loaded, is_open ? &(dp_size){.bytes = SIZE_MAX} : limit);
+        replay_size_simulated_gpus(loaded, is_open ? &(dp_size){.bytes = SIZE_MAX} : limit);
         DP_TRY(open_device(name, device, total_bytes));
     }
     return status;

@@ -29,8 +29,8 @@ static devpool_status after_allocation(replayer *r, const trace_event *event)
         /* An odd factor keeps patterns distinct, and varies every byte. */
         uint64_t pattern = ++r->blocks_filled * 0x9e3779b97f4a7c15u;
         r->patterns[event->slot] = pattern;
-        if (r->card)
-            DP_TRY(r->card->fill(stream, r->pointers[event->slot], event->size, pattern));
+        if (r->gpu)
+            DP_TRY(r->gpu->fill(stream, r->pointers[event->slot], event->size, pattern));
         else
             host_fill(r->pointers[event->slot], event->size, pattern);
     }
@@ -48,8 +48,8 @@ static devpool_status before_free(replayer *r, const trace_event *event)
     if (!r->options->verify || !event->size)
         return DEVPOOL_OK;
     const void *block = r->pointers[event->slot];
-    if (r->card)
-        return r->card->check(stream, block, event->size, r->patterns[event->slot]);
+    if (r->gpu)
+        return r->gpu->check(stream, block, event->size, r->patterns[event->slot]);
     r->faults += !host_holds(block, event->size, r->patterns[event->slot]);
     return DEVPOOL_OK;
 }
@@ -138,8 +138,8 @@ static devpool_status run_timed(replayer *r, size_t pass, pass_time *time)
 static devpool_status collect_faults(replayer *r)
 {
     uint64_t found = 0;
-    if (r->options->verify && r->card)
-        DP_TRY(r->card->faults(&found));
+    if (r->options->verify && r->gpu)
+        DP_TRY(r->gpu->faults(&found));
     r->faults += found;
     if (!r->faults)
         return DEVPOOL_OK;

@@ -8,7 +8,7 @@
 typedef struct replayer {
     const replay_options *options;
     const dp_workload *workload; /* NULL on a device without streams */
-    const dp_workload *card;     /* the same, but NULL if the blocks are host memory */
+    const dp_workload *gpu;      /* the same, but NULL if the blocks are host memory */
     devpool_pool *pool;
     devpool_stream *streams; /* by the trace's numbers */
     void *handover;          /* the event that orders a free on another stream */

@@ -40,8 +40,8 @@ static devpool_status set_up(replayer *r)
 
     if (device->runtime) {
         r->workload = device->runtime == &dp_sim_runtime ? &dp_sim_workload : &dp_cuda_workload;
-        r->card = device->kind == DP_DEVICE_CARD ? r->workload : NULL;
-        DP_TRY(r->workload->select(r->card ? device->card : 0));
+        r->gpu = device->kind == DP_DEVICE_GPU ? r->workload : NULL;
+        DP_TRY(r->workload->select(r->gpu ? device->gpu : 0));
     } else if (options->busy_ns) {
         return dp_fail(DEVPOOL_ERROR_INVALID, "%s has no streams to keep busy; try sim:0",
                        device->name);

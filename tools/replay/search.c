@@ -4,8 +4,8 @@
 
 #define LASTING_PASSES 10
 /* DEVPOOL_SIM_MEMORY's default, and its most. */
-#define USUAL_CARD (80 * DP_GIB)
-#define LARGEST_CARD "16T"
+#define USUAL_GPU (80 * DP_GIB)
+#define LARGEST_GPU "16T"
 
 /* Limits between two multiples of the device's page size all give the same run. */
 static size_t step_of(const replay_options *options)
@@ -78,12 +78,12 @@ void replay_find_lasting_limit(replay_options *options, size_t ceiling, replay_r
 }
 
 /* A search and a replay under its answer must get the same card. */
-void replay_size_simulated_cards(const trace *t, const dp_size *limit)
+void replay_size_simulated_gpus(const trace *t, const dp_size *limit)
 {
     const char *chosen = getenv("DEVPOOL_SIM_MEMORY");
     size_t bytes = limit->bytes;
-    bool is_outgrown = t->peak_live_bytes > (bytes ? USUAL_CARD / 2 : USUAL_CARD) ||
-                       (bytes > USUAL_CARD && bytes != SIZE_MAX);
+    bool is_outgrown = t->peak_live_bytes > (bytes ? USUAL_GPU / 2 : USUAL_GPU) ||
+                       (bytes > USUAL_GPU && bytes != SIZE_MAX);
     if (is_outgrown && !(chosen && *chosen) && !(limit->percent > 0))
-        setenv("DEVPOOL_SIM_MEMORY", LARGEST_CARD, 1);
+        setenv("DEVPOOL_SIM_MEMORY", LARGEST_GPU, 1);
 }

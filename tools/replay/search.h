@@ -14,6 +14,6 @@ void replay_find_lasting_limit(replay_options *options, size_t ceiling, replay_r
 /* Before the library first reads its options: makes the simulated cards large enough for the trace
  * and the limit, unless the user has sized them. A limit of SIZE_MAX bytes is yet to be found.
  */
-void replay_size_simulated_cards(const trace *t, const dp_size *limit);
+void replay_size_simulated_gpus(const trace *t, const dp_size *limit);
 
 #endif

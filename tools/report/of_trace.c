@@ -131,7 +131,7 @@ static void choose_options(const trace *t, const dp_size *limit)
         setenv(unwanted[i], "", 1);
     setenv("DEVPOOL_PUBLISH", "off", 1);
     setenv("DEVPOOL_WAIT", "0", 1);
-    replay_size_simulated_cards(
+    replay_size_simulated_gpus(
         t, limit && (limit->bytes || limit->percent > 0) ? limit : &(dp_size){.bytes = SIZE_MAX});
 }
 

@@ -4,8 +4,8 @@
  * The library reads its options only once, after these changes. So this reads the variables. */
 #include "core/error.h"
 #include "core/foreign.h"
-#include "core/meeting.h"
 #include "core/outer.h"
+#include "core/shared_file.h"
 #include "core/text.h"
 #include "run/environment.h"
 #include <inttypes.h>
@@ -22,13 +22,13 @@ typedef struct value {
 } value;
 
 /* An option's value from its own variable, or else from another program's. */
-static value inherited(const char *name, dp_option_id id, int card)
+static value inherited(const char *name, dp_option_id id, int gpu)
 {
     value v = {"", ""};
     dp_setting given = {.text = getenv(name)};
     snprintf(given.source, sizeof given.source, "%s", name);
     if ((given.text && (*given.text || id != DP_OPTION_GROUP)) ||
-        dp_foreign_setting(id, card, &given)) {
+        dp_foreign_setting(id, gpu, &given)) {
         snprintf(v.source, sizeof v.source, "%s", given.source);
         if (!dp_text_trim(given.text, v.text, sizeof v.text))
             memcpy(v.text, given.text, sizeof v.text - 1);
@@ -91,8 +91,8 @@ static devpool_status move_group_out(value group)
     DP_TRY(append_outer(";", group.text));
     for (int scope = 0; scope < DP_SHARED_SCOPES; scope++) {
         snprintf(name, sizeof name, "DEVPOOL_GROUP_%s_LIMIT", variable_part(scope).text);
-        int card = scope < DP_EACH_CARD ? scope : -1;
-        DP_TRY(append_limit(inherited(name, dp_shared_scope_option(scope), card), scope));
+        int gpu = scope < DP_EACH_GPU ? scope : -1;
+        DP_TRY(append_limit(inherited(name, dp_shared_scope_option(scope), gpu), scope));
     }
     /* HAMi's variables also ask for the context to be charged, until a limit of ours is set. */
     value charge = inherited("DEVPOOL_CONTEXT_CHARGE", DP_OPTION_CONTEXT_CHARGE, -1);
@@ -111,7 +111,7 @@ static devpool_status move_subgroup_out(value group)
     snprintf(name, sizeof name, "%s.%s", subgroup.text, group.text);
     DP_TRY(append_outer(";", name));
     DP_TRY(append_limit(inherited("DEVPOOL_SUBGROUP_GPU_LIMIT", DP_OPTION_SUBGROUP_GPU_LIMIT, -1),
-                        DP_EACH_CARD));
+                        DP_EACH_GPU));
     unsetenv("DEVPOOL_SUBGROUP");
     unsetenv("DEVPOOL_SUBGROUP_GPU_LIMIT");
     return DEVPOOL_OK;
@@ -129,7 +129,7 @@ static devpool_status enter_group(const char *name, const char *limit)
     DP_TRY(set_variable("DEVPOOL_GROUP", name));
     if (!limit)
         return DEVPOOL_OK;
-    unset_group_limits(DP_EACH_CARD);
+    unset_group_limits(DP_EACH_GPU);
     return set_variable("DEVPOOL_GROUP_GPU_LIMIT", limit);
 }
 

@@ -24,31 +24,31 @@ static void warn_once(const char *name, const char *problem)
 }
 
 /* Other users' private files, and files that have just gone, are left out in silence. */
-static bool open_living(const char *name, dp_meeting *file)
+static bool open_living(const char *name, dp_shared_file *file)
 {
-    if (dp_meeting_open(name, file) != DEVPOOL_OK) {
+    if (dp_shared_file_open(name, file) != DEVPOOL_OK) {
         if (errno != ENOENT && errno != EACCES)
             warn_once(name, devpool_last_error());
         return false;
     }
-    uint32_t version = dp_meeting_version(file);
-    if (!dp_meeting_remove_if_unused(file, name)) {
-        if (!version || version == DP_MEETING_VERSION)
+    uint32_t version = dp_shared_file_version(file);
+    if (!dp_shared_file_remove_if_unused(file, name)) {
+        if (!version || version == DP_SHARED_FILE_VERSION)
             return true;
         warn_once(name, "it is from another version of devpool");
     }
-    dp_meeting_close(file);
+    dp_shared_file_close(file);
     return false;
 }
 
 static void add_process(const char *name, void *processes)
 {
-    const char *id = dp_meeting_rest(name, DP_PROCESS_KIND);
-    dp_meeting file;
-    dp_held_lock lock;
+    const char *id = dp_shared_file_rest(name, DP_PROCESS_KIND);
+    dp_shared_file file;
+    dp_found_lock lock;
     if (!id || !open_living(name, &file))
         return;
-    if (dp_meeting_find_lock(&file, 0, 1, &lock) && lock.length == 1) {
+    if (dp_shared_file_find_lock(&file, 0, 1, &lock) && lock.length == 1) {
         const struct passwd *user = getpwuid(file.owner);
         json_t *process = json_object();
         json_put(process, "file", json_text(name));
@@ -59,7 +59,7 @@ static void add_process(const char *name, void *processes)
         json_put(process, "user", user ? json_text(user->pw_name) : json_sprintf("%u", file.owner));
         json_array_append_new(processes, process);
     }
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
 }
 
 static int by_pid(const void *a, const void *b)
@@ -89,7 +89,7 @@ static devpool_status list(void (*add)(const char *name, void *to), json_t **fou
 {
     DP_TRY(dp_options_check());
     json_t *all = json_array();
-    devpool_status status = dp_meetings_list(add, all);
+    devpool_status status = dp_shared_files_list(add, all);
     if (status == DEVPOOL_OK)
         *found = all;
     else
@@ -113,7 +113,7 @@ devpool_status census_processes(const char *target, json_t **processes)
                    target, dp_option_get(DP_OPTION_DIR)->word);
 }
 
-void census_measure_group(json_t *group, const dp_meeting *file)
+void census_measure_group(json_t *group, const dp_shared_file *file)
 {
     dp_ruling ruling = {0};
     dp_holdings holdings = dp_ledger_holdings(file);
@@ -127,16 +127,16 @@ void census_measure_group(json_t *group, const dp_meeting *file)
 
 static json_t *text_up_to_dot(const char *text)
 {
-    char part[DP_MEETING_NAME_MAX];
+    char part[DP_SHARED_FILE_NAME_MAX];
     snprintf(part, sizeof part, "%.*s", (int)strcspn(text, "."), text);
     return json_text(part);
 }
 
 static void add_group(const char *name, void *groups)
 {
-    const char *rest = dp_meeting_rest(name, DP_LEDGER_KIND);
+    const char *rest = dp_shared_file_rest(name, DP_LEDGER_KIND);
     const char *dot = rest ? strchr(rest, '.') : NULL;
-    dp_meeting file;
+    dp_shared_file file;
     if (!dot || !open_living(name, &file))
         return;
     json_t *group = json_object();
@@ -146,7 +146,7 @@ static void add_group(const char *name, void *groups)
     json_put(group, "scope", text_up_to_dot(rest));
     census_measure_group(group, &file);
     json_array_append_new(groups, group);
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
 }
 
 static int by_name(const void *a, const void *b)
@@ -163,7 +163,7 @@ devpool_status census_groups(json_t **groups)
     return DEVPOOL_OK;
 }
 
-json_t *census_read(const dp_meeting *file)
+json_t *census_read(const dp_shared_file *file)
 {
     size_t size;
     char *text = dp_record_read(file, DP_STATS_AT, DP_STATS_MAX, &size);
@@ -177,11 +177,11 @@ json_t *census_read(const dp_meeting *file)
 
 static void ring(json_t *process)
 {
-    dp_meeting file;
-    if (dp_meeting_open(text_at(process, "file"), &file) != DEVPOOL_OK)
+    dp_shared_file file;
+    if (dp_shared_file_open(text_at(process, "file"), &file) != DEVPOOL_OK)
         return;
-    json_put(process, "ticket", json_count(dp_bell_ring(&file)));
-    dp_meeting_close(&file);
+    json_put(process, "ticket", json_count(dp_futex_signal(&file)));
+    dp_shared_file_close(&file);
 }
 
 static json_t *share(uint64_t part, uint64_t whole)
@@ -210,8 +210,8 @@ static void take_in(json_t *process, json_t *record, bool fresh)
 /* A process that does not answer in time is shown as it last was. */
 static bool collect(json_t *process, uint64_t deadline)
 {
-    dp_meeting file;
-    if (dp_meeting_open(text_at(process, "file"), &file) != DEVPOOL_OK)
+    dp_shared_file file;
+    if (dp_shared_file_open(text_at(process, "file"), &file) != DEVPOOL_OK)
         return false;
     json_t *record = NULL;
     bool fresh = false;
@@ -224,8 +224,9 @@ static bool collect(json_t *process, uint64_t deadline)
         record = newer;
         fresh = (int32_t)(count_at(record, "heard") - count_at(process, "ticket")) >= 0;
     }
-    bool alive = dp_meeting_find_lock(&file, 0, 1, &(dp_held_lock){0}), found = alive && record;
-    dp_meeting_close(&file);
+    bool alive = dp_shared_file_find_lock(&file, 0, 1, &(dp_found_lock){0}),
+         found = alive && record;
+    dp_shared_file_close(&file);
     if (found)
         take_in(process, record, fresh);
     else if (alive)

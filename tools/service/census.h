@@ -3,7 +3,7 @@
 #define TOOLS_SERVICE_CENSUS_H
 
 #include "cli/json.h"
-#include "core/meeting.h"
+#include "core/shared_file.h"
 
 /* The living processes whose files can be opened, by rising pid. Each has "file", "id", "pid",
  * "uid" and "user". `target` is a pid or an id, or NULL for all. Removes the files of the dead.
@@ -12,12 +12,12 @@ devpool_status census_processes(const char *target, json_t **processes);
 
 /* One entry for each scope of each group, with "file", "owner", "name", "scope" and its figures. */
 devpool_status census_groups(json_t **groups);
-void census_measure_group(json_t *group, const dp_meeting *file);
+void census_measure_group(json_t *group, const dp_shared_file *file);
 
 bool census_is_member(const json_t *process, const char *group);
 
 /* What a process has last published, or NULL. */
-json_t *census_read(const dp_meeting *file);
+json_t *census_read(const dp_shared_file *file);
 
 /* The object that `devpool stats --json` prints. Gives the processes a moment to publish afresh. */
 devpool_status census_take(const char *target, json_t **report);

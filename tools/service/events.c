@@ -95,10 +95,10 @@ static void add_event(dp_event_kind kind, const dp_event *e, void *arg)
 static void read_log(const char *name, void *arg)
 {
     reader *r = arg;
-    dp_meeting log;
-    if (!dp_meeting_is_log(name))
+    dp_shared_file log;
+    if (!dp_shared_file_is_log(name))
         return;
-    if (dp_meeting_open(name, &log) != DEVPOOL_OK) {
+    if (dp_shared_file_open(name, &log) != DEVPOOL_OK) {
         if (errno != ENOENT && errno != EACCES)
             message("warning: %s is left out: %s", name, devpool_last_error());
         return;
@@ -110,10 +110,10 @@ static void read_log(const char *name, void *arg)
     r->uid = log.owner;
     json_put(total, "owner", r->owner);
     json_put(total, "user", r->is_private ? user_of(r, log.owner) : json_null());
-    json_put(total, "refusals", json_count(dp_bell_read(&log)));
+    json_put(total, "refusals", json_count(dp_futex_read(&log)));
     json_array_append_new(r->totals, total);
     dp_events_visit(&log, add_event, r);
-    dp_meeting_close(&log);
+    dp_shared_file_close(&log);
 }
 
 static int compare(const json_t *x, const json_t *y, const char *key)
@@ -136,7 +136,7 @@ devpool_status events_read(json_t *report)
     reader r = {.events = json_array(), .totals = json_array(), .users = json_object()};
     json_put(report, "events", r.events);
     json_put(report, "totals", r.totals);
-    devpool_status status = dp_meetings_list(read_log, &r);
+    devpool_status status = dp_shared_files_list(read_log, &r);
     json_decref(r.users);
     json_sort(r.events, by_time);
     EACH_AT (event, report, "events")

@@ -24,13 +24,13 @@ const flag steer_flags[] = {
     [STEER_JSON] = {"json", NULL, "print one JSON object", NULL},
 };
 
-static devpool_status open_process(const char *pid, dp_meeting *file)
+static devpool_status open_process(const char *pid, dp_shared_file *file)
 {
     json_t *found;
     DP_TRY(census_processes(pid, &found));
     devpool_status status =
         json_array_size(found) == 1
-            ? dp_meeting_open(text_at(json_array_get(found, 0), "file"), file)
+            ? dp_shared_file_open(text_at(json_array_get(found, 0), "file"), file)
             : dp_fail(DEVPOOL_ERROR_INVALID,
                       "several containers have a process %s: name one by the id that 'devpool "
                       "stats --json' gives, such as %s",
@@ -40,16 +40,16 @@ static devpool_status open_process(const char *pid, dp_meeting *file)
 }
 
 /* Gives the statistics that hold the answer. */
-static devpool_status deliver(const char *pid, const dp_meeting *file, dp_order order,
+static devpool_status deliver(const char *pid, const dp_shared_file *file, dp_order order,
                               uint64_t deadline, json_t **record)
 {
-    for (; !dp_meeting_lock(file, DP_ORDER_LOCK, 1); dp_sleep_us(POLL_US))
+    for (; !dp_shared_file_lock(file, DP_ORDER_LOCK, 1); dp_sleep_us(POLL_US))
         if (dp_now_us() > deadline)
             return dp_fail(DEVPOOL_ERROR_BUSY, "another command is steering process %s", pid);
     order.id = dp_random() >> 2 | 1;
     if (!dp_record_write(file, DP_ORDER_AT, &order, sizeof order))
         return dp_fail(DEVPOOL_ERROR_SYSTEM, "the order cannot be written: %m");
-    dp_bell_ring(file);
+    dp_futex_signal(file);
     for (; dp_now_us() <= deadline; dp_sleep_us(POLL_US)) {
         *record = census_read(file);
         const json_t *answer = json_object_get(*record, "answer");
@@ -62,7 +62,7 @@ static devpool_status deliver(const char *pid, const dp_meeting *file, dp_order 
         json_decref(*record);
         if (answered)
             return status;
-        if (!dp_meeting_find_lock(file, 0, 1, &(dp_held_lock){0}))
+        if (!dp_shared_file_find_lock(file, 0, 1, &(dp_found_lock){0}))
             return dp_fail(DEVPOOL_ERROR_SYSTEM, "process %s has ended", pid);
     }
     return dp_fail(DEVPOOL_ERROR_BUSY,
@@ -73,7 +73,7 @@ static devpool_status deliver(const char *pid, const dp_meeting *file, dp_order 
 
 devpool_status steer_snapshot(const char *pid, uint64_t patience_ms, char **text)
 {
-    dp_meeting file;
+    dp_shared_file file;
     json_t *record;
     size_t size;
     DP_TRY(open_process(pid, &file));
@@ -86,18 +86,18 @@ devpool_status steer_snapshot(const char *pid, uint64_t patience_ms, char **text
         if (ftruncate(file.fd, DP_SNAPSHOT_AT))
             message("warning: the snapshot stays in DEVPOOL_DIR until the process ends: %m");
     }
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
     return status;
 }
 
 static devpool_status steer_process(const char *pid, dp_order order, uint64_t deadline,
                                     json_t *report)
 {
-    dp_meeting file;
+    dp_shared_file file;
     json_t *record;
     DP_TRY(open_process(pid, &file));
     devpool_status status = deliver(pid, &file, order, deadline, &record);
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
     DP_TRY(status);
     json_put(report, "released_bytes",
              json_count(count_at(json_object_get(record, "answer"), "released_bytes")));
@@ -106,7 +106,7 @@ static devpool_status steer_process(const char *pid, dp_order order, uint64_t de
     return DEVPOOL_OK;
 }
 
-static bool is_card(const char *scope)
+static bool is_gpu(const char *scope)
 {
     return strcmp(scope, "host") != 0 && strcmp(scope, "pinned") != 0;
 }
@@ -115,10 +115,10 @@ static bool is_card(const char *scope)
 static devpool_status name_for_group(dp_order *order)
 {
     dp_device *device;
-    if (!*order->scope || !is_card(order->scope) || strchr(order->scope, '-'))
+    if (!*order->scope || !is_gpu(order->scope) || strchr(order->scope, '-'))
         return DEVPOOL_OK;
     DP_TRY(dp_device_get(order->scope, &device));
-    if (device->kind != DP_DEVICE_CARD)
+    if (device->kind != DP_DEVICE_GPU)
         return dp_fail(DEVPOOL_ERROR_INVALID, "a group shares cards, host and pinned");
     snprintf(order->scope, sizeof order->scope, "%s", dp_uuid_of(device).text);
     return DEVPOOL_OK;
@@ -130,7 +130,7 @@ static devpool_status resolve(const dp_order *order, const char *scope, size_t *
     for (size_t i = 0; order->percent > 0; i++) {
         if (devpool_device_at(i, &info) != DEVPOOL_OK)
             return dp_fail(DEVPOOL_ERROR_INVALID, "%s is not visible here: give a size", scope);
-        if (!is_card(scope) || strcmp(info.uuid, scope) == 0)
+        if (!is_gpu(scope) || strcmp(info.uuid, scope) == 0)
             break;
     }
     *bytes = dp_min(dp_size_resolve((dp_size){order->bytes, order->percent}, info.total_bytes),
@@ -138,7 +138,8 @@ static devpool_status resolve(const dp_order *order, const char *scope, size_t *
     return DEVPOOL_OK;
 }
 
-static devpool_status post_order(const dp_meeting *file, const dp_order *order, const char *scope)
+static devpool_status post_order(const dp_shared_file *file, const dp_order *order,
+                                 const char *scope)
 {
     size_t limit;
     if (order->kind == DP_ORDER_LIMIT) {
@@ -153,12 +154,12 @@ static devpool_status post_order(const dp_meeting *file, const dp_order *order, 
 
 static devpool_status steer_ledger(json_t *group, const dp_order *order, uint64_t deadline)
 {
-    dp_meeting file;
-    DP_TRY(dp_meeting_open(text_at(group, "file"), &file));
+    dp_shared_file file;
+    DP_TRY(dp_shared_file_open(text_at(group, "file"), &file));
     devpool_status status = post_order(&file, order, text_at(group, "scope"));
     if (status == DEVPOOL_OK) {
         dp_holder silent;
-        uint32_t ticket = dp_bell_ring(&file);
+        uint32_t ticket = dp_futex_signal(&file);
         deadline = dp_max(deadline, dp_now_us() + 250000);
         while ((silent = dp_ledger_largest(&file, &ticket, NULL)).bytes && dp_now_us() < deadline)
             dp_sleep_us(POLL_US);
@@ -167,7 +168,7 @@ static devpool_status steer_ledger(json_t *group, const dp_order *order, uint64_
                     dp_size_format(silent.bytes).text);
         census_measure_group(group, &file);
     }
-    dp_meeting_close(&file);
+    dp_shared_file_close(&file);
     return status;
 }
 
@@ -182,7 +183,7 @@ static devpool_status choose_ledgers(const arguments *args, const dp_order *orde
         if (strcmp(text_at(group, "name"), name) == 0 &&
             (!owner || strcmp(text_at(group, "owner"), owner) == 0) &&
             (*order->scope ? strcasecmp(scope, order->scope) == 0
-                           : order->kind == DP_ORDER_TRIM || is_card(scope)))
+                           : order->kind == DP_ORDER_TRIM || is_gpu(scope)))
             json_array_append(chosen, group);
     }
     json_decref(all);

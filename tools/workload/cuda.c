@@ -65,7 +65,7 @@ typedef struct module {
 } module;
 
 static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
-static module modules[DP_MAX_CARDS];
+static module modules[DP_MAX_GPUS];
 
 static devpool_status find_functions(struct driver *table)
 {
@@ -87,26 +87,26 @@ static devpool_status load(module *m)
     return CU(ModuleGetGlobal, &m->faults, NULL, code, "faults");
 }
 
-static devpool_status select_card(int card)
+static devpool_status select_gpu(int gpu)
 {
     dp_device *device;
     CUcontext context;
-    DP_TRY(dp_device_of_card(&dp_gpu_runtime, card, &device));
+    DP_TRY(dp_device_of_gpu(&dp_gpu_runtime, gpu, &device));
     if (dp_gpu_runtime.enter != dp_cuda_table.enter)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "devpool's test kernels need a CUDA card");
-    DP_TRY(DP_CU(DevicePrimaryCtxRetain, &context, card));
+    DP_TRY(DP_CU(DevicePrimaryCtxRetain, &context, gpu));
     DP_TRY(DP_CU(CtxSetCurrent, context));
     pthread_mutex_lock(&modules_lock);
-    devpool_status status = load(&modules[card]);
+    devpool_status status = load(&modules[gpu]);
     pthread_mutex_unlock(&modules_lock);
     return status;
 }
 
 static const module *current(void)
 {
-    CUdevice card = 0;
-    dp_cu.CtxGetDevice(&card);
-    return &modules[card];
+    CUdevice gpu = 0;
+    dp_cu.CtxGetDevice(&gpu);
+    return &modules[gpu];
 }
 
 static devpool_status walk(CUfunction kernel, devpool_stream stream, const void *ptr, size_t size,
@@ -177,7 +177,7 @@ static devpool_status graph_destroy(void *graph)
 
 const dp_workload dp_cuda_workload = {
     .runtime = &dp_gpu_runtime,
-    .select = select_card,
+    .select = select_gpu,
     .fill = fill,
     .check = check,
     .spin = spin,

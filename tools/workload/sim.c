@@ -6,13 +6,13 @@
 /* A spin at least this long stalls its stream until something blocks on it. */
 #define STALL_NANOSECONDS 1000000
 
-static devpool_status select_card(int card)
+static devpool_status select_gpu(int gpu)
 {
     dp_device *device;
-    DP_TRY(dp_device_of_card(&dp_sim_runtime, card, &device));
-    dp_sim_card = card;
+    DP_TRY(dp_device_of_gpu(&dp_sim_runtime, gpu, &device));
+    dp_sim_gpu = gpu;
     dp_sim_lock();
-    dp_sim_cards[card].active = true;
+    dp_sim_gpus[gpu].active = true;
     return dp_sim_end(DEVPOOL_OK);
 }
 
@@ -49,7 +49,7 @@ static devpool_status faults(uint64_t *count)
 
 const dp_workload dp_sim_workload = {
     .runtime = &dp_sim_runtime,
-    .select = select_card,
+    .select = select_gpu,
     .fill = fill,
     .check = check,
     .spin = spin,

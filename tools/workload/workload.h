@@ -11,7 +11,7 @@ typedef struct dp_workload {
 
     /* Makes a card current on this thread for good, as cudaSetDevice does, and loads the kernels.
      */
-    devpool_status (*select)(int card);
+    devpool_status (*select)(int gpu);
 
     /* Queued on a stream; each can be captured. `ptr` is 8-byte aligned; `size` is anything. */
     devpool_status (*fill)(devpool_stream stream, void *ptr, size_t size, uint64_t pattern);

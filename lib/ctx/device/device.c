@@ -35,13 +35,13 @@ devpool_status dp_fail_forked(void)
                    "survive a fork: start it with exec or spawn");
 }
 
-devpool_status dp_runtime_start(const dp_runtime *runtime, int *cards)
+devpool_status dp_runtime_start(const dp_runtime *runtime, int *gpus)
 {
     int index = runtime == &dp_sim_runtime;
     DP_TRY(dp_options_check());
     if (inherited[index])
         return dp_fail_forked();
-    DP_TRY(runtime->start(cards));
+    DP_TRY(runtime->start(gpus));
     if (!atomic_load_explicit(&started[index], memory_order_relaxed))
         started[index] = true;
     return DEVPOOL_OK;
@@ -49,8 +49,8 @@ devpool_status dp_runtime_start(const dp_runtime *runtime, int *cards)
 
 devpool_status dp_device_usable(const dp_device *device)
 {
-    int cards;
-    return device->runtime ? dp_runtime_start(device->runtime, &cards) : DEVPOOL_OK;
+    int gpus;
+    return device->runtime ? dp_runtime_start(device->runtime, &gpus) : DEVPOOL_OK;
 }
 
 const dp_runtime *dp_default_runtime(void)
@@ -95,22 +95,22 @@ static devpool_status intern(const dp_device *model, devpool_status (*init)(dp_d
     return status;
 }
 
-devpool_status dp_device_of_card(const dp_runtime *runtime, int card, dp_device **device)
+devpool_status dp_device_of_gpu(const dp_runtime *runtime, int gpu, dp_device **device)
 {
-    int cards;
-    DP_TRY(dp_runtime_start(runtime, &cards));
-    if (card < 0 || card >= cards)
+    int gpus;
+    DP_TRY(dp_runtime_start(runtime, &gpus));
+    if (gpu < 0 || gpu >= gpus)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no %s:%d: the process sees %d (%s)",
-                       runtime->name, card, cards,
+                       runtime->name, gpu, gpus,
                        runtime == &dp_sim_runtime ? "DEVPOOL_SIM_CARDS sets how many"
                                                   : "see CUDA_VISIBLE_DEVICES");
-    dp_device model = {.kind = DP_DEVICE_CARD, .runtime = runtime, .card = card};
-    snprintf(model.name, sizeof model.name, "%s:%d", runtime->name, card);
-    return intern(&model, dp_card_init, device);
+    dp_device model = {.kind = DP_DEVICE_GPU, .runtime = runtime, .gpu = gpu};
+    snprintf(model.name, sizeof model.name, "%s:%d", runtime->name, gpu);
+    return intern(&model, dp_gpu_init, device);
 }
 
 /* The runtime that a clean name belongs to, if any. `card` is -1 if no number follows. */
-static const dp_runtime *parse_card(const char *name, int *card)
+static const dp_runtime *parse_gpu(const char *name, int *gpu)
 {
     static const char *const prefixes[] = {"gpu", "sim", "cuda"};
     for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++) {
@@ -119,7 +119,7 @@ static const dp_runtime *parse_card(const char *name, int *card)
             continue;
         const char *digits = name[length] ? name + length + 1 : "0";
         size_t count = strspn(digits, "0123456789");
-        *card = count && count < 9 && !digits[count] ? (int)strtol(digits, NULL, 10) : -1;
+        *gpu = count && count < 9 && !digits[count] ? (int)strtol(digits, NULL, 10) : -1;
         return runtimes[i % RUNTIMES];
     }
     return NULL;
@@ -132,10 +132,10 @@ devpool_status dp_device_get(const char *name, dp_device **device)
     DP_TRY(dp_options_check());
     dp_device model = {0};
     if (dp_text_clean(name, model.name, sizeof model.name)) {
-        int card;
-        const dp_runtime *runtime = parse_card(model.name, &card);
-        if (runtime && card >= 0)
-            return dp_device_of_card(runtime, card, device);
+        int gpu;
+        const dp_runtime *runtime = parse_gpu(model.name, &gpu);
+        if (runtime && gpu >= 0)
+            return dp_device_of_gpu(runtime, gpu, device);
         if (!strcmp(model.name, "cpu"))
             return intern(&model, dp_cpu_init, device);
         if (!strcmp(model.name, "pinned"))
@@ -200,8 +200,8 @@ devpool_status devpool_context_register(const char *name, const devpool_context 
                        "\"%.64s\" is not a device name: use up to 31 lower-case letters, digits, "
                        "'_', '-' and ':', starting with a letter",
                        name);
-    int card;
-    if (parse_card(name, &card) || !strcmp(name, "cpu") || !strcmp(name, "pinned") ||
+    int gpu;
+    if (parse_gpu(name, &gpu) || !strcmp(name, "cpu") || !strcmp(name, "pinned") ||
         !strcmp(name, "host"))
         return dp_fail(DEVPOOL_ERROR_INVALID, "the name \"%s\" is built in", name);
     DP_TRY(dp_struct_read(&model.context, sizeof model.context, context, "devpool_context"));
@@ -218,14 +218,14 @@ static devpool_status device_at(size_t index, dp_device **device)
         return dp_device_get(index ? "pinned" : "cpu", device);
     size_t left = index - 2;
     for (int i = 0; i < RUNTIMES; i++) {
-        int cards;
-        devpool_status status = dp_runtime_start(runtimes[i], &cards);
+        int gpus;
+        devpool_status status = dp_runtime_start(runtimes[i], &gpus);
         if (status == DEVPOOL_ERROR_NO_DEVICE)
             continue;
         DP_TRY(status);
-        if (left < (size_t)cards)
-            return dp_device_of_card(runtimes[i], (int)left, device);
-        left -= (size_t)cards;
+        if (left < (size_t)gpus)
+            return dp_device_of_gpu(runtimes[i], (int)left, device);
+        left -= (size_t)gpus;
     }
     pthread_mutex_lock(&devices_lock);
     dp_device *found = devices;
@@ -247,7 +247,7 @@ devpool_status dp_device_explain(const dp_device *device, devpool_status status,
 devpool_status dp_device_total(const dp_device *device, size_t *total_bytes)
 {
     size_t free_bytes;
-    if (device->kind != DP_DEVICE_CARD)
+    if (device->kind != DP_DEVICE_GPU)
         return DP_CALL(device, memory_info, &free_bytes, total_bytes);
     *total_bytes = device->info.total_bytes;
     return DEVPOOL_OK;
@@ -261,7 +261,7 @@ devpool_status devpool_device_at(size_t index, devpool_device_info *info)
     DP_TRY(dp_device_total(device, &ours.total_bytes));
     memcpy(ours.name, device->name, sizeof ours.name);
     memcpy(ours.description, device->info.description, sizeof ours.description);
-    if (device->kind == DP_DEVICE_CARD) {
+    if (device->kind == DP_DEVICE_GPU) {
         char *end = stpcpy(ours.uuid, device->runtime == &dp_sim_runtime ? "SIM" : "GPU");
         for (int i = 0; i < 16; i++) {
             bool dash = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);

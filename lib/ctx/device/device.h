@@ -8,7 +8,7 @@
 typedef enum dp_device_kind {
     DP_DEVICE_CPU,
     DP_DEVICE_PINNED,
-    DP_DEVICE_CARD,
+    DP_DEVICE_GPU,
     DP_DEVICE_CUSTOM
 } dp_device_kind;
 
@@ -41,8 +41,8 @@ struct dp_device {
     dp_context_extras extras;
     void *state;
     const dp_runtime *runtime; /* of a card, or of pinned memory that is really page-locked */
-    int card;
-    dp_card_info info;
+    int gpu;
+    dp_gpu_info info;
 };
 
 dp_context_extras dp_extras_of(const dp_device *device);
@@ -50,7 +50,7 @@ dp_context_extras dp_extras_of(const dp_device *device);
 /* Takes names in any letter case, with blanks around them; "gpu" and "sim" mean card 0, and
  * "cuda:N" means "gpu:N". Errors: NO_DEVICE, CONFIG, FORKED. */
 devpool_status dp_device_get(const char *name, dp_device **device);
-devpool_status dp_device_of_card(const dp_runtime *runtime, int card, dp_device **device);
+devpool_status dp_device_of_gpu(const dp_runtime *runtime, int gpu, dp_device **device);
 
 /* Calls a function of the device's context. Users' contexts set no message, so one is made. */
 #define DP_CALL(device, function, ...)                                                             \
@@ -59,7 +59,7 @@ devpool_status dp_device_explain(const dp_device *device, devpool_status status,
 
 /* Calls a function of a card's runtime, with that card current. */
 #define DP_CALL_RUNTIME(device, function, ...)                                                     \
-    DP_ON_CARD((device)->runtime, (device)->card, (device)->runtime->function(__VA_ARGS__))
+    DP_ON_GPU((device)->runtime, (device)->gpu, (device)->runtime->function(__VA_ARGS__))
 
 /* The device's size. Creates no CUDA context. */
 devpool_status dp_device_total(const dp_device *device, size_t *total_bytes);
@@ -70,7 +70,7 @@ devpool_status dp_device_usable(const dp_device *device);
 
 /* Starts a runtime and counts its cards. Fails with FORKED in the child of a process that had
  * started it. */
-devpool_status dp_runtime_start(const dp_runtime *runtime, int *cards);
+devpool_status dp_runtime_start(const dp_runtime *runtime, int *gpus);
 
 /* The runtime behind pinned memory and the cudaMalloc-style calls: DEVPOOL_RUNTIME. */
 const dp_runtime *dp_default_runtime(void);
@@ -96,6 +96,6 @@ void dp_prefault(void *area, size_t size);
 /* Each fills in a zeroed device; a card's has its runtime and number set. */
 devpool_status dp_cpu_init(dp_device *device);
 devpool_status dp_pinned_init(dp_device *device);
-devpool_status dp_card_init(dp_device *device);
+devpool_status dp_gpu_init(dp_device *device);
 
 #endif

@@ -6,12 +6,12 @@ static devpool_status probe(const dp_device *device)
 {
     const dp_runtime *runtime = device->runtime;
     size_t free_bytes, total_bytes;
-    int card = device->card;
+    int gpu = device->gpu;
     if (device->kind == DP_DEVICE_PINNED)
-        DP_TRY(runtime->card_current(&card));
-    if (!runtime->card_active(card))
+        DP_TRY(runtime->gpu_current(&gpu));
+    if (!runtime->gpu_active(gpu))
         return DEVPOOL_OK;
-    return DP_ON_CARD(runtime, card, runtime->memory_info(&free_bytes, &total_bytes));
+    return DP_ON_GPU(runtime, gpu, runtime->memory_info(&free_bytes, &total_bytes));
 }
 
 /* Copies to `to`, or without `from` fills it, on a stream that waits for no other. */
@@ -31,21 +31,21 @@ static devpool_status write_now(const dp_runtime *runtime, void *to, const void 
 static devpool_status fill(const dp_device *device, void *to, unsigned char byte, size_t size,
                            devpool_stream stream)
 {
-    return DP_ON_CARD(device->runtime, device->card,
-                      dp_stream_is_none(stream) ? write_now(device->runtime, to, NULL, byte, size)
-                                                : device->runtime->fill(to, byte, size, stream));
+    return DP_ON_GPU(device->runtime, device->gpu,
+                     dp_stream_is_none(stream) ? write_now(device->runtime, to, NULL, byte, size)
+                                               : device->runtime->fill(to, byte, size, stream));
 }
 
 static devpool_status read_back(const dp_device *device, void *to, const void *from, size_t size)
 {
-    return DP_ON_CARD(device->runtime, device->card, write_now(device->runtime, to, from, 0, size));
+    return DP_ON_GPU(device->runtime, device->gpu, write_now(device->runtime, to, from, 0, size));
 }
 
 static devpool_status admit_peer(const dp_device *device, const dp_device *peer)
 {
-    bool is_card = peer->kind == DP_DEVICE_CARD && peer->runtime == device->runtime;
-    if (is_card && (peer == device || device->kind == DP_DEVICE_PINNED ||
-                    device->runtime->can_access_peer(peer->card, device->card)))
+    bool is_gpu = peer->kind == DP_DEVICE_GPU && peer->runtime == device->runtime;
+    if (is_gpu && (peer == device || device->kind == DP_DEVICE_PINNED ||
+                   device->runtime->can_access_peer(peer->gpu, device->gpu)))
         return DEVPOOL_OK;
     return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot reach the memory of %s", peer->name,
                    device->name);
@@ -53,7 +53,7 @@ static devpool_status admit_peer(const dp_device *device, const dp_device *peer)
 
 static devpool_status enable_peer(const dp_device *device, int peer)
 {
-    return DP_ON_CARD(device->runtime, peer, device->runtime->peer_enable(device->card));
+    return DP_ON_GPU(device->runtime, peer, device->runtime->peer_enable(device->gpu));
 }
 
 static devpool_status page_access(const dp_device *device, void *address, size_t size, int peer,

@@ -10,22 +10,22 @@
 #include <unistd.h>
 
 /* An event can be recorded only on its own card's streams, so there is one for each card. */
-typedef struct any_card_event {
+typedef struct any_gpu_event {
     uint64_t recorded; /* a bit for each card */
-    void *events[DP_MAX_CARDS];
-} any_card_event;
+    void *events[DP_MAX_GPUS];
+} any_gpu_event;
 
 static const dp_runtime *runtime;
-static int cards;
+static int gpus;
 static atomic_int home = -1; /* the card that was current at first use: no other is touched */
 
 DP_FORK_SAFE_MUTEX(from_driver_lock, DP_LAYER_CTX_LEAF);
 static void *from_driver; /* a search tree of the areas that could not be mapped and registered */
 
-#define ON_CARD(name, parameters, call)                                                            \
+#define ON_GPU(name, parameters, call)                                                             \
     static devpool_status name parameters                                                          \
     {                                                                                              \
-        DP_RETURN_ON_CARD(runtime, card, call);                                                    \
+        DP_RETURN_ON_GPU(runtime, gpu, call);                                                      \
     }
 
 static size_t pinned_footprint(void *state, size_t size)
@@ -106,126 +106,126 @@ static devpool_status pinned_allocate(void *state, size_t size, void **ptr)
         size > free_bytes)
         return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "the host has %s free",
                        dp_size_format(free_bytes).text);
-    int card, none = -1;
-    DP_TRY(runtime->card_current(&card));
-    atomic_compare_exchange_strong(&home, &none, card);
-    DP_RETURN_ON_CARD(runtime, home, allocate(pinned_footprint(state, size), ptr));
+    int gpu, none = -1;
+    DP_TRY(runtime->gpu_current(&gpu));
+    atomic_compare_exchange_strong(&home, &none, gpu);
+    DP_RETURN_ON_GPU(runtime, home, allocate(pinned_footprint(state, size), ptr));
 }
 
 static devpool_status pinned_free(void *state, void *ptr, size_t size)
 {
-    DP_RETURN_ON_CARD(runtime, home, give_back(ptr, pinned_footprint(state, size)));
+    DP_RETURN_ON_GPU(runtime, home, give_back(ptr, pinned_footprint(state, size)));
 }
 
-static devpool_status card_of(devpool_stream stream, int *card)
+static devpool_status gpu_of(devpool_stream stream, int *gpu)
 {
-    return dp_stream_is_default(stream) || cards == 1 ? runtime->card_current(card)
-                                                      : runtime->stream_card(stream, card);
+    return dp_stream_is_default(stream) || gpus == 1 ? runtime->gpu_current(gpu)
+                                                     : runtime->stream_gpu(stream, gpu);
 }
 
 static devpool_status pinned_identify(void *state, devpool_stream stream, uint64_t *id,
                                       uint64_t *capture)
 {
-    int card;
+    int gpu;
     (void)state;
     if (!dp_stream_is_default(stream))
         return runtime->stream_identify(stream, id, capture);
-    DP_TRY(runtime->card_current(&card));
-    DP_RETURN_ON_CARD(runtime, card, runtime->stream_identify(stream, id, capture));
+    DP_TRY(runtime->gpu_current(&gpu));
+    DP_RETURN_ON_GPU(runtime, gpu, runtime->stream_identify(stream, id, capture));
 }
 
 static devpool_status pinned_event_create(void *state, void **event)
 {
     (void)state;
-    *event = calloc(1, sizeof(any_card_event));
+    *event = calloc(1, sizeof(any_gpu_event));
     return *event ? DEVPOOL_OK : dp_fail_metadata();
 }
 
 /* clang-format off */
-ON_CARD(create_on, (int card, void **event), runtime->event_create(event))
-ON_CARD(destroy_on, (int card, void *event), runtime->event_destroy(event))
-ON_CARD(record_on, (int card, void *event, devpool_stream stream),
+ON_GPU(create_on, (int gpu, void **event), runtime->event_create(event))
+ON_GPU(destroy_on, (int gpu, void *event), runtime->event_destroy(event))
+ON_GPU(record_on, (int gpu, void *event, devpool_stream stream),
         runtime->event_record(event, stream))
-ON_CARD(query_on, (int card, void *event, bool *done), runtime->event_query(event, done))
-ON_CARD(synchronize_on, (int card, void *event), runtime->event_synchronize(event))
+ON_GPU(query_on, (int gpu, void *event, bool *done), runtime->event_query(event, done))
+ON_GPU(synchronize_on, (int gpu, void *event), runtime->event_synchronize(event))
 /* clang-format on */
 
 static void pinned_event_destroy(void *state, void *arg)
 {
-    any_card_event *event = arg;
+    any_gpu_event *event = arg;
     (void)state;
-    for (int card = 0; card < cards; card++)
-        if (event->events[card])
-            destroy_on(card, event->events[card]);
+    for (int gpu = 0; gpu < gpus; gpu++)
+        if (event->events[gpu])
+            destroy_on(gpu, event->events[gpu]);
     free(event);
 }
 
-static devpool_status record(any_card_event *event, int card, devpool_stream stream)
+static devpool_status record(any_gpu_event *event, int gpu, devpool_stream stream)
 {
-    if (!event->events[card])
-        DP_TRY(create_on(card, &event->events[card]));
-    event->recorded |= 1ull << card;
-    return stream == DEVPOOL_NO_STREAM ? dp_card_fence_all(runtime, card, event->events[card])
-                                       : record_on(card, event->events[card], stream);
+    if (!event->events[gpu])
+        DP_TRY(create_on(gpu, &event->events[gpu]));
+    event->recorded |= 1ull << gpu;
+    return stream == DEVPOOL_NO_STREAM ? dp_gpu_fence_all(runtime, gpu, event->events[gpu])
+                                       : record_on(gpu, event->events[gpu], stream);
 }
 
 static devpool_status pinned_event_record(void *state, void *arg, devpool_stream stream)
 {
-    any_card_event *event = arg;
-    int card;
+    any_gpu_event *event = arg;
+    int gpu;
     (void)state;
     event->recorded = 0;
     if (stream != DEVPOOL_NO_STREAM) {
-        DP_TRY(card_of(stream, &card));
-        return record(event, card, stream);
+        DP_TRY(gpu_of(stream, &gpu));
+        return record(event, gpu, stream);
     }
-    for (card = 0; card < cards; card++)
-        if (runtime->card_active(card))
-            DP_TRY(record(event, card, stream));
+    for (gpu = 0; gpu < gpus; gpu++)
+        if (runtime->gpu_active(gpu))
+            DP_TRY(record(event, gpu, stream));
     return DEVPOOL_OK;
 }
 
 static devpool_status pinned_event_query(void *state, void *arg, bool *done)
 {
-    const any_card_event *event = arg;
+    const any_gpu_event *event = arg;
     (void)state;
     *done = true;
-    for (int card = 0; card < cards && *done; card++)
-        if (event->recorded >> card & 1)
-            DP_TRY(query_on(card, event->events[card], done));
+    for (int gpu = 0; gpu < gpus && *done; gpu++)
+        if (event->recorded >> gpu & 1)
+            DP_TRY(query_on(gpu, event->events[gpu], done));
     return DEVPOOL_OK;
 }
 
 static devpool_status pinned_event_synchronize(void *state, void *arg)
 {
-    const any_card_event *event = arg;
+    const any_gpu_event *event = arg;
     (void)state;
-    for (int card = 0; card < cards; card++)
-        if (event->recorded >> card & 1)
-            DP_TRY(synchronize_on(card, event->events[card]));
+    for (int gpu = 0; gpu < gpus; gpu++)
+        if (event->recorded >> gpu & 1)
+            DP_TRY(synchronize_on(gpu, event->events[gpu]));
     return DEVPOOL_OK;
 }
 
 static devpool_status pinned_synchronize(void *state)
 {
     (void)state;
-    for (int card = 0; card < cards; card++)
-        if (runtime->card_active(card))
-            DP_TRY(dp_card_fence_all(runtime, card, NULL));
+    for (int gpu = 0; gpu < gpus; gpu++)
+        if (runtime->gpu_active(gpu))
+            DP_TRY(dp_gpu_fence_all(runtime, gpu, NULL));
     return DEVPOOL_OK;
 }
 
 static devpool_status pinned_graph_hold(void *state, devpool_stream stream, void **hold)
 {
-    int card;
+    int gpu;
     (void)state;
-    DP_TRY(runtime->card_current(&card));
-    return dp_graph_hold(runtime, card, stream, hold);
+    DP_TRY(runtime->gpu_current(&gpu));
+    return dp_graph_hold(runtime, gpu, stream, hold);
 }
 
 devpool_status dp_pinned_init(dp_device *device)
 {
-    devpool_status status = dp_runtime_start(dp_default_runtime(), &cards);
+    devpool_status status = dp_runtime_start(dp_default_runtime(), &gpus);
     if (status != DEVPOOL_OK && status != DEVPOOL_ERROR_NO_DEVICE)
         return status;
     DP_TRY(dp_cpu_init(device));

@@ -16,7 +16,7 @@ static pthread_key_t thread_end;
 static bool has_thread_end;
 
 DP_FORK_SAFE_MUTEX(jobs_lock, DP_LAYER_CTX + 1);
-static dp_queue_ref jobs[2][DP_MAX_CARDS][DP_JOBS]; /* real cards, then simulated ones */
+static dp_queue_ref jobs[2][DP_MAX_GPUS][DP_JOBS]; /* real cards, then simulated ones */
 
 /* The thread's own queues go to later threads, so ending one makes no driver call. */
 static void end_thread(void *arg)
@@ -67,18 +67,18 @@ static devpool_status active_on(dp_device *device, devpool_queue **queue)
     return *queue ? DEVPOOL_OK : keep_borrowed(device, &entry->own, queue);
 }
 
-devpool_status dp_card_get(const char *name, dp_device **device)
+devpool_status dp_gpu_get(const char *name, dp_device **device)
 {
     if (!name) {
-        int count, card;
+        int count, gpu;
         DP_TRY(dp_options_check());
         const dp_runtime *runtime = dp_default_runtime();
         DP_TRY(dp_runtime_start(runtime, &count));
-        DP_TRY(runtime->card_current(&card));
-        return dp_device_of_card(runtime, card, device);
+        DP_TRY(runtime->gpu_current(&gpu));
+        return dp_device_of_gpu(runtime, gpu, device);
     }
     DP_TRY(dp_device_get(name, device));
-    if ((*device)->kind != DP_DEVICE_CARD)
+    if ((*device)->kind != DP_DEVICE_GPU)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s is not a card: write gpu:N or sim:N",
                        (*device)->name);
     return DEVPOOL_OK;
@@ -98,7 +98,7 @@ devpool_status dp_queue_resolve(devpool_queue *given, dp_device *device, devpool
 {
     if (!given) {
         if (!device)
-            DP_TRY(dp_card_get(NULL, &device));
+            DP_TRY(dp_gpu_get(NULL, &device));
         DP_TRY(active_on(device, &given));
     }
     DP_TRY(check(given));
@@ -111,9 +111,9 @@ devpool_status dp_queue_resolve(devpool_queue *given, dp_device *device, devpool
 
 devpool_status dp_queue_of_job(dp_device *device, dp_queue_job job, devpool_queue **queue)
 {
-    dp_queue_ref *of_card = jobs[device->runtime == &dp_sim_runtime][device->card];
+    dp_queue_ref *of_gpu = jobs[device->runtime == &dp_sim_runtime][device->gpu];
     pthread_mutex_lock(&jobs_lock);
-    devpool_status status = keep_borrowed(device, &of_card[job], queue);
+    devpool_status status = keep_borrowed(device, &of_gpu[job], queue);
     pthread_mutex_unlock(&jobs_lock);
     DP_TRY(status);
     return check(*queue);
@@ -124,7 +124,7 @@ devpool_status devpool_queue_active(const char *name, devpool_queue **queue)
     dp_device *device;
     if (!queue)
         return dp_fail_null("queue");
-    DP_TRY(dp_card_get(name, &device));
+    DP_TRY(dp_gpu_get(name, &device));
     return dp_queue_resolve(NULL, device, queue);
 }
 

@@ -15,7 +15,7 @@ devpool_status devpool_event_create(const char *name, devpool_event **out)
     dp_device *device;
     if (!out)
         return dp_fail_null("event");
-    DP_TRY(dp_card_get(name, &device));
+    DP_TRY(dp_gpu_get(name, &device));
     devpool_event *event = calloc(1, sizeof *event);
     if (!event)
         return dp_fail_metadata();
@@ -73,8 +73,8 @@ devpool_status devpool_stream_wait_queue(devpool_stream stream, devpool_queue *q
     DP_TRY(DP_CALL_RUNTIME(device, stream_capture, stream, &capture));
     if (capture)
         return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream is being captured into a graph");
-    return DP_ON_CARD(device->runtime, device->card,
-                      dp_stream_follow(device->runtime, device->card, stream, queue->stream));
+    return DP_ON_GPU(device->runtime, device->gpu,
+                     dp_stream_follow(device->runtime, device->gpu, stream, queue->stream));
 }
 
 static devpool_status check_observable(const devpool_event *event)

@@ -58,7 +58,7 @@ static devpool_status find_fence(dp_mark mark, bool may_record, fence *found)
     if (queue->state == DP_QUEUE_RETIRED)
         mark.tick = dp_min(mark.tick, queue->fenced);
     else if (mark.tick > queue->fenced && may_record)
-        status = DP_ON_CARD(queue->device->runtime, queue->device->card, record(queue));
+        status = DP_ON_GPU(queue->device->runtime, queue->device->gpu, record(queue));
     /* A record that failed leaves a tick with no fence. */
     uint64_t tick = dp_max(mark.tick, dp_excess(queue->fenced + 1, DP_QUEUE_FENCES));
     while (tick <= queue->fenced && queue->fences[tick % DP_QUEUE_FENCES].tick != tick)

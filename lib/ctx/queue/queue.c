@@ -10,7 +10,7 @@ static _Atomic(devpool_queue *) queues; /* only ever grows, so it can be walked 
 static _Atomic uint64_t last_serial;
 
 atomic_uint dp_resets;
-static atomic_uint reset_at[2][DP_MAX_CARDS]; /* real cards, then simulated ones */
+static atomic_uint reset_at[2][DP_MAX_GPUS]; /* real cards, then simulated ones */
 
 static void note_fork(void)
 {
@@ -104,20 +104,20 @@ devpool_status devpool_queue_create(const char *name, devpool_priority priority,
         return dp_fail_null("queue");
     if (priority != DEVPOOL_PRIORITY_NORMAL && priority != DEVPOOL_PRIORITY_HIGH)
         return dp_fail(DEVPOOL_ERROR_INVALID, "%d is not a priority", (int)priority);
-    DP_TRY(dp_card_get(name, &device));
+    DP_TRY(dp_gpu_get(name, &device));
     return start(device, DP_QUEUE_CREATED, priority == DEVPOOL_PRIORITY_HIGH, NULL, queue);
 }
 
-static devpool_status check_card(const dp_device *device, devpool_stream stream)
+static devpool_status check_gpu(const dp_device *device, devpool_stream stream)
 {
     uint64_t capture;
-    int card = device->card;
+    int gpu = device->gpu;
     DP_TRY(device->runtime->stream_capture(stream, &capture));
     if (!capture)
-        DP_TRY(device->runtime->stream_card(stream, &card));
-    if (card != device->card)
+        DP_TRY(device->runtime->stream_gpu(stream, &gpu));
+    if (gpu != device->gpu)
         return dp_fail(DEVPOOL_ERROR_INVALID, "the stream is on %s:%d, not on %s",
-                       device->runtime->name, card, device->name);
+                       device->runtime->name, gpu, device->name);
     return DEVPOOL_OK;
 }
 
@@ -130,9 +130,9 @@ devpool_status devpool_queue_wrap(const char *name, devpool_stream stream, devpo
         return dp_fail(DEVPOOL_ERROR_INVALID,
                        "only a handle that names the same stream on every thread can be wrapped: "
                        "devpool_queue_active gives each thread a queue of its own");
-    DP_TRY(dp_card_get(name, &device));
+    DP_TRY(dp_gpu_get(name, &device));
     if (!dp_stream_is_default(stream))
-        DP_TRY(check_card(device, stream));
+        DP_TRY(check_gpu(device, stream));
     return start(device, DP_QUEUE_WRAPPED, false, stream, queue);
 }
 
@@ -187,11 +187,11 @@ void dp_queues_fence(void)
 }
 
 /* The objects stay taken: their owners may still pass them, and are told that they are gone. */
-void dp_queues_forget(const dp_device *card)
+void dp_queues_forget(const dp_device *gpu)
 {
-    reset_at[card->runtime == &dp_sim_runtime][card->card] = ++dp_resets;
+    reset_at[gpu->runtime == &dp_sim_runtime][gpu->gpu] = ++dp_resets;
     for (devpool_queue *queue = queues; queue; queue = queue->next) {
-        if (queue->device != card)
+        if (queue->device != gpu)
             continue;
         if (queue->state == DP_QUEUE_ALIVE)
             devpool_queue_wait_callbacks(queue);
@@ -210,8 +210,8 @@ void dp_queues_forget(const dp_device *card)
 
 bool dp_reset_since(const dp_device *device, unsigned resets)
 {
-    if (device->kind == DP_DEVICE_CARD)
-        return reset_at[device->runtime == &dp_sim_runtime][device->card] > resets;
+    if (device->kind == DP_DEVICE_GPU)
+        return reset_at[device->runtime == &dp_sim_runtime][device->gpu] > resets;
     return device->kind == DP_DEVICE_PINNED && dp_resets > resets;
 }
 

@@ -123,7 +123,7 @@ void dp_queue_unpin(devpool_queue *queue);
 void dp_queues_fence(void);
 
 /* Ends a card's queues before its context is reset. */
-void dp_queues_forget(const dp_device *card);
+void dp_queues_forget(const dp_device *gpu);
 
 /* How many times a card has been reset. */
 extern atomic_uint dp_resets;
@@ -137,7 +137,7 @@ void dp_queue_give_back(dp_queue_ref ref);
 /* active.c */
 
 /* A card by name, or the current GPU. */
-devpool_status dp_card_get(const char *name, dp_device **device);
+devpool_status dp_gpu_get(const char *name, dp_device **device);
 
 /* `given`, once checked to be usable and on `device`, or else the active queue there. A NULL device
  * is the given queue's, or the current GPU. */

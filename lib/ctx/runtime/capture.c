@@ -10,7 +10,7 @@
 typedef struct hold {
     struct hold *next; /* among those with a probe */
     const dp_runtime *runtime;
-    int card;
+    int gpu;
     devpool_stream probe;
     atomic_bool gone;
     atomic_int owners; /* the pool, the graph, and the list of probes */
@@ -80,14 +80,14 @@ static void graph_gone(void *arg)
 }
 
 /* Forgets the card's captures that have ended, and tells whether any is open. It is current. */
-static bool sweep_probes(const dp_runtime *runtime, int card)
+static bool sweep_probes(const dp_runtime *runtime, int gpu)
 {
     bool open = false;
     pthread_mutex_lock(&probes_lock);
     for (hold **slot = &probes; *slot;) {
         hold *h = *slot;
         uint64_t capture = 0;
-        bool here = h->runtime == runtime && h->card == card;
+        bool here = h->runtime == runtime && h->gpu == gpu;
         bool capturing =
             here &&
             (runtime->stream_capture(h->probe, &capture) == DEVPOOL_OK ? capture != 0 : !h->gone);
@@ -133,7 +133,7 @@ static devpool_status start_probe(hold *h, devpool_stream stream)
 
 static devpool_status start_hold(hold *h, devpool_stream stream)
 {
-    sweep_probes(h->runtime, h->card);
+    sweep_probes(h->runtime, h->gpu);
     h->owners++;
     devpool_status status = h->runtime->graph_retain(stream, graph_gone, h);
     if (status == DEVPOOL_OK)
@@ -142,15 +142,15 @@ static devpool_status start_hold(hold *h, devpool_stream stream)
     return status;
 }
 
-devpool_status dp_graph_hold(const dp_runtime *runtime, int card, devpool_stream stream, void **out)
+devpool_status dp_graph_hold(const dp_runtime *runtime, int gpu, devpool_stream stream, void **out)
 {
     hold *h = calloc(1, sizeof *h);
     if (!h)
         return dp_fail_metadata();
     h->runtime = runtime;
-    h->card = card;
+    h->gpu = gpu;
     h->owners = 1;
-    devpool_status status = DP_ON_CARD(runtime, card, start_hold(h, stream));
+    devpool_status status = DP_ON_GPU(runtime, gpu, start_hold(h, stream));
     if (status == DEVPOOL_OK)
         *out = h;
     else
@@ -169,35 +169,35 @@ void dp_graph_release(void *state, void *arg)
     hold *h = arg;
     dp_scope scope;
     (void)state;
-    if (h->runtime->enter(h->card, &scope) == DEVPOOL_OK) {
-        sweep_probes(h->runtime, h->card);
+    if (h->runtime->enter(h->gpu, &scope) == DEVPOOL_OK) {
+        sweep_probes(h->runtime, h->gpu);
         h->runtime->leave(&scope);
     }
     drop(h);
 }
 
-static devpool_status fence_all(const dp_runtime *runtime, int card, void *event)
+static devpool_status fence_all(const dp_runtime *runtime, int gpu, void *event)
 {
-    if (sweep_probes(runtime, card) || !dp_capture_suspend())
+    if (sweep_probes(runtime, gpu) || !dp_capture_suspend())
         return dp_fail(DEVPOOL_ERROR_CAPTURE,
                        "%s:%d cannot be waited for while a graph capture is open", runtime->name,
-                       card);
+                       gpu);
     devpool_status status = event ? runtime->event_record_all(event) : runtime->synchronize();
     dp_capture_resume();
     return status;
 }
 
-devpool_status dp_card_fence_all(const dp_runtime *runtime, int card, void *event)
+devpool_status dp_gpu_fence_all(const dp_runtime *runtime, int gpu, void *event)
 {
-    return DP_ON_CARD(runtime, card, fence_all(runtime, card, event));
+    return DP_ON_GPU(runtime, gpu, fence_all(runtime, gpu, event));
 }
 
-devpool_status dp_stream_follow(const dp_runtime *runtime, int card, devpool_stream follower,
+devpool_status dp_stream_follow(const dp_runtime *runtime, int gpu, devpool_stream follower,
                                 devpool_stream leader)
 {
     void *event;
     DP_TRY(runtime->event_create(&event));
-    devpool_status status = leader == DEVPOOL_NO_STREAM ? fence_all(runtime, card, event)
+    devpool_status status = leader == DEVPOOL_NO_STREAM ? fence_all(runtime, gpu, event)
                                                         : runtime->event_record(event, leader);
     if (status == DEVPOOL_OK)
         status = runtime->stream_wait(follower, event);

@@ -8,13 +8,13 @@
 #include <string.h>
 
 DP_FORK_SAFE_MUTEX(primary_lock, DP_LAYER_CTX_LEAF);
-static _Atomic(CUcontext) primary[DP_MAX_CARDS];
+static _Atomic(CUcontext) primary[DP_MAX_GPUS];
 
 /* Set by card_info, which runs before any page is made. Some systems report a property and then
  * refuse it; page_create finds that out. */
 static struct {
     atomic_bool rdma, exportable;
-} page_traits[DP_MAX_CARDS];
+} page_traits[DP_MAX_GPUS];
 
 static CUdeviceptr on_device(const void *ptr)
 {
@@ -28,90 +28,88 @@ static devpool_status give_pointer(devpool_status status, const CUdeviceptr *add
     return status;
 }
 
-static bool has(int card, CUdevice_attribute attribute)
+static bool has(int gpu, CUdevice_attribute attribute)
 {
     int value = 0;
-    return dp_cu.DeviceGetAttribute(&value, attribute, card) == CUDA_SUCCESS && value;
+    return dp_cu.DeviceGetAttribute(&value, attribute, gpu) == CUDA_SUCCESS && value;
 }
 
-static CUmemAllocationProp page_properties(int card, bool with_traits)
+static CUmemAllocationProp page_properties(int gpu, bool with_traits)
 {
-    CUmemAllocationProp properties = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = card}};
-    if (with_traits && page_traits[card].exportable)
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                      .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu}};
+    if (with_traits && page_traits[gpu].exportable)
         properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    properties.allocFlags.gpuDirectRDMACapable = with_traits && page_traits[card].rdma;
+    properties.allocFlags.gpuDirectRDMACapable = with_traits && page_traits[gpu].rdma;
     return properties;
 }
 
-static devpool_status card_info(int card, dp_card_info *info)
+static devpool_status gpu_info(int gpu, dp_gpu_info *info)
 {
     CUuuid uuid;
-    DP_TRY(DP_CU(DeviceGetName, info->description, sizeof info->description, card));
-    DP_TRY(DP_CU(DeviceGetUuid, &uuid, card));
-    DP_TRY(DP_CU(DeviceTotalMem, &info->total_bytes, card));
+    DP_TRY(DP_CU(DeviceGetName, info->description, sizeof info->description, gpu));
+    DP_TRY(DP_CU(DeviceGetUuid, &uuid, gpu));
+    DP_TRY(DP_CU(DeviceTotalMem, &info->total_bytes, gpu));
     memcpy(info->uuid, uuid.bytes, sizeof info->uuid);
 
-    CUmemAllocationProp properties = page_properties(card, false);
-    if (!has(card, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) ||
+    CUmemAllocationProp properties = page_properties(gpu, false);
+    if (!has(gpu, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) ||
         dp_cu.MemGetAllocationGranularity(&info->page_size, &properties,
                                           CU_MEM_ALLOC_GRANULARITY_MINIMUM))
         info->page_size = 0;
-    info->exports_pages =
-        has(card, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
-    page_traits[card].exportable = info->exports_pages;
-    page_traits[card].rdma = has(card, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    info->exports_pages = has(gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+    page_traits[gpu].exportable = info->exports_pages;
+    page_traits[gpu].rdma = has(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
     return DEVPOOL_OK;
 }
 
 /* A thread with no context is on card 0, as in cudart. */
-static devpool_status card_current(int *card)
+static devpool_status gpu_current(int *gpu)
 {
     CUcontext context;
     DP_TRY(DP_CU(CtxGetCurrent, &context));
-    *card = 0;
-    return context ? DP_CU(CtxGetDevice, card) : DEVPOOL_OK;
+    *gpu = 0;
+    return context ? DP_CU(CtxGetDevice, gpu) : DEVPOOL_OK;
 }
 
-static bool card_active(int card)
+static bool gpu_active(int gpu)
 {
     unsigned flags;
     int active = 0;
-    return dp_cu.DevicePrimaryCtxGetState(card, &flags, &active) == CUDA_SUCCESS && active;
+    return dp_cu.DevicePrimaryCtxGetState(gpu, &flags, &active) == CUDA_SUCCESS && active;
 }
 
-static bool can_access_peer(int card, int peer)
+static bool can_access_peer(int gpu, int peer)
 {
     int can = 0;
-    return dp_cu.DeviceCanAccessPeer(&can, card, peer) == CUDA_SUCCESS && can;
+    return dp_cu.DeviceCanAccessPeer(&can, gpu, peer) == CUDA_SUCCESS && can;
 }
 
-static devpool_status primary_context(int card, CUcontext *context)
+static devpool_status primary_context(int gpu, CUcontext *context)
 {
     devpool_status status = DEVPOOL_OK;
-    if ((*context = primary[card]))
+    if ((*context = primary[gpu]))
         return status;
     pthread_mutex_lock(&primary_lock);
-    if (!(*context = primary[card])) {
-        status = DP_CU(DevicePrimaryCtxRetain, context, card);
+    if (!(*context = primary[gpu])) {
+        status = DP_CU(DevicePrimaryCtxRetain, context, gpu);
         if (status == DEVPOOL_OK)
-            primary[card] = *context;
+            primary[gpu] = *context;
     }
     pthread_mutex_unlock(&primary_lock);
     return status;
 }
 
-static void card_forget(int card)
+static void gpu_forget(int gpu)
 {
-    primary[card] = NULL;
+    primary[gpu] = NULL;
 }
 
-static devpool_status enter(int card, dp_scope *scope)
+static devpool_status enter(int gpu, dp_scope *scope)
 {
     CUcontext wanted, current;
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    DP_TRY(primary_context(card, &wanted));
+    DP_TRY(primary_context(gpu, &wanted));
     DP_TRY(DP_CU(CtxGetCurrent, &current));
     scope->switched = current != wanted;
     if (scope->switched)
@@ -160,12 +158,12 @@ static devpool_status stream_id(devpool_stream stream, uint64_t *id)
 
 DP_DEFINE_STREAM_IDENTIFY(stream_capture, stream_id)
 
-static devpool_status stream_card(devpool_stream stream, int *card)
+static devpool_status stream_gpu(devpool_stream stream, int *gpu)
 {
     CUcontext context;
     DP_TRY(DP_CU(StreamGetCtx, stream, &context));
     DP_TRY(DP_CU(CtxPushCurrent, context));
-    devpool_status status = DP_CU(CtxGetDevice, card);
+    devpool_status status = DP_CU(CtxGetDevice, gpu);
     dp_cu.CtxPopCurrent(&context);
     return status;
 }
@@ -209,9 +207,9 @@ static devpool_status host_free(void *ptr)
 static devpool_status host_register(void *ptr, size_t size)
 {
     /* Kernels can use cudaMallocHost memory by its host address; this must be as good. */
-    CUdevice card;
-    DP_TRY(DP_CU(CtxGetDevice, &card));
-    if (!has(card, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM))
+    CUdevice gpu;
+    DP_TRY(DP_CU(CtxGetDevice, &gpu));
+    if (!has(gpu, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM))
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "registered memory has another address here");
     return DP_CU(MemHostRegister, ptr, size,
                  CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
@@ -233,18 +231,18 @@ static devpool_status address_free(void *address, size_t size)
     return DP_CU(MemAddressFree, on_device(address), size);
 }
 
-static devpool_status page_create(int card, size_t size, uint64_t *page)
+static devpool_status page_create(int gpu, size_t size, uint64_t *page)
 {
     CUmemGenericAllocationHandle handle;
-    CUmemAllocationProp properties = page_properties(card, true);
+    CUmemAllocationProp properties = page_properties(gpu, true);
     CUresult result = dp_cu.MemCreate(&handle, size, &properties, 0);
     if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED ||
         result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_INVALID_DEVICE) {
-        properties = page_properties(card, false);
+        properties = page_properties(gpu, false);
         result = dp_cu.MemCreate(&handle, size, &properties, 0);
         if (result == CUDA_SUCCESS) {
-            page_traits[card].rdma = page_traits[card].exportable = false;
-            dp_log(DEVPOOL_LOG_INFO, "gpu:%d refuses pages for export or RDMA", card);
+            page_traits[gpu].rdma = page_traits[gpu].exportable = false;
+            dp_log(DEVPOOL_LOG_INFO, "gpu:%d refuses pages for export or RDMA", gpu);
         }
     }
     DP_TRY(dp_cuda_check(result, "cuMemCreate"));
@@ -262,9 +260,9 @@ static devpool_status page_map(void *address, size_t size, uint64_t page)
     return DP_CU(MemMap, on_device(address), size, 0, page, 0);
 }
 
-static devpool_status page_access(void *address, size_t size, int card, bool allow)
+static devpool_status page_access(void *address, size_t size, int gpu, bool allow)
 {
-    CUmemAccessDesc access = {.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = card},
+    CUmemAccessDesc access = {.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu},
                               .flags = allow ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
                                              : CU_MEM_ACCESS_FLAGS_PROT_NONE};
     return DP_CU(MemSetAccess, on_device(address), size, &access, 1);
@@ -353,12 +351,12 @@ static devpool_status copy(void *to, const void *from, size_t size, devpool_stre
 }
 
 /* Unlike a plain copy, this reaches mapped pages that the other card has no access to. */
-static devpool_status copy_peer(void *to, int to_card, const void *from, int from_card, size_t size,
+static devpool_status copy_peer(void *to, int to_gpu, const void *from, int from_gpu, size_t size,
                                 devpool_stream stream)
 {
     CUcontext to_context, from_context;
-    DP_TRY(primary_context(to_card, &to_context));
-    DP_TRY(primary_context(from_card, &from_context));
+    DP_TRY(primary_context(to_gpu, &to_context));
+    DP_TRY(primary_context(from_gpu, &from_context));
     return DP_CU(MemcpyPeerAsync, on_device(to), to_context, on_device(from), from_context, size,
                  stream);
 }
@@ -454,16 +452,16 @@ const dp_runtime dp_cuda_table = {
     .dlpack_type = 2, /* kDLCUDA */
     .alignment = 512,
     .start = dp_cuda_start,
-    .card_info = card_info,
-    .card_current = card_current,
-    .card_active = card_active,
-    .card_forget = card_forget,
+    .gpu_info = gpu_info,
+    .gpu_current = gpu_current,
+    .gpu_active = gpu_active,
+    .gpu_forget = gpu_forget,
     .can_access_peer = can_access_peer,
     .enter = enter,
     .leave = leave,
     .stream_capture = stream_capture,
     .stream_identify = stream_identify,
-    .stream_card = stream_card,
+    .stream_gpu = stream_gpu,
     .memory_info = memory_info,
     .memory_alloc = memory_alloc,
     .memory_free = memory_free,

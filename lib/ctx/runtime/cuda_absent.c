@@ -2,9 +2,9 @@
 #include "core/error.h"
 #include "ctx/runtime/runtime.h"
 
-static devpool_status start(int *cards)
+static devpool_status start(int *gpus)
 {
-    *cards = 0;
+    *gpus = 0;
     return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: devpool was built without CUDA");
 }
 

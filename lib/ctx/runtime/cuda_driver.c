@@ -10,7 +10,7 @@ dp_cuda_driver dp_cu;
 
 static PFN_cuGetProcAddress_v12000 get_address;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static int card_count;
+static int gpu_count;
 static char absence[256]; /* why there is no card */
 
 devpool_status dp_cuda_fail(CUresult result, const char *name)
@@ -62,10 +62,10 @@ static devpool_status load(dp_cuda_driver *table)
     if (dp_cuda_find("cuCtxRecordEvent", 12050, &table->CtxRecordEvent) != DEVPOOL_OK)
         table->CtxRecordEvent = NULL;
     DP_TRY(DP_CU(Init, 0));
-    DP_TRY(DP_CU(DeviceGetCount, &card_count));
-    if (card_count > DP_MAX_CARDS)
-        card_count = DP_MAX_CARDS;
-    return card_count ? DEVPOOL_OK : dp_fail(DEVPOOL_ERROR_NO_DEVICE, "the driver sees no card");
+    DP_TRY(DP_CU(DeviceGetCount, &gpu_count));
+    if (gpu_count > DP_MAX_GPUS)
+        gpu_count = DP_MAX_GPUS;
+    return gpu_count ? DEVPOOL_OK : dp_fail(DEVPOOL_ERROR_NO_DEVICE, "the driver sees no card");
 }
 
 static void start(void)
@@ -74,11 +74,11 @@ static void start(void)
         snprintf(absence, sizeof absence, "%s", devpool_last_error());
 }
 
-devpool_status dp_cuda_start(int *cards)
+devpool_status dp_cuda_start(int *gpus)
 {
     pthread_once(&once, start);
     if (*absence)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: %s", absence);
-    *cards = card_count;
+    *gpus = gpu_count;
     return DEVPOOL_OK;
 }

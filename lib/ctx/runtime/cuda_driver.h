@@ -80,7 +80,7 @@ typedef struct dp_cuda_driver {
 /* Filled once dp_cuda_start has succeeded. */
 extern dp_cuda_driver dp_cu;
 
-devpool_status dp_cuda_start(int *cards);
+devpool_status dp_cuda_start(int *gpus);
 
 /* dlsym, past the shim's hooks: what the library takes from the driver it has charged already. */
 void *dp_driver_symbol(void *library, const char *name);

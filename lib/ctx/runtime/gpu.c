@@ -7,14 +7,14 @@
 #include <string.h>
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static int card_count;
+static int gpu_count;
 static char absence[DP_MESSAGE_MAX]; /* why there is no card */
 
 /* Other threads may be reading `name` and `start`, so those stay. */
 static bool try_table(const dp_runtime *table)
 {
     size_t kept = offsetof(dp_runtime, start) + sizeof table->start;
-    if (table->start(&card_count) != DEVPOOL_OK)
+    if (table->start(&gpu_count) != DEVPOOL_OK)
         return false;
     memcpy((char *)&dp_gpu_runtime + kept, (const char *)table + kept, sizeof *table - kept);
     return true;
@@ -31,12 +31,12 @@ static void choose(void)
     snprintf(absence, sizeof absence, "%s", devpool_last_error());
 }
 
-static devpool_status start(int *cards)
+static devpool_status start(int *gpus)
 {
     pthread_once(&once, choose);
     if (*absence)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "%s", absence);
-    *cards = card_count;
+    *gpus = gpu_count;
     return DEVPOOL_OK;
 }
 

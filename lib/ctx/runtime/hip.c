@@ -120,7 +120,7 @@ static devpool_status find(void *library, const char *name, void *slot)
                : dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: %s lacks %s", LIBRARY, name);
 }
 
-static devpool_status start(int *cards)
+static devpool_status start(int *gpus)
 {
     void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library)
@@ -131,12 +131,12 @@ static devpool_status start(int *cards)
     *(void **)&hip.hipUserObjectCreate = dlsym(library, "hipUserObjectCreate");
     *(void **)&hip.hipUserObjectRelease = dlsym(library, "hipUserObjectRelease");
     *(void **)&hip.hipGraphRetainUserObject = dlsym(library, "hipGraphRetainUserObject");
-    if (HIP(hipGetDeviceCount, cards) != DEVPOOL_OK)
+    if (HIP(hipGetDeviceCount, gpus) != DEVPOOL_OK)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: %s", devpool_last_error());
-    if (*cards > DP_MAX_CARDS)
-        *cards = DP_MAX_CARDS;
-    return *cards ? DEVPOOL_OK
-                  : dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: HIP sees no card");
+    if (*gpus > DP_MAX_GPUS)
+        *gpus = DP_MAX_GPUS;
+    return *gpus ? DEVPOOL_OK
+                 : dp_fail(DEVPOOL_ERROR_NO_DEVICE, "there is no GPU: HIP sees no card");
 }
 
 /* Older releases know the legacy stream only as NULL. */
@@ -145,42 +145,42 @@ static hipStream_t on_hip(devpool_stream stream)
     return stream == DEVPOOL_STREAM_LEGACY ? NULL : stream;
 }
 
-static devpool_status card_info(int card, dp_card_info *info)
+static devpool_status gpu_info(int gpu, dp_gpu_info *info)
 {
     hipUUID uuid;
-    DP_TRY(HIP(hipDeviceGetName, info->description, sizeof info->description, card));
-    DP_TRY(HIP(hipDeviceGetUuid, &uuid, card));
+    DP_TRY(HIP(hipDeviceGetName, info->description, sizeof info->description, gpu));
+    DP_TRY(HIP(hipDeviceGetUuid, &uuid, gpu));
     memcpy(info->uuid, uuid.bytes, sizeof info->uuid);
     info->page_size = 0;
     info->exports_pages = false;
-    return HIP(hipDeviceTotalMem, &info->total_bytes, card);
+    return HIP(hipDeviceTotalMem, &info->total_bytes, gpu);
 }
 
-static devpool_status card_current(int *card)
+static devpool_status gpu_current(int *gpu)
 {
-    return HIP(hipGetDevice, card);
+    return HIP(hipGetDevice, gpu);
 }
 
 /* HIP does not tell which cards a process uses. */
-static bool card_active(int card)
+static bool gpu_active(int gpu)
 {
-    (void)card;
+    (void)gpu;
     return true;
 }
 
-static bool can_access_peer(int card, int peer)
+static bool can_access_peer(int gpu, int peer)
 {
     int can = 0;
-    return HIP(hipDeviceCanAccessPeer, &can, card, peer) == DEVPOOL_OK && can;
+    return HIP(hipDeviceCanAccessPeer, &can, gpu, peer) == DEVPOOL_OK && can;
 }
 
-static devpool_status enter(int card, dp_scope *scope)
+static devpool_status enter(int gpu, dp_scope *scope)
 {
     hipStreamCaptureMode mode = hipStreamCaptureModeRelaxed;
-    DP_TRY(card_current(&scope->card));
-    scope->switched = scope->card != card;
+    DP_TRY(gpu_current(&scope->gpu));
+    scope->switched = scope->gpu != gpu;
     if (scope->switched)
-        DP_TRY(HIP(hipSetDevice, card));
+        DP_TRY(HIP(hipSetDevice, gpu));
     (void)hip.hipThreadExchangeStreamCaptureMode(&mode);
     scope->capture_mode = (int)mode;
     return DEVPOOL_OK;
@@ -191,7 +191,7 @@ static void leave(const dp_scope *scope)
     hipStreamCaptureMode mode = (hipStreamCaptureMode)scope->capture_mode;
     (void)hip.hipThreadExchangeStreamCaptureMode(&mode);
     if (scope->switched)
-        (void)hip.hipSetDevice(scope->card);
+        (void)hip.hipSetDevice(scope->gpu);
 }
 
 static devpool_status capture_info(devpool_stream stream, uint64_t *capture, hipGraph_t *graph)
@@ -219,25 +219,24 @@ static devpool_status stream_id(devpool_stream stream, uint64_t *id)
 {
     static _Atomic uint64_t threads;
     static _Thread_local uint64_t thread;
-    int card;
+    int gpu;
     if (!dp_stream_is_default(stream)) {
         *id = (uintptr_t)stream;
         return DEVPOOL_OK;
     }
-    DP_TRY(card_current(&card));
+    DP_TRY(gpu_current(&gpu));
     if (!thread)
         thread = ++threads;
-    *id = 1ull << 63 | ((on_hip(stream) ? thread : 0) * DP_MAX_CARDS + (uint64_t)card);
+    *id = 1ull << 63 | ((on_hip(stream) ? thread : 0) * DP_MAX_GPUS + (uint64_t)gpu);
     return DEVPOOL_OK;
 }
 
 DP_DEFINE_STREAM_IDENTIFY(stream_capture, stream_id)
 
-static devpool_status stream_card(devpool_stream stream, int *card)
+static devpool_status stream_gpu(devpool_stream stream, int *gpu)
 {
-    *card = hip.hipGetStreamDeviceId(on_hip(stream));
-    return *card < 0 ? dp_fail(DEVPOOL_ERROR_INVALID, "%p is not a HIP stream", stream)
-                     : DEVPOOL_OK;
+    *gpu = hip.hipGetStreamDeviceId(on_hip(stream));
+    return *gpu < 0 ? dp_fail(DEVPOOL_ERROR_INVALID, "%p is not a HIP stream", stream) : DEVPOOL_OK;
 }
 
 static devpool_status memory_info(size_t *free_bytes, size_t *total_bytes)
@@ -356,10 +355,10 @@ static devpool_status copy(void *to, const void *from, size_t size, devpool_stre
     return HIP(hipMemcpyAsync, to, from, size, hipMemcpyDefault, on_hip(stream));
 }
 
-static devpool_status copy_peer(void *to, int to_card, const void *from, int from_card, size_t size,
+static devpool_status copy_peer(void *to, int to_gpu, const void *from, int from_gpu, size_t size,
                                 devpool_stream stream)
 {
-    return HIP(hipMemcpyPeerAsync, to, to_card, from, from_card, size, on_hip(stream));
+    return HIP(hipMemcpyPeerAsync, to, to_gpu, from, from_gpu, size, on_hip(stream));
 }
 
 static devpool_status fill(void *to, unsigned char byte, size_t size, devpool_stream stream)
@@ -454,15 +453,15 @@ static devpool_status graph_retain(devpool_stream stream, void (*gone)(void *), 
 const dp_runtime dp_hip_table = {
     .start = start,
     .dlpack_type = 10, /* kDLROCM */
-    .card_info = card_info,
-    .card_current = card_current,
-    .card_active = card_active,
+    .gpu_info = gpu_info,
+    .gpu_current = gpu_current,
+    .gpu_active = gpu_active,
     .can_access_peer = can_access_peer,
     .enter = enter,
     .leave = leave,
     .stream_capture = stream_capture,
     .stream_identify = stream_identify,
-    .stream_card = stream_card,
+    .stream_gpu = stream_gpu,
     .memory_info = memory_info,
     .memory_alloc = memory_alloc,
     .memory_free = memory_free,

@@ -10,17 +10,17 @@ typedef enum dp_capture_mode {
     DP_CAPTURE_RELAXED
 } dp_capture_mode;
 
-typedef struct dp_card_info {
+typedef struct dp_gpu_info {
     char description[128];
     unsigned char uuid[16];
     size_t total_bytes;
     size_t page_size; /* 0 if the card cannot map pages */
     bool exports_pages;
-} dp_card_info;
+} dp_gpu_info;
 
 /* What `enter` changed, for `leave` to put back. */
 typedef struct dp_scope {
-    int card; /* the one that was current */
+    int gpu; /* the one that was current */
     int capture_mode;
     bool switched;
 } dp_scope;
@@ -35,26 +35,26 @@ typedef struct dp_runtime {
     const char *name; /* the first part of its devices' names */
 
     /* Nothing after this may be read until it has succeeded. It can be repeated. */
-    devpool_status (*start)(int *cards);
+    devpool_status (*start)(int *gpus);
     int dlpack_type;  /* DLPack's DLDeviceType for its cards */
     size_t alignment; /* of its plain allocations, if that is more than 256; textures need it */
 
     /* These, like `start`, need no current card and create no context. */
-    devpool_status (*card_info)(int card, dp_card_info *info);
-    devpool_status (*card_current)(int *card);
-    bool (*card_active)(int card);
-    void (*card_forget)(int card); /* its context is about to be reset; may be NULL */
-    bool (*can_access_peer)(int card, int peer);
+    devpool_status (*gpu_info)(int gpu, dp_gpu_info *info);
+    devpool_status (*gpu_current)(int *gpu);
+    bool (*gpu_active)(int gpu);
+    void (*gpu_forget)(int gpu); /* its context is about to be reset; may be NULL */
+    bool (*can_access_peer)(int gpu, int peer);
 
     /* Makes a card current, in relaxed capture mode, until `leave`. */
-    devpool_status (*enter)(int card, dp_scope *scope);
+    devpool_status (*enter)(int gpu, dp_scope *scope);
     void (*leave)(const dp_scope *scope);
 
     /* These need a current card only for the default streams. `stream_identify` gives the id only
      * if there is no capture. `stream_card` must not be asked of a capturing stream. */
     devpool_status (*stream_capture)(devpool_stream stream, uint64_t *capture);
     devpool_status (*stream_identify)(devpool_stream stream, uint64_t *id, uint64_t *capture);
-    devpool_status (*stream_card)(devpool_stream stream, int *card);
+    devpool_status (*stream_gpu)(devpool_stream stream, int *gpu);
 
     /* The rest act on the current card. */
     devpool_status (*memory_info)(size_t *free_bytes, size_t *total_bytes);
@@ -68,10 +68,10 @@ typedef struct dp_runtime {
 
     devpool_status (*address_reserve)(size_t size, void **address);
     devpool_status (*address_free)(void *address, size_t size);
-    devpool_status (*page_create)(int card, size_t size, uint64_t *page);
+    devpool_status (*page_create)(int gpu, size_t size, uint64_t *page);
     devpool_status (*page_release)(uint64_t page);
     devpool_status (*page_map)(void *address, size_t size, uint64_t page);
-    devpool_status (*page_access)(void *address, size_t size, int card, bool allow);
+    devpool_status (*page_access)(void *address, size_t size, int gpu, bool allow);
     devpool_status (*page_unmap)(void *address, size_t size);
 
     devpool_status (*page_export)(uint64_t page, int *fd);
@@ -87,7 +87,7 @@ typedef struct dp_runtime {
     devpool_status (*stream_query)(devpool_stream stream, bool *done);
     devpool_status (*stream_wait)(devpool_stream stream, void *event);
     devpool_status (*copy)(void *to, const void *from, size_t size, devpool_stream stream);
-    devpool_status (*copy_peer)(void *to, int to_card, const void *from, int from_card, size_t size,
+    devpool_status (*copy_peer)(void *to, int to_gpu, const void *from, int from_gpu, size_t size,
                                 devpool_stream stream);
     devpool_status (*fill)(void *to, unsigned char byte, size_t size, devpool_stream stream);
     devpool_status (*event_create)(void **event);
@@ -111,17 +111,17 @@ typedef struct dp_runtime {
 } dp_runtime;
 
 /* Gives the result of `call`, made with `card` current. */
-#define DP_ON_CARD(runtime, card, call)                                                            \
+#define DP_ON_GPU(runtime, gpu, call)                                                              \
     __extension__({                                                                                \
         dp_scope scope_;                                                                           \
-        devpool_status status_ = (runtime)->enter(card, &scope_);                                  \
+        devpool_status status_ = (runtime)->enter(gpu, &scope_);                                   \
         if (status_ == DEVPOOL_OK) {                                                               \
             status_ = (call);                                                                      \
             (runtime)->leave(&scope_);                                                             \
         }                                                                                          \
         status_;                                                                                   \
     })
-#define DP_RETURN_ON_CARD(runtime, card, call) return DP_ON_CARD(runtime, card, call)
+#define DP_RETURN_ON_GPU(runtime, gpu, call) return DP_ON_GPU(runtime, gpu, call)
 
 /* The legacy and per-thread streams, whose handles mean something else on every card. */
 static inline bool dp_stream_is_default(devpool_stream stream)

@@ -16,7 +16,7 @@ devpool_status dp_pass_fetch(dp_pass *run, const char *from, size_t size, const 
     if (!queue)
         return DEVPOOL_OK;
     if (!run->staging)
-        DP_TRY(dp_pinned_block(run->runner->card, DP_FETCH_BYTES, &run->staging));
+        DP_TRY(dp_pinned_block(run->runner->gpu, DP_FETCH_BYTES, &run->staging));
     *bytes = run->staging->ptr;
     DP_TRY(devpool_copy(run->staging->ptr, from, size, DEVPOOL_DEVICE_TO_HOST, queue));
     dp_block_touch(run->staging, dp_block_whole(run->staging), true, dp_mark_now(queue));

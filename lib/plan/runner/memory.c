@@ -37,7 +37,7 @@ static devpool_status allocate_workspace(dp_pass *run, dp_block **block)
     size_t size =
         run->setup->info.workspace_bytes + dp_block_slack(dp_device_of_pool(runner->arena->pool));
     devpool_status status =
-        dp_block_alloc(runner->arena->pool, size, runner->card, run->args.queue, block);
+        dp_block_alloc(runner->arena->pool, size, runner->gpu, run->args.queue, block);
     if (status != DEVPOOL_OK)
         return dp_fail(status, "runner '%s' has no workspace: %s", runner->name,
                        devpool_last_error());
@@ -69,11 +69,11 @@ static devpool_status take_workspace(dp_pass *run)
     return DEVPOOL_OK;
 }
 
-devpool_status dp_pinned_block(dp_device *card, size_t size, dp_block **block)
+devpool_status dp_pinned_block(dp_device *gpu, size_t size, dp_block **block)
 {
     devpool_pool *pool;
     DP_TRY(devpool_default_pool("pinned", &pool));
-    return dp_block_alloc(pool, size, card, NULL, block);
+    return dp_block_alloc(pool, size, gpu, NULL, block);
 }
 
 static devpool_status widen_ring(devpool_runner *runner, size_t slot_bytes)
@@ -84,7 +84,7 @@ static devpool_status widen_ring(devpool_runner *runner, size_t slot_bytes)
     dp_ring_trim(&runner->ring);
     if (!(ring.copies = calloc(ring.slots, sizeof *ring.copies)))
         return dp_fail_metadata();
-    devpool_status status = dp_pinned_block(runner->card, ring.slots * slot_bytes, &ring.block);
+    devpool_status status = dp_pinned_block(runner->gpu, ring.slots * slot_bytes, &ring.block);
     if (status != DEVPOOL_OK) {
         free(ring.copies);
         return dp_fail(status, "runner '%s' has no buffer for parameters: %s", runner->name,
@@ -130,11 +130,11 @@ static devpool_status take_plain_for_graph(dp_pass *run)
 static devpool_status take_for_graph(dp_pass *run)
 {
     devpool_pool *pool;
-    dp_device *card = run->runner->card;
+    dp_device *gpu = run->runner->gpu;
     DP_TRY(devpool_default_pool("pinned", &pool));
-    if (dp_device_of_pool(pool)->runtime != card->runtime)
+    if (dp_device_of_pool(pool)->runtime != gpu->runtime)
         return take_plain_for_graph(run);
-    DP_TRY(dp_block_alloc(pool, run->setup->info.parameter_bytes, card, run->args.queue,
+    DP_TRY(dp_block_alloc(pool, run->setup->info.parameter_bytes, gpu, run->args.queue,
                           &run->own_parameters));
     run->host_parameters = run->own_parameters->ptr;
     run->runner->stats.allocations++;
@@ -146,7 +146,7 @@ devpool_status dp_pass_take_memory(dp_pass *run)
     DP_TRY(take_workspace(run));
     if (!run->setup->info.parameter_bytes)
         return DEVPOOL_OK;
-    if (run->runner->card)
+    if (run->runner->gpu)
         return run->captured ? take_for_graph(run) : take_slot(run);
     run->host_parameters = run->workspace + run->setup->parameter_offset;
     return DEVPOOL_OK;

@@ -46,9 +46,9 @@ static devpool_status check_memory(const dp_setup *setup, const devpool_run_args
 static devpool_status find_queue(dp_pass *run)
 {
     uint64_t capture;
-    if (!run->runner->card)
+    if (!run->runner->gpu)
         return run->args.queue ? dp_refuse("a runner on the host takes no queue") : DEVPOOL_OK;
-    DP_TRY(dp_queue_resolve(run->args.queue, run->runner->card, &run->args.queue));
+    DP_TRY(dp_queue_resolve(run->args.queue, run->runner->gpu, &run->args.queue));
     DP_TRY(dp_queue_capture(run->args.queue, &capture));
     run->captured = capture != 0;
     if (capture && dp_runner_debugs(run->runner))

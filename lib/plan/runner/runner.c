@@ -135,19 +135,19 @@ devpool_status devpool_runner_create(const char *device, const devpool_graph *gr
                                      const devpool_runner_options *given, devpool_runner **out)
 {
     devpool_runner_options options = {0};
-    dp_device *card, *host;
+    dp_device *gpu, *host;
     if (!graph || !out)
         return dp_fail_null(graph ? "runner" : "graph");
     if (given)
         DP_TRY(dp_struct_read(&options, sizeof options, given, "devpool_runner_options"));
     DP_TRY(check_options(&options, graph));
-    DP_TRY(dp_buffer_card(device, &card, &host));
+    DP_TRY(dp_buffer_gpu(device, &gpu, &host));
     devpool_runner *runner = calloc(1, sizeof *runner);
     if (!runner)
         return dp_fail_metadata();
-    runner->card = card;
+    runner->gpu = gpu;
     runner->options = options;
-    devpool_status status = equip(runner, card ? card : host, graph);
+    devpool_status status = equip(runner, gpu ? gpu : host, graph);
     if (status == DEVPOOL_OK)
         *out = runner;
     else
@@ -258,8 +258,8 @@ devpool_status devpool_runner_get_node_stats(devpool_runner *runner, size_t posi
                                 .launches = step->launches,
                                 .host_ns = step->host_ns,
                                 .timed_launches =
-                                    runner->card ? step->timed_launches : step->launches,
-                                .device_ns = runner->card ? step->device_ns : step->host_ns};
+                                    runner->gpu ? step->timed_launches : step->launches,
+                                .device_ns = runner->gpu ? step->device_ns : step->host_ns};
     snprintf(stats.name, sizeof stats.name, "%s", step->call.name);
     return dp_struct_write(out, &stats, sizeof stats, "devpool_node_stats");
 }

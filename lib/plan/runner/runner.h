@@ -30,7 +30,7 @@ typedef struct dp_timers {
 } dp_timers;
 
 struct devpool_runner {
-    dp_device *card; /* NULL on the host */
+    dp_device *gpu; /* NULL on the host */
     devpool_graph *graph;
     devpool_runner_options options; /* its texts are those below, or NULL */
     char name[DEVPOOL_MAX_NAME + 1], dump_node[DEVPOOL_MAX_NAME + 1];
@@ -87,7 +87,7 @@ devpool_status dp_pass_send_parameters(dp_pass *run);
 void dp_pass_leave_memory(dp_pass *run);
 
 /* Pinned memory for the host to use at once. */
-devpool_status dp_pinned_block(dp_device *card, size_t size, dp_block **block);
+devpool_status dp_pinned_block(dp_device *gpu, size_t size, dp_block **block);
 
 size_t dp_arena_bytes(const dp_arena *arena);
 void dp_arena_trim(dp_arena *arena);

@@ -7,7 +7,7 @@
 static void notice_reset(devpool_runner *runner)
 {
     dp_timers *timers = &runner->timers;
-    if (timers->count && dp_reset_since(runner->card, timers->resets)) {
+    if (timers->count && dp_reset_since(runner->gpu, timers->resets)) {
         timers->count = 0;
         timers->pending = NULL;
     }
@@ -38,9 +38,9 @@ devpool_status dp_timers_collect(devpool_runner *runner, bool wait)
     notice_reset(runner);
     if (!runner->timers.pending)
         return DEVPOOL_OK;
-    const dp_device *card = runner->card;
-    DP_TRY(dp_device_usable(card)); /* not in a forked child */
-    return DP_ON_CARD(card->runtime, card->card, read_events(card->runtime, &runner->timers, wait));
+    const dp_device *gpu = runner->gpu;
+    DP_TRY(dp_device_usable(gpu)); /* not in a forked child */
+    return DP_ON_GPU(gpu->runtime, gpu->gpu, read_events(gpu->runtime, &runner->timers, wait));
 }
 
 devpool_status dp_timers_begin(const dp_pass *run, bool *timed)
@@ -49,12 +49,12 @@ devpool_status dp_timers_begin(const dp_pass *run, bool *timed)
     dp_timers *timers = &runner->timers;
     size_t needed = 2 * run->setup->info.node_count;
     *timed = false;
-    if (!(runner->options.flags & DEVPOOL_RUNNER_TIME_NODES) || !runner->card || run->captured)
+    if (!(runner->options.flags & DEVPOOL_RUNNER_TIME_NODES) || !runner->gpu || run->captured)
         return DEVPOOL_OK;
     DP_TRY(dp_timers_collect(runner, false));
     DP_TRY(DP_ARRAY_RESERVE(timers->events, timers->capacity, needed));
     for (; timers->count < needed; timers->count++)
-        DP_TRY(DP_CALL_RUNTIME(runner->card, event_create_timed, &timers->events[timers->count]));
+        DP_TRY(DP_CALL_RUNTIME(runner->gpu, event_create_timed, &timers->events[timers->count]));
     *timed = !timers->pending;
     return DEVPOOL_OK;
 }
@@ -62,7 +62,7 @@ devpool_status dp_timers_begin(const dp_pass *run, bool *timed)
 devpool_status dp_timers_record(const dp_pass *run, size_t position, bool after)
 {
     dp_timers *timers = &run->runner->timers;
-    DP_TRY(DP_CALL_RUNTIME(run->runner->card, event_record, timers->events[2 * position + after],
+    DP_TRY(DP_CALL_RUNTIME(run->runner->gpu, event_record, timers->events[2 * position + after],
                            run->args.queue->stream));
     if (after && position + 1 == run->setup->info.node_count)
         timers->pending = run->setup;
@@ -72,8 +72,7 @@ devpool_status dp_timers_record(const dp_pass *run, size_t position, bool after)
 void dp_timers_destroy(devpool_runner *runner)
 {
     notice_reset(runner);
-    for (size_t i = 0; i < runner->timers.count && dp_device_usable(runner->card) == DEVPOOL_OK;
-         i++)
-        (void)DP_CALL_RUNTIME(runner->card, event_destroy, runner->timers.events[i]);
+    for (size_t i = 0; i < runner->timers.count && dp_device_usable(runner->gpu) == DEVPOOL_OK; i++)
+        (void)DP_CALL_RUNTIME(runner->gpu, event_destroy, runner->timers.events[i]);
     free(runner->timers.events);
 }

@@ -12,7 +12,7 @@
 
 #define QUARANTINE_BYTES (64 * DP_MIB)
 /* Reading a card's memory back is slow, so only the front of a freed block is checked there. */
-#define CARD_POISON_CHECKED (64 * DP_KIB)
+#define GPU_POISON_CHECKED (64 * DP_KIB)
 
 /* The bytes that differ from what was written, as offsets. Empty if there are none. */
 typedef dp_interval damage;
@@ -77,8 +77,8 @@ static devpool_status find_damage(devpool_pool *pool, uintptr_t address, size_t 
                                   unsigned char byte, damage *found)
 {
     if (!pool->is_host)
-        return compare_on_gpu(pool->device, (const void *)address,
-                              dp_min(size, CARD_POISON_CHECKED), byte, found);
+        return compare_on_gpu(pool->device, (const void *)address, dp_min(size, GPU_POISON_CHECKED),
+                              byte, found);
     dp_shadow_bytes(pool, address, size, true);
     *found = compare((const unsigned char *)address, size, byte);
     dp_shadow_bytes(pool, address, size, false);

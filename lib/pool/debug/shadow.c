@@ -17,7 +17,7 @@ void dp_debug_configure(devpool_pool *pool)
         __asan_unpoison_memory_region)
         pool->detour |= DP_DETOUR_SHADOWED;
     /* This one would report the writing of guards, and wants a heap to be one plain allocation. */
-    if (pool->device->kind == DP_DEVICE_CARD && !guards && dp_nvtx_is_wanted()) {
+    if (pool->device->kind == DP_DEVICE_GPU && !guards && dp_nvtx_is_wanted()) {
         pool->detour |= DP_DETOUR_SHADOWED;
         pool->options.backing = DEVPOOL_BACKING_SEGMENTS;
     }

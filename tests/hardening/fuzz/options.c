@@ -28,8 +28,8 @@ static void check_values(void)
         const dp_option *option = dp_option_get(id);
         REQUIRE(!option->error && option->text && option->size.percent <= 100);
     }
-    REQUIRE(dp_option_sim_cards() >= 1 && dp_option_sim_cards() <= DP_MAX_CARDS);
-    REQUIRE(dp_option_sim_memory(DP_MAX_CARDS - 1) >= 2 * DP_MIB);
+    REQUIRE(dp_option_sim_gpus() >= 1 && dp_option_sim_gpus() <= DP_MAX_GPUS);
+    REQUIRE(dp_option_sim_memory(DP_MAX_GPUS - 1) >= 2 * DP_MIB);
     REQUIRE(dp_option_get(DP_OPTION_STACKS)->number <= DP_MAX_FRAMES);
     for (int kind = DP_OPTION_GPU; kind <= DP_OPTION_PINNED; kind += DP_CONTEXT_OPTIONS) {
         REQUIRE(dp_option_get(kind + DP_POLICY)->number < 4);

@@ -15,8 +15,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static char directory[] = "/tmp/devpool-fuzz-XXXXXX", names[2][DP_MEETING_NAME_MAX];
-static dp_meeting files[2];
+static char directory[] = "/tmp/devpool-fuzz-XXXXXX", names[2][DP_SHARED_FILE_NAME_MAX];
+static dp_shared_file files[2];
 static int lifeline[2];
 
 /* Linked with --wrap, so that nobody waits for the process, which never answers. */
@@ -34,10 +34,10 @@ void __wrap_dp_sleep_us(long microseconds)
     (void)microseconds;
 }
 
-static devpool_status take_seat(const dp_meeting *file, void *arg)
+static devpool_status take_seat(const dp_shared_file *file, void *arg)
 {
     (void)arg;
-    return dp_meeting_lock(file, 0, 1) ? DEVPOOL_OK : DEVPOOL_ERROR_BUSY;
+    return dp_shared_file_lock(file, 0, 1) ? DEVPOOL_OK : DEVPOOL_ERROR_BUSY;
 }
 
 /* The files count as living while another process has locks in them. It ends with this one. */
@@ -46,10 +46,10 @@ static void hold_files(int ready)
     char byte = 0;
     close(lifeline[1]);
     for (int i = 0; i < 2; i++)
-        REQUIRE(dp_meeting_join(names[i], take_seat, NULL, &files[i]) == DEVPOOL_OK);
+        REQUIRE(dp_shared_file_join(names[i], take_seat, NULL, &files[i]) == DEVPOOL_OK);
     REQUIRE(write(ready, &byte, 1) == 1 && read(lifeline[0], &byte, 1) == 0);
     for (int i = 0; i < 2; i++)
-        dp_meeting_remove(&files[i], names[i]);
+        dp_shared_file_remove(&files[i], names[i]);
     _exit(rmdir(directory));
 }
 
@@ -68,14 +68,14 @@ static void set_up(void)
     setenv("DEVPOOL_DIR", directory, 1);
     setenv("DEVPOOL_PUBLISH", "off", 1);
     setenv("DEVPOOL_RUNTIME", "sim", 1);
-    dp_meeting_name(names[0], DP_PROCESS_KIND, "1.0");
-    dp_meeting_name(names[1], DP_LEDGER_KIND, "host.team");
+    dp_shared_file_name(names[0], DP_PROCESS_KIND, "1.0");
+    dp_shared_file_name(names[1], DP_LEDGER_KIND, "host.team");
     if (fork() == 0)
         hold_files(ready[1]);
     close(ready[1]);
     REQUIRE(read(ready[0], &byte, 1) == 1 && !atexit(let_go));
     for (int i = 0; i < 2; i++)
-        REQUIRE(dp_meeting_open(names[i], &files[i]) == DEVPOOL_OK);
+        REQUIRE(dp_shared_file_open(names[i], &files[i]) == DEVPOOL_OK);
     REQUIRE(!devpool_malloc(&block, 100) && !devpool_malloc_host(&block, 100));
 }
 
@@ -120,7 +120,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     for (int i = 0; i < 2; i++) {
         REQUIRE(!ftruncate(files[i].fd, 0));
-        REQUIRE(kind == 's' ? dp_meeting_write_header(&files[i]) &&
+        REQUIRE(kind == 's' ? dp_shared_file_write_header(&files[i]) &&
                                   dp_record_write(&files[i], DP_STATS_AT, data, size)
                             : pwrite(files[i].fd, data, size, 0) == (ssize_t)size);
     }

@@ -11,7 +11,7 @@ bool initialised;
 static struct CUctx_st contexts[MOST]; /* the primary ones first */
 static struct CUstream_st streams[MOST];
 static struct CUgraph_st graphs[MOST];
-static int context_count = CARDS, stream_count, graph_count, work_count;
+static int context_count = GPUS, stream_count, graph_count, work_count;
 static unsigned long long ids;
 static struct work {
     CUcontext context;
@@ -106,42 +106,42 @@ API(GetErrorName, CUresult error, const char **name)
 API(DeviceGetCount, int *count)
 {
     ENTER;
-    *count = CARDS;
+    *count = GPUS;
     return CUDA_SUCCESS;
 }
 
-API(DeviceGetName, char *name, int capacity, CUdevice card)
+API(DeviceGetName, char *name, int capacity, CUdevice gpu)
 {
-    snprintf(name, (size_t)capacity, "Stand-in %d", card);
+    snprintf(name, (size_t)capacity, "Stand-in %d", gpu);
     return CUDA_SUCCESS;
 }
 
-API(DeviceGetUuid_v2, CUuuid *uuid, CUdevice card)
+API(DeviceGetUuid_v2, CUuuid *uuid, CUdevice gpu)
 {
-    memset(uuid, 0xa0 + card, sizeof *uuid);
+    memset(uuid, 0xa0 + gpu, sizeof *uuid);
     return CUDA_SUCCESS;
 }
 
-API(DeviceTotalMem_v2, size_t *bytes, CUdevice card)
+API(DeviceTotalMem_v2, size_t *bytes, CUdevice gpu)
 {
     ENTER;
-    *bytes = CARD_BYTES;
-    return card < CARDS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    *bytes = GPU_BYTES;
+    return gpu < GPUS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
-API(DeviceGetAttribute, int *value, CUdevice_attribute attribute, CUdevice card)
+API(DeviceGetAttribute, int *value, CUdevice_attribute attribute, CUdevice gpu)
 {
-    (void)card;
+    (void)gpu;
     *value = attribute == CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT
                  ? 512
                  : attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
     return CUDA_SUCCESS;
 }
 
-static CUcontext begin(CUcontext context, int card)
+static CUcontext begin(CUcontext context, int gpu)
 {
     if (!context->active)
-        *context = (struct CUctx_st){true, false, card, context->references, ++ids, context};
+        *context = (struct CUctx_st){true, false, gpu, context->references, ++ids, context};
     return context;
 }
 
@@ -155,43 +155,43 @@ static void end(CUcontext context)
     context->active = false;
 }
 
-API(DevicePrimaryCtxRetain, CUcontext *context, CUdevice card)
+API(DevicePrimaryCtxRetain, CUcontext *context, CUdevice gpu)
 {
     ENTER;
-    (*context = begin(&contexts[card], card))->references++;
+    (*context = begin(&contexts[gpu], gpu))->references++;
     return CUDA_SUCCESS;
 }
 
-API(DevicePrimaryCtxRelease_v2, CUdevice card)
+API(DevicePrimaryCtxRelease_v2, CUdevice gpu)
 {
     ENTER;
-    if (!contexts[card].references)
+    if (!contexts[gpu].references)
         return CUDA_ERROR_INVALID_CONTEXT;
-    if (!--contexts[card].references)
-        end(&contexts[card]);
+    if (!--contexts[gpu].references)
+        end(&contexts[gpu]);
     return CUDA_SUCCESS;
 }
 
-API(DevicePrimaryCtxReset_v2, CUdevice card)
+API(DevicePrimaryCtxReset_v2, CUdevice gpu)
 {
     ENTER;
-    end(&contexts[card]);
+    end(&contexts[gpu]);
     return CUDA_SUCCESS;
 }
 
-API(DevicePrimaryCtxGetState, CUdevice card, unsigned *flags, int *active)
+API(DevicePrimaryCtxGetState, CUdevice gpu, unsigned *flags, int *active)
 {
     ENTER;
     *flags = 0;
-    *active = contexts[card].active;
+    *active = contexts[gpu].active;
     return CUDA_SUCCESS;
 }
 
-API(CtxCreate_v2, CUcontext *context, unsigned flags, CUdevice card)
+API(CtxCreate_v2, CUcontext *context, unsigned flags, CUdevice gpu)
 {
     ENTER;
     (void)flags;
-    stack[++depth] = *context = begin(&contexts[context_count++], card);
+    stack[++depth] = *context = begin(&contexts[context_count++], gpu);
     return CUDA_SUCCESS;
 }
 
@@ -215,11 +215,11 @@ API(DevResourceGenerateDesc, void)
     return CUDA_SUCCESS;
 }
 
-API(GreenCtxCreate, CUcontext *green, void *description, CUdevice card)
+API(GreenCtxCreate, CUcontext *green, void *description, CUdevice gpu)
 {
     ENTER;
     (void)description;
-    (*green = begin(&contexts[context_count++], card))->owner = begin(&contexts[card], card);
+    (*green = begin(&contexts[context_count++], gpu))->owner = begin(&contexts[gpu], gpu);
     return CUDA_SUCCESS;
 }
 
@@ -261,10 +261,10 @@ API(CtxPopCurrent_v2, CUcontext *context)
     return CUDA_SUCCESS;
 }
 
-API(CtxGetDevice, CUdevice *card)
+API(CtxGetDevice, CUdevice *gpu)
 {
     ENTER_CONTEXT;
-    *card = current()->card;
+    *gpu = current()->gpu;
     return CUDA_SUCCESS;
 }
 
@@ -388,12 +388,12 @@ API(StreamEndCapture, CUstream handle, CUgraph *graph)
 #define IGNORED __attribute__((unused))
 
 /* clang-format off */
-FORM(DevicePrimaryCtxRelease, (CUdevice card), DevicePrimaryCtxRelease_v2(card))
-FORM(DevicePrimaryCtxReset, (CUdevice card), DevicePrimaryCtxReset_v2(card))
-FORM(CtxCreate_v3, (CUcontext *c, IGNORED void *p, IGNORED int n, unsigned flags, CUdevice card),
-     CtxCreate_v2(c, flags, card))
-FORM(CtxCreate_v4, (CUcontext *c, IGNORED void *p, unsigned flags, CUdevice card),
-     CtxCreate_v2(c, flags, card))
+FORM(DevicePrimaryCtxRelease, (CUdevice gpu), DevicePrimaryCtxRelease_v2(gpu))
+FORM(DevicePrimaryCtxReset, (CUdevice gpu), DevicePrimaryCtxReset_v2(gpu))
+FORM(CtxCreate_v3, (CUcontext *c, IGNORED void *p, IGNORED int n, unsigned flags, CUdevice gpu),
+     CtxCreate_v2(c, flags, gpu))
+FORM(CtxCreate_v4, (CUcontext *c, IGNORED void *p, unsigned flags, CUdevice gpu),
+     CtxCreate_v2(c, flags, gpu))
 FORM(CtxDestroy, (CUcontext c), CtxDestroy_v2(c))
 FORM(CtxDetach, (CUcontext c), CtxDestroy_v2(c))
 FORM(StreamDestroy, (CUstream s), StreamDestroy_v2(s))

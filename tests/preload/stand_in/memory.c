@@ -5,7 +5,7 @@
 
 #define MOST 2048
 #define FIRST 4096 /* clear of what sanitizers use */
-#define HOST CARDS /* in place of a card */
+#define HOST GPUS  /* in place of a card */
 #define CHUNK (2 * MIB)
 #define POOL_CHUNK (32 * MIB)
 
@@ -22,7 +22,7 @@ typedef enum kind {
 /* Its address follows from its place in the table, so addresses are reused as soon as can be. */
 typedef struct allocation {
     size_t size, footprint;
-    int card;
+    int gpu;
     kind kind;
     int references;
     unsigned flags;
@@ -34,21 +34,21 @@ typedef struct allocation {
 } allocation;
 
 struct CUmemPoolHandle_st {
-    int card;
+    int gpu;
     bool destroyed;
     size_t live, unseen, reserved, threshold; /* unseen: freed since the host last waited */
 };
 
 static allocation table[MOST];
-static struct CUmemPoolHandle_st pools[64] = {{.card = 0}, {.card = 1}, {.card = HOST}};
-static int pool_count = CARDS + 1;
-static size_t used[CARDS + 1], of_graphs, left_by_graphs;
+static struct CUmemPoolHandle_st pools[64] = {{.gpu = 0}, {.gpu = 1}, {.gpu = HOST}};
+static int pool_count = GPUS + 1;
+static size_t used[GPUS + 1], of_graphs, left_by_graphs;
 static unsigned long long ids;
 
-EXPORTED size_t stand_in_used(int card)
+EXPORTED size_t stand_in_used(int gpu)
 {
     pthread_mutex_lock(&driver_lock);
-    size_t bytes = used[card];
+    size_t bytes = used[gpu];
     pthread_mutex_unlock(&driver_lock);
     return bytes;
 }
@@ -85,12 +85,12 @@ static CUresult make(allocation model, void *address)
         a++;
     if (!model.size)
         return CUDA_ERROR_INVALID_VALUE;
-    if (a == table + MOST || model.size > CARD_BYTES ||
-        used[model.card] + model.footprint > CARD_BYTES)
+    if (a == table + MOST || model.size > GPU_BYTES ||
+        used[model.gpu] + model.footprint > GPU_BYTES)
         return CUDA_ERROR_OUT_OF_MEMORY;
     *a = model;
     a->id = ++ids;
-    used[a->card] += a->footprint;
+    used[a->gpu] += a->footprint;
     memcpy(address, &(CUdeviceptr){address_of(a)}, sizeof(CUdeviceptr));
     return CUDA_SUCCESS;
 }
@@ -100,7 +100,7 @@ static CUresult make_plain(kind what, size_t size, unsigned flags, void *address
     ENTER_CONTEXT;
     size_t footprint = round_up(size, size > MIB ? CHUNK : 512);
     return forbidden() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-                       : make((allocation){size, footprint, what == PINNED ? HOST : current()->card,
+                       : make((allocation){size, footprint, what == PINNED ? HOST : current()->gpu,
                                            what, .flags = flags, .context = current()->owner},
                               address);
 }
@@ -109,7 +109,7 @@ static void shrink(CUmemoryPool pool, size_t keep)
 {
     size_t needed = round_up(pool->live + pool->unseen, POOL_CHUNK);
     size_t left = needed > keep ? needed : keep < pool->reserved ? keep : pool->reserved;
-    used[pool->card] -= pool->reserved - left;
+    used[pool->gpu] -= pool->reserved - left;
     pool->reserved = left;
 }
 
@@ -120,7 +120,7 @@ static CUresult destroy(allocation *a)
         if (a->pool->destroyed)
             shrink(a->pool, 0);
     }
-    used[a->card] -= a->footprint;
+    used[a->gpu] -= a->footprint;
     a->kind = UNUSED;
     return CUDA_SUCCESS;
 }
@@ -158,8 +158,8 @@ static CUresult free_plain(kind what, CUdeviceptr address)
 API(MemGetInfo_v2, size_t *free_bytes, size_t *total_bytes)
 {
     ENTER_CONTEXT;
-    *free_bytes = CARD_BYTES - used[current()->card];
-    *total_bytes = CARD_BYTES;
+    *free_bytes = GPU_BYTES - used[current()->gpu];
+    *total_bytes = GPU_BYTES;
     return CUDA_SUCCESS;
 }
 
@@ -255,7 +255,7 @@ API(PointerSetAttribute, const void *value, CUpointer_attribute attribute, CUdev
     return value && attribute && holder_of(address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-static int card_at(CUmemLocation location)
+static int gpu_at(CUmemLocation location)
 {
     return location.type == CU_MEM_LOCATION_TYPE_DEVICE ? location.id : HOST;
 }
@@ -267,7 +267,7 @@ API(MemPoolCreate, CUmemoryPool *pool, const CUmemPoolProps *properties)
         if ((*pool)->destroyed && !(*pool)->reserved)
             break;
     pool_count += *pool == pools + pool_count;
-    **pool = (struct CUmemPoolHandle_st){.card = card_at(properties->location)};
+    **pool = (struct CUmemPoolHandle_st){.gpu = gpu_at(properties->location)};
     return CUDA_SUCCESS;
 }
 
@@ -279,16 +279,16 @@ API(MemPoolDestroy, CUmemoryPool pool)
     return CUDA_SUCCESS;
 }
 
-#define POOL_OF(symbol, parameter, card)                                                           \
+#define POOL_OF(symbol, parameter, gpu)                                                            \
     API(symbol, CUmemoryPool *pool, parameter)                                                     \
     {                                                                                              \
-        *pool = &pools[card];                                                                      \
+        *pool = &pools[gpu];                                                                       \
         return CUDA_SUCCESS;                                                                       \
     }
-POOL_OF(DeviceGetMemPool, CUdevice card, card)
-POOL_OF(DeviceGetDefaultMemPool, CUdevice card, card)
-POOL_OF(MemGetMemPool, CUmemLocation *location, card_at(*location))
-POOL_OF(MemGetDefaultMemPool, CUmemLocation *location, card_at(*location))
+POOL_OF(DeviceGetMemPool, CUdevice gpu, gpu)
+POOL_OF(DeviceGetDefaultMemPool, CUdevice gpu, gpu)
+POOL_OF(MemGetMemPool, CUmemLocation *location, gpu_at(*location))
+POOL_OF(MemGetDefaultMemPool, CUmemLocation *location, gpu_at(*location))
 
 API(MemPoolSetAttribute, CUmemoryPool pool, CUmemPool_attribute attribute, void *value)
 {
@@ -323,17 +323,17 @@ API(MemAllocFromPoolAsync, CUdeviceptr *address, size_t size, CUmemoryPool pool,
         graph->peak = graph->live > graph->peak ? graph->live : graph->peak;
         return make((allocation){.kind = ORDERED, .size = size}, address);
     }
-    pool = pool ? pool : &pools[stream->context->card];
+    pool = pool ? pool : &pools[stream->context->gpu];
     size_t needed = round_up(pool->live + pool->unseen + size, POOL_CHUNK);
     size_t growth = needed > pool->reserved ? needed - pool->reserved : 0;
     CUresult result =
-        used[pool->card] + growth > CARD_BYTES
+        used[pool->gpu] + growth > GPU_BYTES
             ? CUDA_ERROR_OUT_OF_MEMORY
             : make((allocation){.kind = ORDERED, .size = size, .pool = pool}, address);
     if (result == CUDA_SUCCESS) {
         pool->live += size;
         pool->reserved += growth;
-        used[pool->card] += growth;
+        used[pool->gpu] += growth;
     }
     return result;
 }
@@ -419,16 +419,16 @@ LAUNCH(GraphLaunch_ptsz, 1)
 LAUNCH(GraphUpload, 0)
 LAUNCH(GraphUpload_ptsz, 0)
 
-API(DeviceGraphMemTrim, CUdevice card)
+API(DeviceGraphMemTrim, CUdevice gpu)
 {
-    return card ? CUDA_SUCCESS : resize_graphs(left_by_graphs);
+    return gpu ? CUDA_SUCCESS : resize_graphs(left_by_graphs);
 }
 
-API(DeviceGetGraphMemAttribute, CUdevice card, CUgraphMem_attribute attribute, void *value)
+API(DeviceGetGraphMemAttribute, CUdevice gpu, CUgraphMem_attribute attribute, void *value)
 {
     ENTER;
     *(cuuint64_t *)value =
-        !card && attribute == CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT ? of_graphs : 0;
+        !gpu && attribute == CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT ? of_graphs : 0;
     return CUDA_SUCCESS;
 }
 
@@ -457,7 +457,7 @@ API(MemCreate, CUmemGenericAllocationHandle *handle, size_t size, const CUmemAll
     ENTER;
     return size % CHUNK
                ? CUDA_ERROR_INVALID_VALUE
-               : make((allocation){size, size, card_at(p->location), PHYSICAL, .references = 1},
+               : make((allocation){size, size, gpu_at(p->location), PHYSICAL, .references = 1},
                       handle);
 }
 
@@ -528,11 +528,11 @@ API(MipmappedArrayCreate, CUmipmappedArray *array, const CUDA_ARRAY3D_DESCRIPTOR
     size_t size =
         d->Width * (d->Height ? d->Height : 1) * (d->Depth ? d->Depth : 1) * 4 * d->NumChannels;
     size += levels > 1 ? size / 4 : 0;
-    if (deferred && current()->card)
+    if (deferred && current()->gpu)
         return CUDA_ERROR_NOT_SUPPORTED;
-    return make((allocation){size, deferred ? 0 : size, current()->card, ARRAY,
-                             .context = current()->owner},
-                array);
+    return make(
+        (allocation){size, deferred ? 0 : size, current()->gpu, ARRAY, .context = current()->owner},
+        array);
 }
 
 API(Array3DCreate_v2, CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *d)

@@ -7,9 +7,9 @@
 #include <pthread.h>
 #include <stdbool.h>
 
-#define CARDS 2
+#define GPUS 2
 #define MIB ((size_t)1 << 20)
-#define CARD_BYTES (4096 * MIB)
+#define GPU_BYTES (4096 * MIB)
 #define EXPORTED __attribute__((visibility("default")))
 
 /* Defines cu`symbol`, out of the reach of cuda.h's macros. */
@@ -29,7 +29,7 @@
 
 struct CUctx_st {
     bool active, reaches_peers;
-    int card, references;
+    int gpu, references;
     unsigned long long id;
     CUcontext owner; /* of its memory and work: itself, unless it is a green context */
 };

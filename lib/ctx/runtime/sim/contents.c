@@ -22,7 +22,7 @@ static bool find_piece(uintptr_t address, size_t size, piece *out)
         return true;
     }
     sim_mapping *m = dp_sim_find_mapping(address);
-    if (!m || !(m->access >> m->physical->card & 1)) {
+    if (!m || !(m->access >> m->physical->gpu & 1)) {
         (void)dp_sim_fault("work touches %#zx, which is not mapped", address);
         return false;
     }

@@ -14,7 +14,7 @@ typedef struct dp_sim_gauges {
     long objects;        /* allocations, pages, mappings, reservations, events and streams */
 } dp_sim_gauges;
 
-dp_sim_gauges dp_sim_read(int card);
+dp_sim_gauges dp_sim_read(int gpu);
 
 /* Starts the random choices again from DEVPOOL_SIM_SEED, so that a run goes as a first one would.
  */

@@ -21,7 +21,7 @@ typedef struct branch {
 struct sim_graph {
     sim_graph *next; /* among the open or the destroyed ones */
     uint64_t id;
-    int card;
+    int gpu;
     dp_capture_mode mode;
     pthread_t thread;
     bool ruined;
@@ -65,7 +65,7 @@ devpool_status dp_sim_needs_no_capture(const char *call)
 {
     devpool_status status = DEVPOOL_OK;
     for (sim_graph *graph = open_graphs; graph; graph = graph->next)
-        if (graph->card == dp_sim_card)
+        if (graph->gpu == dp_sim_gpu)
             status = dp_sim_ruin(graph, call);
     return status;
 }
@@ -80,14 +80,14 @@ static void join(sim_graph *graph, sim_stream *stream)
 devpool_status dp_sim_capture_begin(devpool_stream handle, dp_capture_mode mode)
 {
     SIM_CALL_ON(stream, handle);
-    if (stream->capture || stream == dp_sim_cards[stream->card].legacy)
+    if (stream->capture || stream == dp_sim_gpus[stream->gpu].legacy)
         return dp_fail(DEVPOOL_ERROR_CAPTURE, "the stream cannot begin a capture");
     sim_graph *graph = dp_sim_new(sizeof *graph);
     if (!graph)
         return DEVPOOL_ERROR_OUT_OF_MEMORY;
     *graph = (sim_graph){.next = open_graphs,
                          .id = ++last_id,
-                         .card = stream->card,
+                         .gpu = stream->gpu,
                          .mode = mode,
                          .thread = pthread_self()};
     open_graphs = graph;
@@ -175,7 +175,7 @@ devpool_status dp_sim_graph_launch(void *executable, devpool_stream handle)
     dp_sim_clock_take(&graph->launches, stream);
     for (size_t i = 0; i < graph->branches.count; i++) {
         branch *b = &graph->branches.items[i];
-        if (!b->replaying && !(b->replaying = dp_sim_stream_new(graph->card)))
+        if (!b->replaying && !(b->replaying = dp_sim_stream_new(graph->gpu)))
             return DEVPOOL_ERROR_OUT_OF_MEMORY;
         DP_TRY(dp_sim_queue_wait(b->replaying, &graph->launches));
     }

@@ -19,9 +19,9 @@ static SIM_ARRAY(span) locked; /* host memory */
 static uintptr_t next_address = SIM_FIRST_ADDRESS;
 static size_t addresses_left = SIZE_MAX / 2;
 
-static dp_sim_gauges *gauges(int card)
+static dp_sim_gauges *gauges(int gpu)
 {
-    return &dp_sim_cards[card].gauges;
+    return &dp_sim_gpus[gpu].gauges;
 }
 
 /* Mappings that overlap compare as equal. */
@@ -54,7 +54,7 @@ bool dp_sim_peer_can_reach(const void *ptr, int peer)
 {
     dp_sim_lock();
     const sim_mapping *m = dp_sim_find_mapping((uintptr_t)ptr);
-    bool can = m && (m->paged ? m->access : dp_sim_cards[m->physical->card].peers) >> peer & 1;
+    bool can = m && (m->paged ? m->access : dp_sim_gpus[m->physical->gpu].peers) >> peer & 1;
     dp_sim_end(DEVPOOL_OK);
     return can;
 }
@@ -67,15 +67,15 @@ static uintptr_t take_addresses(size_t size)
     return start;
 }
 
-static devpool_status physical_new(int card, size_t size, size_t charged, sim_physical **out)
+static devpool_status physical_new(int gpu, size_t size, size_t charged, sim_physical **out)
 {
-    dp_sim_gauges *g = gauges(card);
-    if (charged > dp_option_sim_memory(card) - g->used_bytes)
-        return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "sim:%d is full", card);
+    dp_sim_gauges *g = gauges(gpu);
+    if (charged > dp_option_sim_memory(gpu) - g->used_bytes)
+        return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "sim:%d is full", gpu);
     sim_physical *p = dp_sim_new(sizeof *p);
     if (!p)
         return DEVPOOL_ERROR_OUT_OF_MEMORY;
-    *p = (sim_physical){.size = size, .charged = charged, .card = card, .holders = 1, .fd = -1};
+    *p = (sim_physical){.size = size, .charged = charged, .gpu = gpu, .holders = 1, .fd = -1};
     g->used_bytes += charged;
     g->peak_used_bytes = dp_max(g->peak_used_bytes, g->used_bytes);
     g->objects++;
@@ -87,8 +87,8 @@ static void physical_drop(sim_physical *p)
 {
     if (--p->holders)
         return;
-    gauges(p->card)->used_bytes -= p->charged;
-    gauges(p->card)->objects--;
+    gauges(p->gpu)->used_bytes -= p->charged;
+    gauges(p->gpu)->objects--;
     if (p->bytes)
         munmap(p->bytes, p->size);
     if (p->fd >= 0)
@@ -139,8 +139,8 @@ static devpool_status map_anywhere(sim_physical *physical, void **ptr)
 devpool_status dp_sim_memory_info(size_t *free_bytes, size_t *total_bytes)
 {
     SIM_CALL();
-    *total_bytes = dp_option_sim_memory(dp_sim_card);
-    *free_bytes = *total_bytes - gauges(dp_sim_card)->used_bytes;
+    *total_bytes = dp_option_sim_memory(dp_sim_gpu);
+    *free_bytes = *total_bytes - gauges(dp_sim_gpu)->used_bytes;
     return DEVPOOL_OK;
 }
 
@@ -150,7 +150,7 @@ devpool_status dp_sim_memory_alloc(size_t size, void **ptr)
     sim_physical *physical;
     size_t charged = dp_round_up(size, size > SIM_PAGE_SIZE / 2 ? SIM_PAGE_SIZE : 512);
     DP_TRY(dp_sim_needs_relaxed("an allocation"));
-    DP_TRY(physical_new(dp_sim_card, size, dp_max(size, charged), &physical));
+    DP_TRY(physical_new(dp_sim_gpu, size, dp_max(size, charged), &physical));
     return map_anywhere(physical, ptr);
 }
 
@@ -176,7 +176,7 @@ devpool_status dp_sim_memory_free(void *ptr)
 devpool_status dp_sim_peer_enable(int owner)
 {
     SIM_CALL();
-    dp_sim_cards[owner].peers |= 1ull << dp_sim_card;
+    dp_sim_gpus[owner].peers |= 1ull << dp_sim_gpu;
     return DEVPOOL_OK;
 }
 
@@ -185,7 +185,7 @@ devpool_status dp_sim_host_register(void *ptr, size_t size)
     SIM_CALL();
     DP_TRY(dp_sim_needs_relaxed("locking host memory"));
     SIM_PUSH(&locked, (span){(uintptr_t)ptr, (uintptr_t)ptr + size});
-    gauges(dp_sim_card)->objects++;
+    gauges(dp_sim_gpu)->objects++;
     return DEVPOOL_OK;
 }
 
@@ -199,7 +199,7 @@ devpool_status dp_sim_host_unregister(void *ptr)
         if (dp_sim_host_in_use(s.start, s.end - s.start))
             return dp_sim_fault("%p is unlocked while queued work may use it", ptr);
         locked.items[i] = locked.items[--locked.count];
-        gauges(dp_sim_card)->objects--;
+        gauges(dp_sim_gpu)->objects--;
         return DEVPOOL_OK;
     }
     return dp_sim_fault("%p is not locked host memory", ptr);
@@ -233,7 +233,7 @@ devpool_status dp_sim_address_reserve(size_t size, void **address)
     addresses_left -= size;
     uintptr_t start = take_addresses(size);
     SIM_PUSH(&reservations, (span){start, start + size});
-    gauges(dp_sim_card)->objects++;
+    gauges(dp_sim_gpu)->objects++;
     *address = (void *)start;
     return DEVPOOL_OK;
 }
@@ -254,17 +254,17 @@ devpool_status dp_sim_address_free(void *address, size_t size)
         return dp_sim_fault("%p is not a whole, unmapped reservation", address);
     *s = reservations.items[--reservations.count];
     addresses_left += size;
-    gauges(dp_sim_card)->objects--;
+    gauges(dp_sim_gpu)->objects--;
     return DEVPOOL_OK;
 }
 
-devpool_status dp_sim_page_create(int card, size_t size, uint64_t *page)
+devpool_status dp_sim_page_create(int gpu, size_t size, uint64_t *page)
 {
     sim_physical *physical = NULL;
     SIM_CALL();
     devpool_status status = !size || size % SIM_PAGE_SIZE
                                 ? dp_sim_fault("%zu bytes are not whole pages", size)
-                                : physical_new(card, size, size, &physical);
+                                : physical_new(gpu, size, size, &physical);
     if (status == DEVPOOL_OK)
         *page = (uintptr_t)physical;
     return status;
@@ -299,14 +299,14 @@ static devpool_status check_whole_mappings(uintptr_t start, size_t size)
     return DEVPOOL_OK;
 }
 
-devpool_status dp_sim_page_access(void *address, size_t size, int card, bool allow)
+devpool_status dp_sim_page_access(void *address, size_t size, int gpu, bool allow)
 {
     uintptr_t start = (uintptr_t)address;
     SIM_CALL();
     devpool_status status = check_whole_mappings(start, size);
     for (uintptr_t at = start; status == DEVPOOL_OK && at < start + size;) {
         sim_mapping *m = dp_sim_find_mapping(at);
-        m->access = (m->access & ~(1ull << card)) | (uint64_t)allow << card;
+        m->access = (m->access & ~(1ull << gpu)) | (uint64_t)allow << gpu;
         at = m->end;
     }
     return status;
@@ -340,7 +340,7 @@ static devpool_status import(int fd, sim_physical **out)
         bytes = mmap(NULL, (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (bytes == MAP_FAILED)
         return dp_fail(DEVPOOL_ERROR_SYSTEM, "simulated memory cannot be imported: %m");
-    devpool_status status = physical_new(dp_sim_card, (size_t)file.st_size, 0, out);
+    devpool_status status = physical_new(dp_sim_gpu, (size_t)file.st_size, 0, out);
     if (status != DEVPOOL_OK) {
         munmap(bytes, (size_t)file.st_size);
         return status;

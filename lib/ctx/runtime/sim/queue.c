@@ -42,7 +42,7 @@ void dp_sim_clock_take(sim_clock *clock, sim_stream *stream)
     dp_sim_clock_add(clock, (sim_mark){stream, stream->queued});
 }
 
-void dp_sim_clock_take_card(sim_clock *clock, int card)
+void dp_sim_clock_take_gpu(sim_clock *clock, int gpu)
 {
     for (sim_stream **slot = &busy_streams; *slot;) {
         sim_stream *stream = *slot;
@@ -51,7 +51,7 @@ void dp_sim_clock_take_card(sim_clock *clock, int card)
             *slot = stream->next_busy;
             continue;
         }
-        if (stream->card == card)
+        if (stream->gpu == gpu)
             dp_sim_clock_take(clock, stream);
         slot = &stream->next_busy;
     }
@@ -75,11 +75,11 @@ bool dp_sim_ordered_after(const sim_stream *stream, sim_mark mark)
     return false;
 }
 
-sim_stream *dp_sim_stream_new(int card)
+sim_stream *dp_sim_stream_new(int gpu)
 {
     sim_stream *stream = dp_sim_new(sizeof *stream);
     if (stream) {
-        *stream = (sim_stream){.older = newest, .id = newest ? newest->id + 1 : 1, .card = card};
+        *stream = (sim_stream){.older = newest, .id = newest ? newest->id + 1 : 1, .gpu = gpu};
         newest = stream;
     }
     return stream;
@@ -169,7 +169,7 @@ bool dp_sim_poll(const sim_clock *clock, bool may_run)
 void dp_sim_finish(const sim_clock *clock)
 {
     if (!dp_sim_poll(clock, false))
-        dp_sim_cards[dp_sim_card].gauges.host_waits++;
+        dp_sim_gpus[dp_sim_gpu].gauges.host_waits++;
     run_clock(clock, true);
     observe(clock);
 }

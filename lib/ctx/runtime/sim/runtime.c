@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-sim_card dp_sim_cards[DP_MAX_CARDS];
-_Thread_local int dp_sim_card;
+sim_gpu dp_sim_gpus[DP_MAX_GPUS];
+_Thread_local int dp_sim_gpu;
 _Thread_local bool dp_sim_relaxed;
 
 DP_FORK_SAFE_MUTEX(sim_lock, DP_LAYER_CORE + 1);
@@ -27,7 +27,7 @@ void dp_sim_lock(void)
 devpool_status dp_sim_begin(void)
 {
     dp_sim_lock();
-    dp_sim_cards[dp_sim_card].gauges.calls++;
+    dp_sim_gpus[dp_sim_gpu].gauges.calls++;
     if (sabotage.status == DEVPOOL_OK || (sabotage.failed && !sabotage.persist))
         return DEVPOOL_OK;
     if (sabotage.skip) {
@@ -69,10 +69,10 @@ uint64_t dp_sim_failed_calls(void)
     return failed;
 }
 
-dp_sim_gauges dp_sim_read(int card)
+dp_sim_gauges dp_sim_read(int gpu)
 {
     dp_sim_lock();
-    dp_sim_gauges gauges = dp_sim_cards[card].gauges;
+    dp_sim_gauges gauges = dp_sim_gpus[gpu].gauges;
     dp_sim_end(DEVPOOL_OK);
     return gauges;
 }
@@ -134,61 +134,61 @@ void *dp_sim_new(size_t size)
     return NULL;
 }
 
-static devpool_status start(int *cards)
+static devpool_status start(int *gpus)
 {
-    *cards = dp_option_sim_cards();
+    *gpus = dp_option_sim_gpus();
     return DEVPOOL_OK;
 }
 
-static devpool_status card_info(int card, dp_card_info *info)
+static devpool_status gpu_info(int gpu, dp_gpu_info *info)
 {
-    *info = (dp_card_info){.description = "simulated card",
-                           .uuid = {[15] = (unsigned char)card},
-                           .total_bytes = dp_option_sim_memory(card),
-                           .page_size = SIM_PAGE_SIZE,
-                           .exports_pages = true};
+    *info = (dp_gpu_info){.description = "simulated card",
+                          .uuid = {[15] = (unsigned char)gpu},
+                          .total_bytes = dp_option_sim_memory(gpu),
+                          .page_size = SIM_PAGE_SIZE,
+                          .exports_pages = true};
     return DEVPOOL_OK;
 }
 
-static devpool_status card_current(int *card)
+static devpool_status gpu_current(int *gpu)
 {
-    *card = dp_sim_card;
+    *gpu = dp_sim_gpu;
     return DEVPOOL_OK;
 }
 
-static bool card_active(int card)
+static bool gpu_active(int gpu)
 {
     dp_sim_lock();
-    bool active = dp_sim_cards[card].active;
+    bool active = dp_sim_gpus[gpu].active;
     dp_sim_end(DEVPOOL_OK);
     return active;
 }
 
-static void card_forget(int card)
+static void gpu_forget(int gpu)
 {
     dp_sim_lock();
-    dp_sim_cards[card].active = false;
+    dp_sim_gpus[gpu].active = false;
     dp_sim_end(DEVPOOL_OK);
 }
 
-static bool can_access_peer(int card, int peer)
+static bool can_access_peer(int gpu, int peer)
 {
-    return card != peer;
+    return gpu != peer;
 }
 
-static devpool_status enter(int card, dp_scope *scope)
+static devpool_status enter(int gpu, dp_scope *scope)
 {
-    *scope = (dp_scope){.card = dp_sim_card, .capture_mode = dp_sim_relaxed};
-    dp_sim_card = card;
+    *scope = (dp_scope){.gpu = dp_sim_gpu, .capture_mode = dp_sim_relaxed};
+    dp_sim_gpu = gpu;
     dp_sim_relaxed = true;
     dp_sim_lock();
-    dp_sim_cards[card].active = true;
+    dp_sim_gpus[gpu].active = true;
     return dp_sim_end(DEVPOOL_OK);
 }
 
 static void leave(const dp_scope *scope)
 {
-    dp_sim_card = scope->card;
+    dp_sim_gpu = scope->gpu;
     dp_sim_relaxed = scope->capture_mode;
 }
 
@@ -199,17 +199,17 @@ const dp_runtime dp_sim_runtime = {
     .dlpack_type = 12, /* kDLExtDev */
     .alignment = 512,
     .start = start,
-    .card_info = card_info,
-    .card_current = card_current,
-    .card_active = card_active,
-    .card_forget = card_forget,
+    .gpu_info = gpu_info,
+    .gpu_current = gpu_current,
+    .gpu_active = gpu_active,
+    .gpu_forget = gpu_forget,
     .can_access_peer = can_access_peer,
     .enter = enter,
     .leave = leave,
     .ipc_close = dp_sim_memory_free,
     .stream_capture = dp_sim_stream_capture,
     .stream_identify = stream_identify,
-    .stream_card = dp_sim_stream_card,
+    .stream_gpu = dp_sim_stream_gpu,
     .memory_info = dp_sim_memory_info,
     .memory_alloc = dp_sim_memory_alloc,
     .memory_free = dp_sim_memory_free,

@@ -68,7 +68,7 @@ struct sim_stream {
     sim_stream *next_busy;
     bool busy; /* has work that the host has not seen complete */
     uint64_t id;
-    int card;
+    int gpu;
     uint64_t queued, run, seen; /* positions */
     uint64_t spun;              /* nanoseconds queued so far: no other work takes any time */
     sim_work *first, *last;
@@ -78,22 +78,22 @@ struct sim_stream {
 };
 
 typedef struct sim_event {
-    int card;
+    int gpu;
     sim_clock clock;
     uint64_t capture; /* the graph's id, if it was last recorded in a capture */
     size_t step;
     uint64_t time; /* its stream's `spun` */
 } sim_event;
 
-typedef struct sim_card {
+typedef struct sim_gpu {
     dp_sim_gauges gauges;
     bool active;
     uint64_t peers; /* cards that can reach its plain allocations */
     sim_stream *legacy;
-} sim_card;
+} sim_gpu;
 
-extern sim_card dp_sim_cards[DP_MAX_CARDS];
-extern _Thread_local int dp_sim_card; /* the current one */
+extern sim_gpu dp_sim_gpus[DP_MAX_GPUS];
+extern _Thread_local int dp_sim_gpu; /* the current one */
 extern _Thread_local bool dp_sim_relaxed;
 
 /* Takes the lock and counts a call on the current card. May fail on purpose, without the lock. */
@@ -125,10 +125,10 @@ uint64_t dp_sim_random(void);
 /* queue.c */
 void dp_sim_clock_add(sim_clock *clock, sim_mark mark);
 void dp_sim_clock_take(sim_clock *clock, sim_stream *stream); /* all queued on it so far */
-void dp_sim_clock_take_card(sim_clock *clock, int card);
+void dp_sim_clock_take_gpu(sim_clock *clock, int gpu);
 bool dp_sim_clock_pending(const sim_clock *clock);
 bool dp_sim_ordered_after(const sim_stream *stream, sim_mark mark);
-sim_stream *dp_sim_stream_new(int card);
+sim_stream *dp_sim_stream_new(int gpu);
 devpool_status dp_sim_queue(sim_stream *stream, sim_work work);
 devpool_status dp_sim_queue_wait(sim_stream *stream, const sim_clock *clock);
 bool dp_sim_poll(const sim_clock *clock, bool may_run);
@@ -139,14 +139,14 @@ devpool_status dp_sim_find_stream(devpool_stream handle, sim_stream **stream);
 devpool_status dp_sim_submit(devpool_stream handle, sim_work work);
 devpool_status dp_sim_stream_capture(devpool_stream handle, uint64_t *capture);
 devpool_status dp_sim_stream_id(devpool_stream handle, uint64_t *id);
-devpool_status dp_sim_stream_card(devpool_stream handle, int *card);
+devpool_status dp_sim_stream_gpu(devpool_stream handle, int *gpu);
 devpool_status dp_sim_stream_create(bool high_priority, devpool_stream *handle);
 devpool_status dp_sim_stream_destroy(devpool_stream handle);
 devpool_status dp_sim_stream_synchronize(devpool_stream handle);
 devpool_status dp_sim_stream_query(devpool_stream handle, bool *done);
 devpool_status dp_sim_stream_wait(devpool_stream handle, void *event);
 devpool_status dp_sim_copy(void *to, const void *from, size_t size, devpool_stream handle);
-devpool_status dp_sim_copy_peer(void *to, int to_card, const void *from, int from_card, size_t size,
+devpool_status dp_sim_copy_peer(void *to, int to_gpu, const void *from, int from_gpu, size_t size,
                                 devpool_stream handle);
 devpool_status dp_sim_fill(void *to, unsigned char byte, size_t size, devpool_stream handle);
 devpool_status dp_sim_event_create(void **event);
@@ -189,7 +189,7 @@ typedef struct sim_paint {
 
 typedef struct sim_physical {
     size_t size, charged;
-    int card;
+    int gpu;
     long holders; /* its handle and its mappings */
     SIM_ARRAY(sim_use) uses;
     SIM_ARRAY(sim_paint) paints; /* disjoint, and over `bytes` */
@@ -219,10 +219,10 @@ devpool_status dp_sim_host_register(void *ptr, size_t size);
 devpool_status dp_sim_host_unregister(void *ptr);
 devpool_status dp_sim_address_reserve(size_t size, void **address);
 devpool_status dp_sim_address_free(void *address, size_t size);
-devpool_status dp_sim_page_create(int card, size_t size, uint64_t *page);
+devpool_status dp_sim_page_create(int gpu, size_t size, uint64_t *page);
 devpool_status dp_sim_page_release(uint64_t page);
 devpool_status dp_sim_page_map(void *address, size_t size, uint64_t page);
-devpool_status dp_sim_page_access(void *address, size_t size, int card, bool allow);
+devpool_status dp_sim_page_access(void *address, size_t size, int gpu, bool allow);
 devpool_status dp_sim_page_unmap(void *address, size_t size);
 devpool_status dp_sim_page_export(uint64_t page, int *fd);
 devpool_status dp_sim_page_import(int fd, uint64_t *page);

@@ -11,8 +11,8 @@ static _Thread_local sim_stream *per_thread;
 
 static devpool_status find_default(sim_stream **slot, sim_stream **stream)
 {
-    if (!*slot || (*slot)->card != dp_sim_card)
-        *slot = dp_sim_stream_new(dp_sim_card);
+    if (!*slot || (*slot)->gpu != dp_sim_gpu)
+        *slot = dp_sim_stream_new(dp_sim_gpu);
     *stream = *slot;
     return *slot ? DEVPOOL_OK : DEVPOOL_ERROR_OUT_OF_MEMORY;
 }
@@ -22,7 +22,7 @@ devpool_status dp_sim_find_stream(devpool_stream handle, sim_stream **stream)
     if (handle == DEVPOOL_STREAM_PER_THREAD)
         return find_default(&per_thread, stream);
     if (dp_stream_is_default(handle))
-        return find_default(&dp_sim_cards[dp_sim_card].legacy, stream);
+        return find_default(&dp_sim_gpus[dp_sim_gpu].legacy, stream);
     size_t index = (uintptr_t)handle - FIRST_HANDLE;
     if (index >= handles.count || !handles.items[index])
         return dp_sim_fault("stream %p is used, but does not exist or was destroyed", handle);
@@ -43,20 +43,20 @@ devpool_status dp_sim_copy(void *to, const void *from, size_t size, devpool_stre
     return dp_sim_submit(handle, work);
 }
 
-static devpool_status check_on_card(const void *ptr, int card)
+static devpool_status check_on_gpu(const void *ptr, int gpu)
 {
     dp_sim_lock();
     const sim_mapping *m = dp_sim_find_mapping((uintptr_t)ptr);
-    return dp_sim_end(m && m->physical->card == card
+    return dp_sim_end(m && m->physical->gpu == gpu
                           ? DEVPOOL_OK
-                          : dp_sim_fault("%p is not memory of sim:%d", ptr, card));
+                          : dp_sim_fault("%p is not memory of sim:%d", ptr, gpu));
 }
 
-devpool_status dp_sim_copy_peer(void *to, int to_card, const void *from, int from_card, size_t size,
+devpool_status dp_sim_copy_peer(void *to, int to_gpu, const void *from, int from_gpu, size_t size,
                                 devpool_stream handle)
 {
-    DP_TRY(check_on_card(to, to_card));
-    DP_TRY(check_on_card(from, from_card));
+    DP_TRY(check_on_gpu(to, to_gpu));
+    DP_TRY(check_on_gpu(from, from_gpu));
     return dp_sim_copy(to, from, size, handle);
 }
 
@@ -66,7 +66,7 @@ devpool_status dp_sim_fill(void *to, unsigned char byte, size_t size, devpool_st
                      .address = (uintptr_t)to,
                      .size = size,
                      .pattern = byte * 0x0101010101010101u};
-    DP_TRY(check_on_card(to, dp_sim_card));
+    DP_TRY(check_on_gpu(to, dp_sim_gpu));
     return dp_sim_submit(handle, work);
 }
 
@@ -84,10 +84,10 @@ devpool_status dp_sim_stream_id(devpool_stream handle, uint64_t *id)
     return stream->capture ? dp_sim_ruin(stream->capture, "a stream id query") : DEVPOOL_OK;
 }
 
-devpool_status dp_sim_stream_card(devpool_stream handle, int *card)
+devpool_status dp_sim_stream_gpu(devpool_stream handle, int *gpu)
 {
     SIM_CALL_ON(stream, handle);
-    *card = stream->card;
+    *gpu = stream->gpu;
     return stream->capture ? dp_sim_ruin(stream->capture, "a stream card query") : DEVPOOL_OK;
 }
 
@@ -95,14 +95,14 @@ devpool_status dp_sim_stream_create(bool high_priority, devpool_stream *handle)
 {
     (void)high_priority;
     SIM_CALL();
-    sim_stream *stream = dp_sim_stream_new(dp_sim_card);
+    sim_stream *stream = dp_sim_stream_new(dp_sim_gpu);
     size_t index = free_handles.count ? free_handles.items[--free_handles.count] : handles.count;
     if (index == handles.count)
         SIM_PUSH(&handles, NULL);
     if (!stream || index == handles.count)
         return DEVPOOL_ERROR_OUT_OF_MEMORY;
     handles.items[index] = stream;
-    dp_sim_cards[dp_sim_card].gauges.objects++;
+    dp_sim_gpus[dp_sim_gpu].gauges.objects++;
     *handle = (devpool_stream)(FIRST_HANDLE + index);
     return DEVPOOL_OK;
 }
@@ -115,7 +115,7 @@ devpool_status dp_sim_stream_destroy(devpool_stream handle)
     size_t index = (uintptr_t)handle - FIRST_HANDLE;
     handles.items[index] = NULL;
     SIM_PUSH(&free_handles, index);
-    dp_sim_cards[stream->card].gauges.objects--;
+    dp_sim_gpus[stream->gpu].gauges.objects--;
     return DEVPOOL_OK;
 }
 
@@ -156,8 +156,8 @@ devpool_status dp_sim_event_create(void **event)
     sim_event *e = dp_sim_new(sizeof *e);
     if (!e)
         return DEVPOOL_ERROR_OUT_OF_MEMORY;
-    e->card = dp_sim_card;
-    dp_sim_cards[e->card].gauges.objects++;
+    e->gpu = dp_sim_gpu;
+    dp_sim_gpus[e->gpu].gauges.objects++;
     *event = e;
     return DEVPOOL_OK;
 }
@@ -167,7 +167,7 @@ devpool_status dp_sim_event_destroy(void *event)
 {
     sim_event *e = event;
     dp_sim_lock();
-    dp_sim_cards[e->card].gauges.objects--;
+    dp_sim_gpus[e->gpu].gauges.objects--;
     free(e->clock.items);
     free(e);
     return dp_sim_end(DEVPOOL_OK);
@@ -177,9 +177,9 @@ devpool_status dp_sim_event_record(void *event, devpool_stream handle)
 {
     sim_event *e = event;
     SIM_CALL_ON(stream, handle);
-    if (e->card != stream->card)
+    if (e->gpu != stream->gpu)
         return dp_fail(DEVPOOL_ERROR_DRIVER, "an event of sim:%d is recorded on a stream of sim:%d",
-                       e->card, stream->card);
+                       e->gpu, stream->gpu);
     e->clock.count = 0;
     e->capture = 0;
     if (stream->capture)
@@ -196,7 +196,7 @@ devpool_status dp_sim_event_record_all(void *event)
     DP_TRY(dp_sim_needs_no_capture("a context-wide event"));
     e->clock.count = 0;
     e->capture = 0;
-    dp_sim_clock_take_card(&e->clock, dp_sim_card);
+    dp_sim_clock_take_gpu(&e->clock, dp_sim_gpu);
     return DEVPOOL_OK;
 }
 
@@ -242,7 +242,7 @@ devpool_status dp_sim_synchronize(void)
     sim_clock all = {0};
     SIM_CALL();
     DP_TRY(dp_sim_needs_no_capture("a device synchronisation"));
-    dp_sim_clock_take_card(&all, dp_sim_card);
+    dp_sim_clock_take_gpu(&all, dp_sim_gpu);
     dp_sim_finish(&all);
     free(all.items);
     return DEVPOOL_OK;

@@ -245,11 +245,11 @@ class Allocator final : public CUDAAllocator
   private:
     using Choice = std::function<bool(const PrivatePool &, const Arena::Segment &)>;
 
-    Card &card(DeviceIndex device);
+    Card &gpu(DeviceIndex device);
     C10_NOINLINE devpool_pool *open(DeviceIndex device);
     devpool_pool *pool_of(DeviceIndex device)
     {
-        devpool_pool *pool = card(device).pool;
+        devpool_pool *pool = gpu(device).pool;
         return C10_LIKELY(pool) ? pool : open(device);
     }
     C10_NOINLINE bool bind_if_own(CUDAStream stream);
@@ -304,8 +304,8 @@ class Allocator final : public CUDAAllocator
 
     SpinLock mutex_;
     std::mutex capture_gate_; // taken first; no capture begins while it is held
-    std::array<std::unique_ptr<Card>, C10_COMPILE_TIME_MAX_GPUS> cards_;
-    std::atomic<DeviceIndex> card_count_{0};
+    std::array<std::unique_ptr<Card>, C10_COMPILE_TIME_MAX_GPUS> gpus_;
+    std::atomic<DeviceIndex> gpu_count_{0};
     std::atomic<int> open_routes_{0}, open_captures_{0};
     ska::flat_hash_map<void *, Block> blocks_;
     // Of blocks in private pools, and streams of other cards. devpool keeps track of the rest.

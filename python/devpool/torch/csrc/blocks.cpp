@@ -14,7 +14,7 @@ static void count(StatArray &stats, const Block &block, size_t amount)
 
 void Allocator::remember(void *ptr, Block &&block)
 {
-    DeviceStats &stats = cards_[block.device]->stats;
+    DeviceStats &stats = gpus_[block.device]->stats;
     count(stats.allocation, block, 1);
     count(stats.allocated_bytes, block, block.size());
     count(stats.requested_bytes, block, block.requested);
@@ -28,7 +28,7 @@ Block Allocator::forget(void *ptr, const Context &context)
     TORCH_CHECK(found != blocks_.end(), "invalid device pointer: ", ptr);
     Block block = std::move(found->second);
     blocks_.erase(found);
-    DeviceStats &stats = cards_[block.device]->stats;
+    DeviceStats &stats = gpus_[block.device]->stats;
     stats.allocation[block.kind()].decrease(1);
     stats.allocated_bytes[block.kind()].decrease(block.size());
     stats.requested_bytes[block.kind()].decrease(block.requested);
@@ -54,7 +54,7 @@ void Allocator::report(void *ptr, int64_t change, DeviceIndex device)
     }
     if (c10::memoryProfilingEnabled()) {
         size_t held = pool_stats(device, offsetof(devpool_pool_stats, free_bytes)).reserved_bytes;
-        Card &on = card(device);
+        Card &on = gpu(device);
         Lock lock(mutex_);
         const StatArray &bytes = on.stats.allocated_bytes;
         size_t allocated = bytes[SMALL].current + bytes[LARGE].current;
@@ -101,12 +101,12 @@ C10_NOINLINE static void start_thread(CUDAStream stream)
 [[gnu::flatten]] c10::DataPtr Allocator::allocate(size_t size)
 {
     // With one card there is no need to ask CUDA which is current.
-    CUDAStream stream = c10::cuda::getCurrentCUDAStream(card_count_ == 1 ? 0 : -1);
+    CUDAStream stream = c10::cuda::getCurrentCUDAStream(gpu_count_ == 1 ? 0 : -1);
     DeviceIndex device = stream.device_index();
     static thread_local bool started;
     if (C10_UNLIKELY(size && !std::exchange(started, true)))
         start_thread(stream);
-    const Card::OwnStream *known = size ? card(device).bound_stream(stream) : nullptr;
+    const Card::OwnStream *known = size ? gpu(device).bound_stream(stream) : nullptr;
     void *ptr = new_block(size, device, known ? known->handle.load() : stream.stream(),
                           known || (size && bind_if_own(stream)));
     return {ptr, ptr, delete_block, stream.device()};
@@ -160,7 +160,7 @@ void Allocator::give_back(void *ptr, const Block &block)
         keep_for_graph(ptr, block);
     // An external stream may have been destroyed, even while it is the current one.
     devpool_stream stream = block.external ? DEVPOOL_STREAM_OWNER : block.stream;
-    if (devpool_status status = devpool_pool_free(cards_[block.device]->pool, ptr, stream))
+    if (devpool_status status = devpool_pool_free(gpus_[block.device]->pool, ptr, stream))
         check_cleanup(status);
 }
 

@@ -12,7 +12,7 @@ devpool_pool_stats Allocator::pool_stats(DeviceIndex device, size_t size)
 {
     devpool_pool_stats stats{};
     stats.struct_size = size;
-    if (devpool_pool *pool = card(device).pool)
+    if (devpool_pool *pool = gpu(device).pool)
         check(devpool_pool_get_stats(pool, &stats));
     return stats;
 }
@@ -41,7 +41,7 @@ static void add_up(DeviceStats &stats)
 DeviceStats Allocator::getDeviceStats(DeviceIndex device)
 {
     devpool_pool_stats pool = pool_stats(device);
-    Card &on = card(device);
+    Card &on = gpu(device);
     Lock lock(mutex_);
     DeviceStats &stats = on.stats;
     add_up(stats);
@@ -69,7 +69,7 @@ static void reset(DeviceStats &stats, void (Stat::*what)())
 void Allocator::resetAccumulatedStats(DeviceIndex device)
 {
     DeviceStats now = getDeviceStats(device);
-    Card &on = card(device);
+    Card &on = gpu(device);
     Lock lock(mutex_);
     reset(on.stats, &Stat::reset_accumulated);
     on.stats.num_ooms = 0;
@@ -80,7 +80,7 @@ void Allocator::resetAccumulatedStats(DeviceIndex device)
 void Allocator::resetPeakStats(DeviceIndex device)
 {
     getDeviceStats(device);
-    Card &on = card(device);
+    Card &on = gpu(device);
     if (devpool_pool *pool = on.pool)
         check(devpool_pool_reset_peaks(pool));
     Lock lock(mutex_);
@@ -89,13 +89,13 @@ void Allocator::resetPeakStats(DeviceIndex device)
 
 double Allocator::getMemoryFraction(DeviceIndex device)
 {
-    Card &on = card(device);
+    Card &on = gpu(device);
     Lock lock(mutex_);
     return on.fraction;
 }
 
 // Under `devpool run`, CUDA gives the limit as the card's size.
-static size_t size_of_card(const std::string &name)
+static size_t size_of_gpu(const std::string &name)
 {
     devpool_device_info info{};
     info.struct_size = sizeof info;
@@ -110,8 +110,8 @@ void Allocator::setMemoryFraction(double fraction, DeviceIndex device)
     TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
                 ". Please set within [0, 1].");
     open(device);
-    Card &on = card(device);
-    size_t total = size_of_card(on.name);
+    Card &on = gpu(device);
+    size_t total = size_of_gpu(on.name);
     devpool_limit_info info{};
     info.struct_size = sizeof info;
     check(devpool_limit_get(on.name.c_str(), &info));
@@ -133,9 +133,9 @@ void Allocator::setMemoryFraction(double fraction, DeviceIndex device)
 // and the cache is not free: programs add `reserved - allocated` themselves. Makes no context.
 devpool_status Allocator::allowance(DeviceIndex device, Allowance &left)
 {
-    if (shimmed_ || device < 0 || device >= card_count_)
+    if (shimmed_ || device < 0 || device >= gpu_count_)
         return DEVPOOL_OK;
-    Card &on = *cards_[device];
+    Card &on = *gpus_[device];
     for (const std::string &scope : {on.name, std::string("gpu:all"), "group/" + on.name}) {
         devpool_limit_info info{};
         info.struct_size = sizeof info;
@@ -177,7 +177,7 @@ void Allocator::emptyCache(MempoolId_t id)
     bool all = id == MempoolId_t{0, 0};
     release_postponed();
     collect(all);
-    for (DeviceIndex device = 0; device < card_count_; device++) {
+    for (DeviceIndex device = 0; device < gpu_count_; device++) {
         release_segments(device, [](const PrivatePool &pool, auto &) { return pool.is_unused(); });
         devpool_pool_stats stats = pool_stats(device);
         // A trim waits for the card, which PyTorch too does only if it has something to give back.
@@ -198,7 +198,7 @@ try {
         freed += c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
     self->release_postponed();
     freed += self->collect(true);
-    for (DeviceIndex device = 0; device < self->card_count_; device++)
+    for (DeviceIndex device = 0; device < self->gpu_count_; device++)
         freed += self->release_segments(device, [](const PrivatePool &pool, auto &segment) {
             return pool.is_unused() || segment.origin == Origin::PAGES;
         });
@@ -225,7 +225,7 @@ void Allocator::fail(devpool_status status, const Block &block, const char *reas
     DeviceStats stats = getDeviceStats(block.device);
     size_t allocated = stats.allocated_bytes[0].current;
     Lock lock(mutex_);
-    cards_[block.device]->stats.num_ooms++;
+    gpus_[block.device]->stats.num_ooms++;
     note(TraceEntry::OOM, reinterpret_cast<void *>(free), block.requested, block, block.context);
     auto observers = observers_;
     lock.unlock();

@@ -38,8 +38,8 @@ void Allocator::recordHistory(bool enabled, CreateContextFn gather, size_t most_
     if (enabled && !clear)
         return;
     annotations_.clear();
-    for (int device = 0; device < card_count_; device++)
-        cards_[device]->trace.clear();
+    for (int device = 0; device < gpu_count_; device++)
+        gpus_[device]->trace.clear();
 }
 
 void Allocator::recordHistory(bool enabled, CreateContextFn gather, size_t most_entries,
@@ -150,7 +150,7 @@ void Allocator::trace(TraceEntry::Action action, const void *ptr, size_t size, c
     for (const auto &tracker : trackers_)
         tracker(entry);
     if (recording_ && !std::count(skipped_.begin(), skipped_.end(), action))
-        append(cards_[block.device]->trace, std::move(entry), most_entries_);
+        append(gpus_[block.device]->trace, std::move(entry), most_entries_);
 }
 
 static SegmentInfo &add_segment(std::vector<SegmentInfo> &segments, DeviceIndex device,
@@ -222,8 +222,8 @@ SnapshotInfo Allocator::snapshot(MempoolId_t id, bool with_traces)
     Lock lock(mutex_);
     if (all)
         describe_shared_blocks(info.segments);
-    for (DeviceIndex device = 0; device < card_count_; device++) {
-        const Card &on = *cards_[device];
+    for (DeviceIndex device = 0; device < gpu_count_; device++) {
+        const Card &on = *gpus_[device];
         for (const auto &[pool_id, pool] : on.private_pools)
             if (all || pool_id == id)
                 describe(pool, device, info.segments);

@@ -54,7 +54,7 @@ class PinnedAllocator final : public at::HostAllocator
   private:
     struct Block {
         size_t size;
-        c10::DeviceIndex card; // of its latest copy, or -1
+        c10::DeviceIndex gpu; // of its latest copy, or -1
     };
     using Lock = std::unique_lock<std::mutex>;
 
@@ -142,8 +142,8 @@ void PinnedAllocator::give_back(void *ptr)
     // The default stream is the current card's, and this thread may never have chosen one.
     c10::cuda::OptionalCUDAGuard guard;
     try {
-        if (block.card >= 0)
-            guard.set_index(block.card);
+        if (block.gpu >= 0)
+            guard.set_index(block.gpu);
     } catch (const c10::Error &) { // NOLINT(bugprone-empty-catch): CUDA has failed or shut down
     }
     if (devpool_pool_free(self.pool_, ptr, DEVPOOL_STREAM_USES) != DEVPOOL_OK)
@@ -160,7 +160,7 @@ bool PinnedAllocator::record_event(void *ptr, void *context, c10::Stream stream)
         lock.unlock();
         return stock_->record_event(ptr, context, stream);
     }
-    found->second.card = stream.device_index();
+    found->second.gpu = stream.device_index();
     void *start = found->first;
     lock.unlock();
     c10::cuda::CUDAGuard guard(stream.device_index());

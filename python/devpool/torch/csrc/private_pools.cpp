@@ -6,16 +6,16 @@ namespace devpool_torch
 
 PrivatePool &Allocator::private_pool(DeviceIndex device, MempoolId_t id)
 {
-    auto &pools = card(device).private_pools;
+    auto &pools = gpu(device).private_pools;
     auto found = pools.find(id);
     TORCH_CHECK(found != pools.end() && found->second.users > 0, "devpool: the memory pool (",
                 id.first, ", ", id.second, ") is not in use on GPU ", int(device));
     return found->second;
 }
 
-static PrivatePool &add_user(Card &card, MempoolId_t id)
+static PrivatePool &add_user(Card &gpu, MempoolId_t id)
 {
-    PrivatePool &pool = card.private_pools[id];
+    PrivatePool &pool = gpu.private_pools[id];
     pool.id = id;
     pool.users++;
     return pool;
@@ -24,7 +24,7 @@ static PrivatePool &add_user(Card &card, MempoolId_t id)
 void Allocator::createOrIncrefPool(DeviceIndex device, MempoolId_t id,
                                    std::shared_ptr<CUDAAllocator> source)
 {
-    Card &on = card(device);
+    Card &on = gpu(device);
     Lock lock(mutex_);
     bool is_new = !on.private_pools.count(id);
     PrivatePool &pool = add_user(on, id);
@@ -42,7 +42,7 @@ void Allocator::createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAlloc
 void Allocator::beginAllocateToPool(DeviceIndex device, MempoolId_t id,
                                     std::function<bool(cudaStream_t)> takes)
 {
-    Card &on = card(device);
+    Card &on = gpu(device);
     CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
     bool is_capture = !takes(current) || !is_outside_capture(device, current);
     if (is_capture && !open_captures_) {
@@ -71,7 +71,7 @@ void Allocator::beginAllocateToPool(DeviceIndex device, MempoolId_t id,
 
 void Allocator::endAllocateToPool(DeviceIndex device, MempoolId_t id)
 {
-    auto &routes = card(device).routes;
+    auto &routes = gpu(device).routes;
     Lock lock(mutex_);
     auto route = std::find_if(routes.rbegin(), routes.rend(),
                               [&](const Card::Route &r) { return r.pool->id == id; });
@@ -98,7 +98,7 @@ void Allocator::releasePool(DeviceIndex device, MempoolId_t id)
 int Allocator::getPoolUseCount(DeviceIndex device, MempoolId_t id)
 {
     Lock lock(mutex_);
-    auto &pools = card(device).private_pools;
+    auto &pools = gpu(device).private_pools;
     auto found = pools.find(id);
     return found == pools.end() ? 0 : found->second.users;
 }
@@ -122,7 +122,7 @@ void Allocator::setNoSplit(DeviceIndex device, MempoolId_t id)
 // Null if the block belongs in devpool's own pool.
 PrivatePool *Allocator::routed_pool(const Block &block, bool saver)
 {
-    Card &on = *cards_[block.device];
+    Card &on = *gpus_[block.device];
     auto route = std::find_if(on.routes.rbegin(), on.routes.rend(),
                               [&](const Card::Route &r) { return r.takes(block.stream); });
     // torch_memory_saver can also be on outside its regions. A pool with no users then works as
@@ -138,7 +138,7 @@ PrivatePool *Allocator::routed_pool(const Block &block, bool saver)
 void *Allocator::from_private_pool(Block &block)
 {
     bool saver = saver_is_on_ && saver_is_on_();
-    Card &on = card(block.device);
+    Card &on = gpu(block.device);
     Lock lock(mutex_);
     if (!(block.pool = routed_pool(block, saver)))
         return nullptr;

@@ -11,7 +11,7 @@ devpool_status Allocator::fetch_foreign(const PrivatePool &pool, const Block &bl
                                         Arena::Segment &segment, std::string &why)
 {
     // The shim's own charge follows the memory, also while its allocator has it unmapped.
-    const char *scope = card(block.device).name.c_str();
+    const char *scope = gpu(block.device).name.c_str();
     if (devpool_status status = shimmed_ ? DEVPOOL_OK : devpool_limit_charge(scope, segment.size)) {
         why = devpool_last_error();
         return status;
@@ -66,7 +66,7 @@ devpool_status Allocator::fetch_segment(const PrivatePool &pool, const Block &bl
 // may use stays as long as its pool has users. Like cudaFree, this waits for the card.
 size_t Allocator::release_segments(DeviceIndex device, const Choice &chosen)
 {
-    Card &on = card(device);
+    Card &on = gpu(device);
     std::vector<std::pair<Arena::Segment, std::shared_ptr<CUDAAllocator>>> empty;
     Gate gate(capture_gate_);
     Lock lock(mutex_);

@@ -65,7 +65,7 @@ std::shared_ptr<void> Allocator::getIpcDevPtr(std::string text)
     devpool_share_handle handle;
     if (text.size() != HANDLE_PREFIX.size() + sizeof handle || text.find(HANDLE_PREFIX) != 0) {
         static std::once_flag once;
-        std::call_once(once, [this] { stock_->init(card_count_); });
+        std::call_once(once, [this] { stock_->init(gpu_count_); });
         return stock_->getIpcDevPtr(std::move(text));
     }
     std::memcpy(&handle, text.data() + HANDLE_PREFIX.size(), sizeof handle);
@@ -88,7 +88,7 @@ void Allocator::enablePeerAccess(DeviceIndex device, DeviceIndex owner)
         (void)cudaGetLastError();
     else
         C10_CUDA_CHECK(error);
-    check(devpool_pool_grant_peer(open(owner), card(device).name.c_str()));
+    check(devpool_pool_grant_peer(open(owner), gpu(device).name.c_str()));
 }
 
 cudaError_t Allocator::memcpyAsync(void *to, int to_device, const void *from, int from_device,

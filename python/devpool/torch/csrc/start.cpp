@@ -49,17 +49,17 @@ void Allocator::init(int device_count)
     // No sooner, since a script may set the variable after it has imported PyTorch.
     as_stock([] { CUDAAllocatorConfig::instance(); });
     for (int device = 0; device < device_count; device++) {
-        cards_.at(device) = std::make_unique<Card>();
-        cards_[device]->name = "gpu:" + std::to_string(device);
+        gpus_.at(device) = std::make_unique<Card>();
+        gpus_[device]->name = "gpu:" + std::to_string(device);
     }
     if (device_count)
         check(devpool_reclaimer_add(reclaim, this));
-    card_count_ = static_cast<DeviceIndex>(device_count);
+    gpu_count_ = static_cast<DeviceIndex>(device_count);
 }
 
 bool Allocator::initialized()
 {
-    return card_count_ > 0;
+    return gpu_count_ > 0;
 }
 
 std::string Allocator::name()
@@ -67,17 +67,17 @@ std::string Allocator::name()
     return parsing_settings ? stock_->name() : "devpool";
 }
 
-Card &Allocator::card(DeviceIndex device)
+Card &Allocator::gpu(DeviceIndex device)
 {
-    TORCH_CHECK(device >= 0 && device < card_count_, "Invalid device argument ", int(device),
+    TORCH_CHECK(device >= 0 && device < gpu_count_, "Invalid device argument ", int(device),
                 initialized() ? "" : ": CUDA has not been initialized");
-    return *cards_[device];
+    return *gpus_[device];
 }
 
 // Pools are opened on first use, so that other cards get no context.
 devpool_pool *Allocator::open(DeviceIndex device)
 {
-    Card &on = card(device);
+    Card &on = gpu(device);
     devpool_pool *pool = on.pool.load(std::memory_order_acquire);
     if (pool)
         return pool;

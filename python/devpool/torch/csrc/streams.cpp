@@ -9,7 +9,7 @@ namespace devpool_torch
 // all that binding promises. An external stream's id is its handle.
 bool Allocator::bind_if_own(CUDAStream stream)
 {
-    Card &on = card(stream.device_index());
+    Card &on = gpu(stream.device_index());
     if (on.bound_stream(stream))
         return true;
     auto id = static_cast<uint64_t>(stream.id());
@@ -39,12 +39,12 @@ void Allocator::recordStream(const c10::DataPtr &data, CUDAStream stream)
     if (found == blocks_.end())
         return record_import(ptr);
     const Block &block = found->second;
-    bool same_card = block.device == stream.device_index();
+    bool same_gpu = block.device == stream.device_index();
     // torch.compile's graphs give out tensors that lie over a block without owning it.
-    if ((same_card && block.stream == stream.stream()) ||
+    if ((same_gpu && block.stream == stream.stream()) ||
         (block.pool && data.get_deleter() != delete_block))
         return;
-    if (block.pool || !same_card) {
+    if (block.pool || !same_gpu) {
         auto &streams = further_streams_[ptr];
         if (std::find(streams.begin(), streams.end(), stream) == streams.end())
             streams.push_back(stream);
@@ -65,7 +65,7 @@ void Allocator::keep_for_graph(void *ptr, const Block &block)
     cudaStreamCaptureStatus status{};
     if (current.stream() && succeeded(cudaStreamIsCapturing(current, &status)) &&
         status == cudaStreamCaptureStatusActive)
-        check_cleanup(devpool_pool_use(cards_[block.device]->pool, ptr, current.stream()));
+        check_cleanup(devpool_pool_use(gpus_[block.device]->pool, ptr, current.stream()));
 }
 
 // Records an event on each further stream, or on none. Called with the gate held.

@@ -1,4 +1,4 @@
-#include "core/meeting.h"
+#include "core/shared_file.h"
 
 #include "core/error.h"
 #include "core/lock.h"
@@ -27,9 +27,9 @@
 #define JOIN_ATTEMPTS 400
 #define READ_ATTEMPTS 4
 
-static const dp_meeting_header fresh_header = {"devpool", DP_MEETING_VERSION, 0};
+static const dp_shared_file_header fresh_header = {"devpool", DP_SHARED_FILE_VERSION, 0};
 
-static void (*removal_hook)(const dp_meeting *file, const char *name);
+static void (*removal_hook)(const dp_shared_file *file, const char *name);
 
 typedef struct path {
     char text[PATH_MAX];
@@ -56,10 +56,10 @@ uint64_t dp_random(void)
     return (dp_now_us() ^ (uintptr_t)&number) * 0x9e3779b97f4a7c15u + (uint64_t)getpid();
 }
 
-void dp_meeting_name(char name[DP_MEETING_NAME_MAX], const char *kind, const char *rest)
+void dp_shared_file_name(char name[DP_SHARED_FILE_NAME_MAX], const char *kind, const char *rest)
 {
     const dp_option *team = dp_option_get(DP_OPTION_UNIX_GROUP);
-    snprintf(name, DP_MEETING_NAME_MAX, PREFIX "%c%u.%s.%s", team->word ? 'g' : 'u',
+    snprintf(name, DP_SHARED_FILE_NAME_MAX, PREFIX "%c%u.%s.%s", team->word ? 'g' : 'u',
              team->word ? (unsigned)team->number : geteuid(), kind, rest);
 }
 
@@ -78,24 +78,25 @@ static const char *parse_owner(const char *name, bool *is_team, unsigned long *i
     return end > name + 1 && *end == '.' ? end + 1 : NULL;
 }
 
-void dp_meeting_name_log(char name[DP_MEETING_NAME_MAX], const char *beside)
+void dp_shared_file_name_log(char name[DP_SHARED_FILE_NAME_MAX], const char *beside)
 {
-    char own[DP_MEETING_NAME_MAX];
+    char own[DP_SHARED_FILE_NAME_MAX];
     bool is_team = false;
     unsigned long id = 0;
-    dp_meeting_name(own, "", "");
+    dp_shared_file_name(own, "", "");
     parse_owner(beside ? beside : own, &is_team, &id);
-    snprintf(name, DP_MEETING_NAME_MAX, LOG_PREFIX "%c%lu." LOG_FORMAT, is_team ? 'g' : 'u', id);
+    snprintf(name, DP_SHARED_FILE_NAME_MAX, LOG_PREFIX "%c%lu." LOG_FORMAT, is_team ? 'g' : 'u',
+             id);
 }
 
-bool dp_meeting_is_log(const char *name)
+bool dp_shared_file_is_log(const char *name)
 {
-    char same[DP_MEETING_NAME_MAX];
-    dp_meeting_name_log(same, name);
+    char same[DP_SHARED_FILE_NAME_MAX];
+    dp_shared_file_name_log(same, name);
     return !strcmp(name, same);
 }
 
-const char *dp_meeting_rest(const char *name, const char *kind)
+const char *dp_shared_file_rest(const char *name, const char *kind)
 {
     bool is_team;
     unsigned long id;
@@ -125,7 +126,7 @@ static devpool_status refuse(const path *where, const char *why, int error)
     return DEVPOOL_ERROR_SYSTEM;
 }
 
-devpool_status dp_meeting_open(const char *name, dp_meeting *file)
+devpool_status dp_shared_file_open(const char *name, dp_shared_file *file)
 {
     path where = path_of(name);
     struct stat about;
@@ -148,10 +149,11 @@ devpool_status dp_meeting_open(const char *name, dp_meeting *file)
         return refuse(&where, why, EPERM);
     }
     char *page = mmap(NULL, sizeof fresh_header, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    *file = (dp_meeting){
+    *file = (dp_shared_file){
         .is_open = true,
         .fd = fd,
-        .bell = page == MAP_FAILED ? NULL : (uint32_t *)(page + offsetof(dp_meeting_header, bell)),
+        .futex =
+            page == MAP_FAILED ? NULL : (uint32_t *)(page + offsetof(dp_shared_file_header, futex)),
         .device = about.st_dev,
         .inode = about.st_ino,
         .owner = about.st_uid};
@@ -161,16 +163,16 @@ devpool_status dp_meeting_open(const char *name, dp_meeting *file)
 /* The file gets its name only when it is whole, whenever its maker is killed. */
 static devpool_status create(const char *name)
 {
-    char unique[24], draft_name[DP_MEETING_NAME_MAX];
+    char unique[24], draft_name[DP_SHARED_FILE_NAME_MAX];
     snprintf(unique, sizeof unique, "%016" PRIx64, dp_random());
-    dp_meeting_name(draft_name, "draft", unique);
+    dp_shared_file_name(draft_name, "draft", unique);
     path draft = path_of(draft_name), where = path_of(name);
     const char *team = dp_option_get(DP_OPTION_UNIX_GROUP)->word;
     bool is_team = false;
     unsigned long id = 0;
     parse_owner(name, &is_team, &id);
 
-    dp_meeting file = {.fd = open(draft.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
+    dp_shared_file file = {.fd = open(draft.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
     if (file.fd < 0)
         return dp_fail(DEVPOOL_ERROR_SYSTEM, "no file can be made in %.400s (DEVPOOL_DIR): %m",
                        directory());
@@ -180,7 +182,7 @@ static devpool_status create(const char *name)
                          team ? team : name);
     else if (!is_team && id != geteuid() && fchown(file.fd, (uid_t)id, (gid_t)-1))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s cannot be given to its user: %m", name);
-    else if (fchmod(file.fd, is_team ? 0660 : 0600) || !dp_meeting_write_header(&file))
+    else if (fchmod(file.fd, is_team ? 0660 : 0600) || !dp_shared_file_write_header(&file))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "nothing can be written in %.400s (DEVPOOL_DIR): %m",
                          directory());
     close(file.fd);
@@ -193,36 +195,37 @@ static devpool_status create(const char *name)
     return status;
 }
 
-static bool is_at(const dp_meeting *file, const char *name)
+static bool is_at(const dp_shared_file *file, const char *name)
 {
     struct stat about;
     return !lstat(path_of(name).text, &about) && about.st_dev == file->device &&
            about.st_ino == file->inode;
 }
 
-devpool_status dp_meeting_join(const char *name,
-                               devpool_status (*take_seat)(const dp_meeting *file, void *arg),
-                               void *arg, dp_meeting *file)
+devpool_status dp_shared_file_join(const char *name,
+                                   devpool_status (*take_seat)(const dp_shared_file *file,
+                                                               void *arg),
+                                   void *arg, dp_shared_file *file)
 {
     for (int attempt = 1; attempt <= JOIN_ATTEMPTS; attempt++) {
-        dp_meeting opened;
-        dp_held_lock lock;
-        devpool_status status = dp_meeting_open(name, &opened);
+        dp_shared_file opened;
+        dp_found_lock lock;
+        devpool_status status = dp_shared_file_open(name, &opened);
         if (status != DEVPOOL_OK) {
             DP_TRY(errno == ENOENT ? create(name) : status);
             continue;
         }
-        if (dp_meeting_find_lock(&opened, 0, 1, &lock) && !lock.length) {
+        if (dp_shared_file_find_lock(&opened, 0, 1, &lock) && !lock.length) {
             /* A sweeper is about to remove it. If that has been stopped, its work is done for it.
              */
             if (attempt == JOIN_ATTEMPTS / 2)
-                dp_meeting_remove(&opened, name);
+                dp_shared_file_remove(&opened, name);
             status = DEVPOOL_ERROR_BUSY;
         } else if ((status = take_seat(&opened, arg)) == DEVPOOL_OK && is_at(&opened, name)) {
             *file = opened;
             return DEVPOOL_OK;
         }
-        dp_meeting_close(&opened);
+        dp_shared_file_close(&opened);
         if (status != DEVPOOL_OK && status != DEVPOOL_ERROR_BUSY)
             return status;
         dp_sleep_us(1000);
@@ -232,36 +235,36 @@ devpool_status dp_meeting_join(const char *name,
                    path_of(name).text);
 }
 
-dp_meeting_state dp_meeting_check(const dp_meeting *file)
+dp_shared_file_state dp_shared_file_check(const dp_shared_file *file)
 {
     struct stat about;
     if (!file->is_open || fstat(file->fd, &about) || about.st_dev != file->device ||
         about.st_ino != file->inode)
-        return DP_MEETING_LOST;
-    return about.st_nlink ? DP_MEETING_GOOD : DP_MEETING_REMOVED;
+        return DP_SHARED_FILE_LOST;
+    return about.st_nlink ? DP_SHARED_FILE_GOOD : DP_SHARED_FILE_REMOVED;
 }
 
-void dp_meeting_close(dp_meeting *file)
+void dp_shared_file_close(dp_shared_file *file)
 {
-    if (dp_meeting_check(file) != DP_MEETING_LOST)
+    if (dp_shared_file_check(file) != DP_SHARED_FILE_LOST)
         close(file->fd);
-    if (file->bell)
-        munmap((char *)file->bell - offsetof(dp_meeting_header, bell), sizeof fresh_header);
-    *file = (dp_meeting){.fd = -1};
+    if (file->futex)
+        munmap((char *)file->futex - offsetof(dp_shared_file_header, futex), sizeof fresh_header);
+    *file = (dp_shared_file){.fd = -1};
 }
 
-uint32_t dp_meeting_version(const dp_meeting *file)
+uint32_t dp_shared_file_version(const dp_shared_file *file)
 {
-    dp_meeting_header header;
+    dp_shared_file_header header;
     bool good = pread(file->fd, &header, sizeof header, 0) == sizeof header &&
                 !memcmp(header.magic, fresh_header.magic, sizeof header.magic);
     return good ? header.version : 0;
 }
 
-bool dp_meeting_write_header(const dp_meeting *file)
+bool dp_shared_file_write_header(const dp_shared_file *file)
 {
-    dp_meeting_header header = fresh_header;
-    header.bell = dp_bell_read(file);
+    dp_shared_file_header header = fresh_header;
+    header.futex = dp_futex_read(file);
     return pwrite(file->fd, &header, sizeof header, 0) == sizeof header;
 }
 
@@ -279,7 +282,7 @@ static uint64_t checksum(const unsigned char *bytes, size_t size)
     return sum;
 }
 
-bool dp_record_write(const dp_meeting *file, off_t at, const void *bytes, size_t size)
+bool dp_record_write(const dp_shared_file *file, off_t at, const void *bytes, size_t size)
 {
     struct rlimit most;
     if (!getrlimit(RLIMIT_FSIZE, &most) && (rlim_t)at + DP_RECORD_OVERHEAD + size > most.rlim_cur) {
@@ -292,7 +295,7 @@ bool dp_record_write(const dp_meeting *file, off_t at, const void *bytes, size_t
 }
 
 /* A read beside a write may be torn, so a bad one is tried again. */
-static bool read_checked(const dp_meeting *file, off_t at, void *bytes, size_t size)
+static bool read_checked(const dp_shared_file *file, off_t at, void *bytes, size_t size)
 {
     record_head head;
     struct iovec parts[] = {{&head, sizeof head}, {bytes, size}};
@@ -306,7 +309,7 @@ static bool read_checked(const dp_meeting *file, off_t at, void *bytes, size_t s
     return false;
 }
 
-void *dp_record_read(const dp_meeting *file, off_t at, size_t most, size_t *size)
+void *dp_record_read(const dp_shared_file *file, off_t at, size_t most, size_t *size)
 {
     record_head head;
     struct stat about;
@@ -322,7 +325,7 @@ void *dp_record_read(const dp_meeting *file, off_t at, size_t most, size_t *size
     return NULL;
 }
 
-bool dp_record_read_exactly(const dp_meeting *file, off_t at, void *bytes, size_t size)
+bool dp_record_read_exactly(const dp_shared_file *file, off_t at, void *bytes, size_t size)
 {
     char copy[2048];
     if (size > sizeof copy || !read_checked(file, at, copy, size))
@@ -331,37 +334,39 @@ bool dp_record_read_exactly(const dp_meeting *file, off_t at, void *bytes, size_
     return true;
 }
 
-uint32_t dp_bell_read(const dp_meeting *file)
+uint32_t dp_futex_read(const dp_shared_file *file)
 {
     uint32_t count = 0;
-    return pread(file->fd, &count, sizeof count, offsetof(dp_meeting_header, bell)) > 0 ? count : 0;
+    return pread(file->fd, &count, sizeof count, offsetof(dp_shared_file_header, futex)) > 0 ? count
+                                                                                             : 0;
 }
 
-uint32_t dp_bell_ring(const dp_meeting *file)
+uint32_t dp_futex_signal(const dp_shared_file *file)
 {
-    if (syscall(SYS_futex, file->bell, FUTEX_WAKE_OP, INT_MAX, NULL, file->bell,
+    if (syscall(SYS_futex, file->futex, FUTEX_WAKE_OP, INT_MAX, NULL, file->futex,
                 FUTEX_OP(FUTEX_OP_ADD, 1, FUTEX_OP_CMP_EQ, 0)) >= 0)
-        return dp_bell_read(file);
+        return dp_futex_read(file);
     /* Those who cannot be woken still look at the count now and then. */
-    uint32_t count = dp_bell_read(file) + 1;
-    return pwrite(file->fd, &count, sizeof count, offsetof(dp_meeting_header, bell)) > 0 ? count
-                                                                                         : 0;
+    uint32_t count = dp_futex_read(file) + 1;
+    return pwrite(file->fd, &count, sizeof count, offsetof(dp_shared_file_header, futex)) > 0
+               ? count
+               : 0;
 }
 
-void dp_bell_wait(const dp_meeting *file, uint32_t heard, long milliseconds)
+void dp_futex_wait(const dp_shared_file *file, uint32_t heard, long milliseconds)
 {
     struct timespec span = {milliseconds / 1000, milliseconds % 1000 * 1000000};
-    if (!syscall(SYS_futex, file->bell, FUTEX_WAIT, heard, &span) || errno == ETIMEDOUT)
+    if (!syscall(SYS_futex, file->futex, FUTEX_WAIT, heard, &span) || errno == ETIMEDOUT)
         return;
     /* A truncated file can show the kernel another count than a read gives. */
     dp_sleep_us(errno == EAGAIN ? 200 : (long)dp_min((size_t)milliseconds, 50) * 1000);
 }
 
-bool dp_meeting_add(const dp_meeting *file, off_t at, unsigned shift)
+bool dp_shared_file_add(const dp_shared_file *file, off_t at, unsigned shift)
 {
-    if (!file->bell)
+    if (!file->futex)
         return false;
-    char *word = (char *)file->bell - offsetof(dp_meeting_header, bell) + at;
+    char *word = (char *)file->futex - offsetof(dp_shared_file_header, futex) + at;
     unsigned operation = (unsigned)(FUTEX_OP_ADD | FUTEX_OP_OPARG_SHIFT) << 28 | shift << 12;
     return syscall(SYS_futex, word, FUTEX_WAKE_OP, 0, NULL, word, operation) >= 0;
 }
@@ -378,56 +383,59 @@ void dp_word_wake(_Atomic uint32_t *word)
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX);
 }
 
-static int control(const dp_meeting *file, int command, struct flock *lock)
+static int control(const dp_shared_file *file, int command, struct flock *lock)
 {
     lock->l_whence = SEEK_SET;
     return fcntl(file->fd, command, lock);
 }
 
-bool dp_meeting_lock_as(const dp_meeting *file, dp_lock_owner owner, off_t start, off_t length)
+bool dp_shared_file_lock_as(const dp_shared_file *file, dp_lock_owner owner, off_t start,
+                            off_t length)
 {
     return !control(file, owner == DP_LOCK_OF_PROCESS ? F_SETLK : F_OFD_SETLK,
                     &(struct flock){.l_type = F_WRLCK, .l_start = start, .l_len = length});
 }
 
-void dp_meeting_unlock_as(const dp_meeting *file, dp_lock_owner owner, off_t start, off_t length)
+void dp_shared_file_unlock_as(const dp_shared_file *file, dp_lock_owner owner, off_t start,
+                              off_t length)
 {
     control(file, owner == DP_LOCK_OF_PROCESS ? F_SETLK : F_OFD_SETLK,
             &(struct flock){.l_type = F_UNLCK, .l_start = start, .l_len = length});
 }
 
-bool dp_meeting_find_lock(const dp_meeting *file, off_t start, off_t length, dp_held_lock *found)
+bool dp_shared_file_find_lock(const dp_shared_file *file, off_t start, off_t length,
+                              dp_found_lock *found)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = length};
     if (control(file, F_OFD_GETLK, &lock) || lock.l_type == F_UNLCK)
         return false;
-    *found = (dp_held_lock){lock.l_start, lock.l_len, lock.l_pid > 0 ? lock.l_pid : 0};
+    *found = (dp_found_lock){lock.l_start, lock.l_len, lock.l_pid > 0 ? lock.l_pid : 0};
     return true;
 }
 
-void dp_meeting_remove(const dp_meeting *file, const char *name)
+void dp_shared_file_remove(const dp_shared_file *file, const char *name)
 {
     if (is_at(file, name))
         unlink(path_of(name).text);
 }
 
-bool dp_meeting_remove_if_unused(const dp_meeting *file, const char *name)
+bool dp_shared_file_remove_if_unused(const dp_shared_file *file, const char *name)
 {
-    dp_meeting_unlock_as(file, DP_LOCK_OF_PROCESS, 0, 0); /* or they would be in the way */
-    if (!dp_meeting_lock_as(file, DP_LOCK_OF_OPENING, 0, 0))
+    dp_shared_file_unlock_as(file, DP_LOCK_OF_PROCESS, 0, 0); /* or they would be in the way */
+    if (!dp_shared_file_lock_as(file, DP_LOCK_OF_OPENING, 0, 0))
         return false;
     if (removal_hook && is_at(file, name))
         removal_hook(file, name);
-    dp_meeting_remove(file, name);
+    dp_shared_file_remove(file, name);
     return true;
 }
 
-void dp_meeting_on_removal(void (*hook)(const dp_meeting *file, const char *name))
+void dp_shared_file_on_removal(void (*hook)(const dp_shared_file *file, const char *name))
 {
     removal_hook = hook;
 }
 
-devpool_status dp_meetings_list(void (*visit)(const char *name, void *arg), void *arg)
+devpool_status dp_shared_files_list(void (*visit)(const char *name, void *arg), void *arg)
 {
     bool is_team;
     unsigned long id;
@@ -453,15 +461,15 @@ static bool is_kept(const char *name, const char *const *groups)
 
 static void sweep(const char *name, void *keep)
 {
-    dp_meeting file;
+    dp_shared_file file;
     if (strncmp(name, PREFIX, strlen(PREFIX)) != 0 || is_kept(name, keep) ||
-        dp_meeting_open(name, &file) != DEVPOOL_OK)
+        dp_shared_file_open(name, &file) != DEVPOOL_OK)
         return;
-    dp_meeting_remove_if_unused(&file, name);
-    dp_meeting_close(&file);
+    dp_shared_file_remove_if_unused(&file, name);
+    dp_shared_file_close(&file);
 }
 
-void dp_meetings_sweep(const char *const *keep)
+void dp_shared_files_sweep(const char *const *keep)
 {
-    dp_meetings_list(sweep, (void *)keep);
+    dp_shared_files_list(sweep, (void *)keep);
 }
