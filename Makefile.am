@@ -33,7 +33,7 @@ include tools/Makefile.inc
 include tests/Makefile.inc
 include tests/cli/Makefile.inc
 include tests/plan/Makefile.inc
-include tests/runner/Makefile.inc
+include tests/plan/runner/Makefile.inc
 include tests/preload/Makefile.inc
 include tests/hardening/Makefile.inc
 include tests/torch/Makefile.inc

@@ -66,8 +66,8 @@ typedef struct dp_holder {
     size_t bytes; /* 0 if there is no such holder */
     pid_t pid;    /* 0 in another PID namespace */
 } dp_holder;
-/* The largest holder. With `ticket`, only of those that have not answered the ring that gave it;
- * with `excuse`, only of those that did answer that earlier ring. */
+/* The largest holder. With `ticket`, only of those that have not answered the signal that gave it;
+ * with `excuse`, only of those that did answer that earlier signal. */
 dp_holder dp_ledger_largest(const dp_shared_file *file, const uint32_t *ticket,
                             const uint32_t *excuse);
 

@@ -462,9 +462,10 @@ static bool is_whole(const dp_shared_file *file)
            dp_ledger_read_ruling(file, &ruling);
 }
 
-/* Nobody rings when a member dies, which matters to one that is over the limit or under another's.
- * Those look at such intervals that the whole group spends the same time on it at any size. */
-static bool is_look_due(const dp_member *m, bool rung, dp_wants wants)
+/* Nobody signals when a member dies, which matters to one that is over the limit or under
+ * another's. Those look at such intervals that the whole group spends the same time on it at any
+ * size. */
+static bool is_look_due(const dp_member *m, bool signalled, dp_wants wants)
 {
     dp_tally tally;
     dp_ruling ruling;
@@ -475,7 +476,7 @@ static bool is_look_due(const dp_member *m, bool rung, dp_wants wants)
     if (n < LARGE_GROUP || dp_shared_file_check(&m->file) != DP_SHARED_FILE_GOOD ||
         age > LONGEST_TRUST_US || (may_be_freed && age > 16 * n * n * n))
         return true;
-    return rung &&
+    return signalled &&
            (wants.has_untallied || !dp_ledger_read_tally(&m->file, &tally) ||
             tally.epoch != m->mark.tally.epoch || !dp_ledger_read_ruling(&m->file, &ruling) ||
             memcmp(&ruling, &m->ruling, sizeof ruling) != 0);
@@ -489,9 +490,9 @@ static void *watch(void *arg)
     for (bool was_over = false;;) {
         pthread_mutex_lock(&members_lock);
         uint32_t heard = dp_futex_read(&m->file);
-        bool rung = heard != m->answered;
+        bool signalled = heard != m->answered;
         dp_wants wants = dp_ledger_wants(&m->file);
-        if (is_look_due(m, rung, wants))
+        if (is_look_due(m, signalled, wants))
             look(m);
         if (dp_shared_file_check(&m->file) != DP_SHARED_FILE_LOST && !is_whole(&m->file)) {
             dp_ledger_write_ruling(&m->file, m->ruling);

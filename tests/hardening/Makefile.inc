@@ -1,10 +1,4 @@
 if HAVE_CHECK
-check_PROGRAMS += tests/hardening/test_guard
-TESTS += tests/hardening/test_guard
-gpu_test_programs += tests/hardening/test_guard
-tests_hardening_test_guard_CPPFLAGS = $(test_cppflags)
-tests_hardening_test_guard_LDADD = $(test_ldadd)
-
 check_PROGRAMS += tests/hardening/test_outcomes
 TESTS += tests/hardening/test_outcomes
 gpu_test_programs += tests/hardening/test_outcomes

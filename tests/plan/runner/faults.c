@@ -1,7 +1,7 @@
 /* Counts and fails the library's allocations on the heap, and its calls to the simulated card. */
 #include "buffer/block.h"
 #include "observe/transfers.h"
-#include "runner/fixture.h"
+#include "plan/runner/fixture.h"
 
 static _Thread_local struct {
     bool armed, of_heap, persist;

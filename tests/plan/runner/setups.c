@@ -1,5 +1,5 @@
 /* Describing graphs and setting them up: what is refused, the order, the sizes, and the cache. */
-#include "runner/fixture.h"
+#include "plan/runner/fixture.h"
 
 #define NO_OPTIONS ((devpool_runner_options){0})
 #define REFUSES_TENSOR(graph, words, ...)                                                          \

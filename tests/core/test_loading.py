@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 LIBRARY = Path(os.environ.get("BUILD_DIR", ROOT / "build")) / ".libs" / "libdevpool.so"
 
 PROGRAM = """

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-BUILD = Path(os.environ.get("BUILD_DIR") or Path(__file__).resolve().parents[2] / "build")
-HERE = BUILD / "tests" / "runner"
+BUILD = Path(os.environ.get("BUILD_DIR") or Path(__file__).resolve().parents[3] / "build")
+HERE = BUILD / "tests" / "plan" / "runner"
 ZERO = "probe.run2.001._____zero___s"
 ZEROED = f"{ZERO}.out0.path_of_layers_that_does_not_fit_in_a_file_name_zeroed_0.npy"
 TYPES = ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "bf", "f4", "f8", "c8", "c16", "?"]

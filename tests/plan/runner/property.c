@@ -3,7 +3,7 @@
  *
  * A node first scribbles over its scratch and its fresh outputs, and then copies all that it reads
  * into a log. So any two things that wrongly share bytes change the log. */
-#include "runner/fixture.h"
+#include "plan/runner/fixture.h"
 
 #define MAX_TENSORS 160
 #define MAX_NODES 30

@@ -1,5 +1,5 @@
 /* The checks for stray writes and for NaN and infinity, on the card and then on the cpu. */
-#include "runner/fixture.h"
+#include "plan/runner/fixture.h"
 
 #define SIZE 1001
 

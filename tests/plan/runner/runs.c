@@ -1,6 +1,6 @@
 /* Runs: workspaces, parameters in flight, captures and times. Where a case has variants and says no
  * more, the second is on the cpu. */
-#include "runner/fixture.h"
+#include "plan/runner/fixture.h"
 #include <pthread.h>
 
 #define NO_OPTIONS ((devpool_runner_options){0})

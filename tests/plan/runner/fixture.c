@@ -1,4 +1,4 @@
-#include "runner/fixture.h"
+#include "plan/runner/fixture.h"
 
 const char *device;
 devpool_queue *queue;
