@@ -1,5 +1,6 @@
 /* Counterparts of CUDA's memory calls, over the default pools. They need no set-up and are
- * thread-safe. Ownership, blocking and errors are those of the calls in <devpool/pool.h>. */
+ * thread-safe. Ownership, blocking and errors are those of the calls in <devpool/pool.h>.
+ * Blocks are aligned as the runtime's own are: to 512 bytes with CUDA, and 256 with HIP. */
 #ifndef DEVPOOL_MALLOC_H
 #define DEVPOOL_MALLOC_H
 

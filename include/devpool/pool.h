@@ -59,8 +59,8 @@ DEVPOOL_API devpool_status devpool_default_pool(const char *device, devpool_pool
 
 /* Allocates a block for work queued on `stream` from now on, or with DEVPOOL_NO_STREAM for any
  * use at once. Host blocks are always usable at once. Size 0 gives NULL. On a capturing stream the
- * memory belongs to the graph until that is destroyed. Blocks only when memory is short and no
- * other way is open. Errors: OUT_OF_MEMORY. */
+ * memory belongs to the graph until that is destroyed. When memory is short it may make `stream`
+ * wait for another stream, or block. Errors: OUT_OF_MEMORY. */
 DEVPOOL_API devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size,
                                               devpool_stream stream, void **ptr);
 
@@ -82,10 +82,13 @@ DEVPOOL_API devpool_status devpool_pool_alloc_whole(devpool_pool *pool, size_t s
  * exist. A block with none is free at once. This suits pinned blocks, which belong to no stream. */
 #define DEVPOOL_STREAM_USES ((devpool_stream)(UINTPTR_MAX - 2))
 
-/* Frees a block after the work queued on `stream`, without blocking. As with cudaFreeAsync, the
- * allocation and all other uses must be ordered before that work, unless devpool_pool_use named
- * them. DEVPOOL_NO_STREAM waits for the whole device, as cudaFree does. NULL is allowed. It
- * succeeds also when the host is out of memory.
+/* Frees a block after the work queued on `stream`. As with cudaFreeAsync, the allocation and all
+ * other uses must be ordered before that work, unless devpool_pool_use named them. NULL is allowed.
+ * It succeeds also when the host is out of memory.
+ *
+ * With DEVPOOL_NO_STREAM it waits for the whole device, as cudaFree does. Otherwise it blocks only
+ * under the unpooled policy, with guards, to give memory back after a limit was lowered, or briefly
+ * in a confined pool on a full card.
  * Errors: BAD_POINTER (a double free, a foreign or an interior pointer). */
 DEVPOOL_API devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream stream);
 
@@ -119,8 +122,9 @@ DEVPOOL_API devpool_status devpool_pool_bind_stream(devpool_pool *pool, devpool_
 DEVPOOL_API devpool_status devpool_pool_unbind_stream(devpool_pool *pool, devpool_stream stream);
 
 /* Puts the pool, for good, under the rules that programs for PyTorch and CuPy rely on. No stream is
- * ever made to wait. A freed block stays with the stream that it was freed on; it leaves only when
- * memory is short or at a trim, once all work that the device had at the free has completed. */
+ * ever made to wait. A freed block stays with the stream that it was freed on until the pool knows
+ * that all work that the device had at the free has completed. The pool finds that out when memory
+ * is short, at a trim, and at a free with DEVPOOL_NO_STREAM. */
 DEVPOOL_API devpool_status devpool_pool_confine(devpool_pool *pool);
 
 /* Announce a graph capture to all pools: call the first before it begins and the second after it
@@ -158,7 +162,7 @@ typedef struct devpool_pool_stats {
     uint64_t bucket_live_blocks[DEVPOOL_BUCKET_COUNT];
     uint64_t bucket_live_bytes[DEVPOOL_BUCKET_COUNT];
     uint64_t bucket_free_ranges[DEVPOOL_BUCKET_COUNT];
-    uint64_t shortages; /* allocations that the pool could not simply grow for */
+    uint64_t shortages; /* allocations that needed the pressure steps, whether or not they failed */
 } devpool_pool_stats;
 
 /* Takes time in proportion to the number of free ranges, unless `struct_size` is only

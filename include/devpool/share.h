@@ -32,8 +32,8 @@ DEVPOOL_API devpool_status devpool_share_import(const devpool_share_handle *hand
  * that lies on them. Errors: BAD_POINTER, CAPTURE. */
 DEVPOOL_API devpool_status devpool_share_close(void *ptr);
 
-/* The same, but waits only to release a page, or after many calls to give back addresses. So before
- * the exporter frees the block, the caller must wait for its own work on it. */
+/* The same, but waits only when it releases a page or a segment, and now and then to give addresses
+ * back. So the caller must wait for its own work on the block before the exporter frees it. */
 DEVPOOL_API devpool_status devpool_share_drop(void *ptr);
 
 #ifdef __cplusplus
