@@ -61,6 +61,42 @@ START_TEST(it_tells_races_from_ordered_uses)
     expect_fault("not mapped");
 }
 
+START_TEST(it_follows_waits_through_thousands_of_streams)
+{
+    char *ptr = set_up();
+    devpool_stream first = new_stream(), last = first;
+    OK(work->fill(first, ptr, KIB, 1));
+    for (int i = 0; i < 6000; i++) {
+        devpool_stream next = new_stream();
+        if (_i == 0 || i != 3000)
+            wait_for(next, last);
+        last = next;
+    }
+    OK(work->fill(last, ptr, KIB, 2));
+    if (_i)
+        expect_fault("in no order");
+    else
+        expect_no_faults();
+}
+
+START_TEST(a_wait_covers_only_what_came_before_its_event)
+{
+    char *ptr = set_up();
+    devpool_stream a = new_stream(), b = new_stream(), c = new_stream();
+    OK(work->fill(a, ptr, KIB, 1));
+    OK(work->fill(b, ptr + KIB, KIB, 2));
+    wait_for(c, b);
+    wait_for(b, a);
+    OK(work->fill(c, ptr, KIB, 3));
+    expect_fault("in no order");
+
+    OK(work->fill(a, ptr, KIB, 1));
+    wait_for(b, a);
+    OK(runtime->stream_synchronize(b));
+    OK(work->fill(c, ptr, KIB, 3));
+    expect_no_faults();
+}
+
 START_TEST(it_follows_a_page_through_all_its_addresses)
 {
     char *base;
@@ -118,6 +154,8 @@ int main(void)
     const test_case cases[] = {
         {it_catches_a_pool_with_no_event_wait, SIM_ONLY, 2},
         {it_tells_races_from_ordered_uses, SIM_ONLY, 0},
+        {it_follows_waits_through_thousands_of_streams, SIM_ONLY, 2},
+        {a_wait_covers_only_what_came_before_its_event, SIM_ONLY, 0},
         {it_follows_a_page_through_all_its_addresses, SIM_ONLY, 0},
         {it_defers_work_and_keeps_real_bytes, SIM_ONLY, 0},
         {it_keeps_to_the_rules_of_capture, SIM_ONLY, 4},

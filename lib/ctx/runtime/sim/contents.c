@@ -30,39 +30,38 @@ static bool find_piece(uintptr_t address, size_t size, piece *out)
     return true;
 }
 
-static void note_piece(const piece *p, sim_stream *stream, bool writes, uintptr_t address)
+static void note_piece(const piece *p, sim_use added, uintptr_t address)
 {
-    sim_use added = {p->start, p->end, {stream, stream->queued}, writes};
+    sim_stream *stream = added.mark.stream;
     size_t kept = 0;
     for (size_t i = 0; i < p->physical->uses.count; i++) {
         sim_use use = p->physical->uses.items[i];
-        if (use.mark.position <= use.mark.stream->seen)
+        if (dp_sim_seen(use.mark))
             continue;
         if (use.start < added.end && added.start < use.end) {
             bool ordered = dp_sim_ordered_after(stream, use.mark);
-            if (!ordered && (writes || use.writes))
+            if (!ordered && (added.writes || use.writes))
                 (void)dp_sim_fault("streams %llu and %llu use the bytes at %#zx in no order",
                                    (unsigned long long)use.mark.stream->id,
                                    (unsigned long long)stream->id, address);
             /* Whatever is ordered after the new use is then ordered after this one too. */
-            if (ordered && (writes || !use.writes) && added.start <= use.start &&
-                use.end <= added.end)
+            if (ordered && (added.writes || !use.writes) && added.start <= use.start &&
+                use.end <= added.end && use.through == added.through)
                 continue;
         }
         p->physical->uses.items[kept++] = use;
     }
     p->physical->uses.count = kept;
     SIM_PUSH(&p->physical->uses, added);
-    if (p->mapping)
-        dp_sim_clock_add(&p->mapping->users, added.mark);
 }
 
 static void note_range(sim_stream *stream, uintptr_t address, size_t size, bool writes)
 {
+    sim_mark mark = {stream, stream->queued};
     piece p;
     for (size_t done = 0; done < size && find_piece(address + done, size - done, &p);
          done += p.end - p.start)
-        note_piece(&p, stream, writes, address + done);
+        note_piece(&p, (sim_use){p.start, p.end, mark, p.mapping, writes}, address + done);
 }
 
 void dp_sim_note_uses(sim_stream *stream, const sim_work *work)
@@ -72,12 +71,21 @@ void dp_sim_note_uses(sim_stream *stream, const sim_work *work)
     note_range(stream, work->address, work->size, work->kind != SIM_CHECK);
 }
 
+bool dp_sim_mapping_in_use(const sim_mapping *mapping)
+{
+    for (size_t i = 0; i < mapping->physical->uses.count; i++) {
+        sim_use use = mapping->physical->uses.items[i];
+        if (use.through == mapping && !dp_sim_seen(use.mark))
+            return true;
+    }
+    return false;
+}
+
 bool dp_sim_host_in_use(uintptr_t address, size_t size)
 {
     for (size_t i = 0; i < host.uses.count; i++) {
         sim_use use = host.uses.items[i];
-        if (use.start < address + size && address < use.end &&
-            use.mark.position > use.mark.stream->seen)
+        if (use.start < address + size && address < use.end && !dp_sim_seen(use.mark))
             return true;
     }
     return false;

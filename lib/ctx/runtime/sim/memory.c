@@ -117,11 +117,10 @@ static devpool_status map(uintptr_t start, sim_physical *physical, bool paged)
 
 static void unmap(sim_mapping *m)
 {
-    if (dp_sim_clock_pending(&m->users))
+    if (dp_sim_mapping_in_use(m))
         (void)dp_sim_fault("%#zx is unmapped while queued work may still use it", m->start);
     tdelete(m, &mappings, compare);
     physical_drop(m->physical);
-    free(m->users.items);
     free(m);
 }
 

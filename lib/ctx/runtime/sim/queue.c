@@ -2,44 +2,28 @@
  * event is queried. */
 #include "ctx/runtime/sim/sim.h"
 #include <stdlib.h>
+#include <string.h>
 
 /* A real launch queue is about this deep; past it, the host waits. */
 #define QUEUE_DEPTH 1024
 
 static sim_stream *newest, *busy_streams;
+static uint64_t last_position, last_search;
 
-static bool seen(sim_mark mark)
+bool dp_sim_seen(sim_mark mark)
 {
     return mark.position <= mark.stream->seen;
 }
 
-void dp_sim_clock_add(sim_clock *clock, sim_mark mark)
-{
-    for (size_t i = 0; i < clock->count;) {
-        sim_mark *other = &clock->items[i];
-        if (other->stream == mark.stream) {
-            other->position = dp_max(other->position, mark.position);
-            return;
-        }
-        if (seen(*other))
-            *other = clock->items[--clock->count];
-        else
-            i++;
-    }
-    if (!seen(mark))
-        SIM_PUSH(clock, mark);
-}
-
-static void clock_join(sim_clock *clock, const sim_clock *other)
-{
-    for (size_t i = 0; i < other->count; i++)
-        dp_sim_clock_add(clock, other->items[i]);
-}
-
 void dp_sim_clock_take(sim_clock *clock, sim_stream *stream)
 {
-    clock_join(clock, &stream->clock);
-    dp_sim_clock_add(clock, (sim_mark){stream, stream->queued});
+    size_t kept = 0;
+    for (size_t i = 0; i < clock->count; i++)
+        if (clock->items[i].stream != stream && !dp_sim_seen(clock->items[i]))
+            clock->items[kept++] = clock->items[i];
+    clock->count = kept;
+    if (stream->seen < stream->queued)
+        SIM_PUSH(clock, (sim_mark){stream, stream->queued});
 }
 
 void dp_sim_clock_take_gpu(sim_clock *clock, int gpu)
@@ -52,27 +36,35 @@ void dp_sim_clock_take_gpu(sim_clock *clock, int gpu)
             continue;
         }
         if (stream->gpu == gpu)
-            dp_sim_clock_take(clock, stream);
+            SIM_PUSH(clock, (sim_mark){stream, stream->queued});
         slot = &stream->next_busy;
     }
 }
 
-bool dp_sim_clock_pending(const sim_clock *clock)
+/* Follows waits back from `from`. One that was queued before the work at `mark` cannot cover it.
+ * Recurses once for each stream at most. NOLINTNEXTLINE(misc-no-recursion) */
+static bool reaches(sim_mark from, sim_mark mark)
 {
-    for (size_t i = 0; i < clock->count; i++)
-        if (!seen(clock->items[i]))
+    sim_stream *stream = from.stream;
+    if (stream == mark.stream)
+        return from.position >= mark.position;
+    uint64_t searched = stream->search == last_search ? stream->searched : mark.position;
+    if (from.position <= searched)
+        return false;
+    stream->search = last_search;
+    stream->searched = from.position;
+    for (size_t i = stream->waits.count; i-- && stream->waits.items[i].position > searched;) {
+        sim_wait wait = stream->waits.items[i];
+        if (wait.position <= from.position && reaches(wait.awaited, mark))
             return true;
+    }
     return false;
 }
 
-bool dp_sim_ordered_after(const sim_stream *stream, sim_mark mark)
+bool dp_sim_ordered_after(sim_stream *stream, sim_mark mark)
 {
-    if (mark.stream == stream || seen(mark))
-        return true;
-    for (size_t i = 0; i < stream->clock.count; i++)
-        if (stream->clock.items[i].stream == mark.stream)
-            return stream->clock.items[i].position >= mark.position;
-    return false;
+    last_search++;
+    return dp_sim_seen(mark) || reaches((sim_mark){stream, stream->queued}, mark);
 }
 
 sim_stream *dp_sim_stream_new(int gpu)
@@ -98,7 +90,8 @@ static bool run_until(sim_mark mark, bool force)
             return false;
         dp_sim_run(work);
         stream->first = work->next;
-        stream->run++;
+        stream->run = work->position;
+        stream->depth--;
         free(work->after.items);
         free(work);
     }
@@ -115,12 +108,29 @@ static bool run_clock(const sim_clock *clock, bool force)
     return true;
 }
 
+/* Having seen work complete, the host has also seen what it waited for. Recurses once for each
+ * stream at most, since the oldest waits go first. NOLINTNEXTLINE(misc-no-recursion) */
+static void see(sim_mark mark)
+{
+    sim_stream *stream = mark.stream;
+    if (dp_sim_seen(mark))
+        return;
+    stream->seen = mark.position;
+    while (stream->waits_seen < stream->waits.count &&
+           stream->waits.items[stream->waits_seen].position <= mark.position)
+        see(stream->waits.items[stream->waits_seen++].awaited);
+    if (stream->waits_seen > stream->waits.count / 2) {
+        stream->waits.count -= stream->waits_seen;
+        memmove(stream->waits.items, stream->waits.items + stream->waits_seen,
+                stream->waits.count * sizeof(sim_wait));
+        stream->waits_seen = 0;
+    }
+}
+
 static void observe(const sim_clock *clock)
 {
-    for (size_t i = 0; i < clock->count; i++) {
-        sim_mark mark = clock->items[i];
-        mark.stream->seen = dp_max(mark.stream->seen, mark.position);
-    }
+    for (size_t i = 0; i < clock->count; i++)
+        see(clock->items[i]);
 }
 
 devpool_status dp_sim_queue(sim_stream *stream, sim_work work)
@@ -133,7 +143,8 @@ devpool_status dp_sim_queue(sim_stream *stream, sim_work work)
     *copy = work;
     *(stream->first ? &stream->last->next : &stream->first) = copy;
     stream->last = copy;
-    stream->queued++;
+    stream->queued = copy->position = ++last_position;
+    stream->depth++;
     if (work.kind == SIM_SPIN || work.kind == SIM_STALL)
         stream->spun += work.pattern;
     if (!stream->busy) {
@@ -141,17 +152,20 @@ devpool_status dp_sim_queue(sim_stream *stream, sim_work work)
         stream->next_busy = busy_streams;
         busy_streams = stream;
     }
+    for (size_t i = 0; i < work.after.count; i++)
+        SIM_PUSH(&stream->waits, (sim_wait){stream->queued, work.after.items[i]});
     dp_sim_note_uses(stream, copy);
-    if (stream->queued - stream->run > QUEUE_DEPTH)
-        run_until((sim_mark){stream, stream->run + 1}, true);
+    if (stream->depth > QUEUE_DEPTH)
+        run_until((sim_mark){stream, stream->first->position}, true);
     return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_queue_wait(sim_stream *stream, const sim_clock *clock)
 {
     sim_work work = {.kind = SIM_WAIT};
-    clock_join(&work.after, clock);
-    clock_join(&stream->clock, clock);
+    for (size_t i = 0; i < clock->count; i++)
+        if (!dp_sim_seen(clock->items[i]))
+            SIM_PUSH(&work.after, clock->items[i]);
     return dp_sim_queue(stream, work);
 }
 

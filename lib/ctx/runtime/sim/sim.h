@@ -1,8 +1,8 @@
 /* The simulated device's parts. One lock guards them all.
  *
- * It finds faults in two ways. When work is queued, vector clocks tell whether it is ordered after
- * every earlier use of the same physical bytes, so a race shows whichever order things run in. When
- * work runs, which is as late as possible, it reads and writes contents. */
+ * It finds faults in two ways. When work is queued, the waits among streams tell whether it is
+ * ordered after every earlier use of the same physical bytes, so a race shows whichever order
+ * things run in. When work runs, which is as late as possible, it reads and writes contents. */
 #ifndef DP_CTX_RUNTIME_SIM_SIM_H
 #define DP_CTX_RUNTIME_SIM_SIM_H
 
@@ -34,14 +34,21 @@ void *dp_sim_new(size_t size);
 
 typedef struct sim_stream sim_stream;
 
-/* "The first `position` pieces of work on this stream". */
+/* The work on a stream up to a position. Positions count all work as it is queued, on any stream.
+ */
 typedef struct sim_mark {
     sim_stream *stream;
     uint64_t position;
 } sim_mark;
 
-/* Work that something is ordered after. What the host has seen complete is left out. */
+/* Work that something is ordered after. What that work waits for in turn is left out, so that an
+ * event costs the same however many streams there are. */
 typedef SIM_ARRAY(sim_mark) sim_clock;
+
+typedef struct sim_wait {
+    uint64_t position;
+    sim_mark awaited;
+} sim_wait;
 
 typedef enum sim_work_kind {
     SIM_FILL,
@@ -54,6 +61,7 @@ typedef enum sim_work_kind {
 
 typedef struct sim_work {
     struct sim_work *next;
+    uint64_t position;
     sim_work_kind kind;
     uintptr_t address, source;
     size_t size;
@@ -72,7 +80,10 @@ struct sim_stream {
     uint64_t queued, run, seen; /* positions */
     uint64_t spun;              /* nanoseconds queued so far: no other work takes any time */
     sim_work *first, *last;
-    sim_clock clock;
+    size_t depth;              /* of that list */
+    SIM_ARRAY(sim_wait) waits; /* oldest first */
+    size_t waits_seen;         /* how many of them the host has seen complete */
+    uint64_t search, searched; /* the last search that came here, and from which position */
     sim_graph *capture;
     size_t branch; /* in that graph */
 };
@@ -123,11 +134,10 @@ uint64_t dp_sim_random(void);
 /* The rest need the lock. */
 
 /* queue.c */
-void dp_sim_clock_add(sim_clock *clock, sim_mark mark);
 void dp_sim_clock_take(sim_clock *clock, sim_stream *stream); /* all queued on it so far */
 void dp_sim_clock_take_gpu(sim_clock *clock, int gpu);
-bool dp_sim_clock_pending(const sim_clock *clock);
-bool dp_sim_ordered_after(const sim_stream *stream, sim_mark mark);
+bool dp_sim_seen(sim_mark mark);
+bool dp_sim_ordered_after(sim_stream *stream, sim_mark mark);
 sim_stream *dp_sim_stream_new(int gpu);
 devpool_status dp_sim_queue(sim_stream *stream, sim_work work);
 devpool_status dp_sim_queue_wait(sim_stream *stream, const sim_clock *clock);
@@ -178,6 +188,7 @@ void dp_sim_reap_graphs(void);
 typedef struct sim_use {
     size_t start, end;
     sim_mark mark;
+    const struct sim_mapping *through; /* NULL on the host */
     bool writes;
 } sim_use;
 
@@ -202,7 +213,6 @@ typedef struct sim_mapping {
     sim_physical *physical;
     bool paged;
     uint64_t access; /* a bit for each card */
-    sim_clock users;
 } sim_mapping;
 
 /* Card addresses are not canonical, so the host faults on them as on a real card's. */
@@ -232,6 +242,7 @@ devpool_status dp_sim_ipc_open(const dp_ipc_handle *handle, void **ptr);
 /* contents.c */
 void dp_sim_note_uses(sim_stream *stream, const sim_work *work);
 void dp_sim_run(const sim_work *work);
+bool dp_sim_mapping_in_use(const sim_mapping *mapping);
 bool dp_sim_host_in_use(uintptr_t address, size_t size);
 /* Moves the bytes into a file that another process can map. */
 devpool_status dp_sim_share_bytes(sim_physical *physical);
