@@ -6,7 +6,7 @@ import re
 import subprocess
 
 import pytest
-from site_files import CASES, DEPLOY, DEVPOOL, OUT_OF_MEMORY, edited, needs_shim
+from site_files import BUILD, CASES, DEPLOY, DEVPOOL, OUT_OF_MEMORY, edited, needs_shim
 
 pytestmark = needs_shim
 ALICE = {"DEVPOOL_GROUP": "alice", "DEVPOOL_GROUP_GPU_LIMIT": "100M"}
@@ -102,6 +102,14 @@ def test_login_shells_share_their_users_cap(site, shell):
     shown = site.run(*login, *login, "env").stdout
     assert re.search("^DEVPOOL_OUTER_GROUPS=user-[^;]*/gpu=100M$", shown, re.M)
     assert "DEVPOOL_CONTEXT_CHARGE=measured" in shown
+
+
+def test_a_shell_that_has_a_cap_still_sees_the_whole_card(site):
+    profile = edited("login-cap.sh", site.root, {"root)": "nobody)"})
+    nvml = {"LD_LIBRARY_PATH": str(BUILD / "tests/view/.libs")}
+    shown = site.run("sh", "-euc", f". {profile}; devpool stats --json", **nvml).stdout
+    gpu = json.loads(shown)["gpus"][1]
+    assert (gpu["total_bytes"], gpu["used_bytes"]) == (80 << 30, 60 << 30)
 
 
 def test_a_mistake_in_the_login_file_locks_nobody_out(site):

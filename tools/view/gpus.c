@@ -60,8 +60,11 @@ static json_t *load(void)
     void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return json_string("NVIDIA's libnvidia-ml.so.1 cannot be loaded");
+    /* In a shell that has a cap, the shim's hooks would give the cap as the GPU's size. */
+    void *(*find)(void *, const char *);
+    *(void **)&find = dlsym(RTLD_DEFAULT, "devpool_preload_dlsym");
     for (size_t i = 0; i < sizeof wanted / sizeof *wanted; i++)
-        if (!(*(void **)wanted[i].function = dlsym(library, wanted[i].name)))
+        if (!(*(void **)wanted[i].function = (find ? find : dlsym)(library, wanted[i].name)))
             return json_sprintf("this driver's NVML lacks %s", wanted[i].name);
     int error = nvml.init();
     ready = !error;
