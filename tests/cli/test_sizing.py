@@ -63,6 +63,33 @@ def test_the_simulated_card_is_as_large_as_the_question_needs():
     assert chart["chart"]["points"] == [[100 * GIB, 100 * GIB, 140 * GIB]]
 
 
+@pytest.mark.parametrize(
+    "cap",
+    [
+        {"DEVPOOL_OUTER_GROUPS": "user-alice/gpu=10G"},
+        {"DEVPOOL_GROUP": "team", "DEVPOOL_GROUP_GPU0_LIMIT": "10G"},
+        {"DEVPOOL_GROUP": "team", "DEVPOOL_SUBGROUP": "a", "DEVPOOL_SUBGROUP_GPU_LIMIT": "10G"},
+        {"CUDA_DEVICE_MEMORY_LIMIT_0": "10g"},
+    ],
+)
+def test_the_shell_s_cap_does_not_answer_the_question(cap, tmp_path):
+    trace, cap = HEADER + row("allocate", 1, 20 * GIB), cap | {"DEVPOOL_DIR": str(tmp_path)}
+    assert replay(trace, status=1, **cap).json["limit_bytes"] == 10 * GIB
+    assert replay(trace, "--limit", "60G", **cap).json["limit_bytes"] == 60 * GIB
+    assert replay(trace, "--find-limit", **cap).json["tightest_limit_bytes"] == 20 * GIB
+    (section,) = devpool("report", "-", "--json", stdin=trace, **cap).json["sections"]
+    assert section["chart"]["points"] == [[20 * GIB, 20 * GIB, 0]]
+
+
+@pytest.mark.parametrize("flags", [[], ["--find-limit"], ["--find-limit", "--device", "cpu"]])
+def test_a_question_is_not_logged_as_a_job_that_ran_out(host, flags):
+    asked = (START, "--limit", "120M", *flags)
+    replay(*asked, status=1, DEVPOOL_DIR=str(host.directory))
+    assert host.run("events", "--json").json["events"] == []
+    replay(*asked, status=1, DEVPOOL_DIR=str(host.directory), DEVPOOL_PUBLISH="on")
+    assert host.run("events", "--json", "--out-of-memory").json["events"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_limit_found_holds_when_it_is_replayed(seed):
     draw, live, trace = random.Random(seed), {}, HEADER

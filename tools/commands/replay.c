@@ -2,6 +2,8 @@
 #include "commands/commands.h"
 #include "replay/search.h"
 #include "replay/summary.h"
+#include "run/environment.h"
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
@@ -115,6 +117,11 @@ static devpool_status prepare(const arguments *args, const dp_size *limit, trace
 {
     const char *name = args->flags[DEVICE];
     bool is_simulated = name && strncasecmp(name, "sim", 3) == 0;
+    /* These refusals are no job's, so they must not reach the event log and its alert. */
+    if (is_simulated || args->flags[FIND_LIMIT])
+        setenv("DEVPOOL_PUBLISH", "off", 0);
+    if (is_simulated && (args->flags[LIMIT] || args->flags[FIND_LIMIT]))
+        leave_groups();
     if (!is_simulated)
         DP_TRY(open_device(name, device, total_bytes));
     devpool_status status = replay_load(args->operands[0], loaded);

@@ -5,6 +5,7 @@
 #include "replay/search.h"
 #include "replay/summary.h"
 #include "report/model.h"
+#include "run/environment.h"
 #include "snapshot/owners.h"
 #include "trace/index.h"
 #include <inttypes.h>
@@ -125,8 +126,9 @@ static void show_progress(const replay_options *options, size_t pass, size_t eve
  * enough. */
 static void choose_options(const trace *t, const dp_size *limit)
 {
-    static const char *const unwanted[] = {"DEVPOOL_GROUP_GPU_LIMIT", "DEVPOOL_TRACE",
-                                           "DEVPOOL_SNAPSHOT", "DEVPOOL_CONTEXT_CHARGE"};
+    static const char *const unwanted[] = {"DEVPOOL_TRACE", "DEVPOOL_SNAPSHOT",
+                                           "DEVPOOL_CONTEXT_CHARGE"};
+    leave_groups();
     for (size_t i = 0; i < sizeof unwanted / sizeof *unwanted; i++)
         setenv(unwanted[i], "", 1);
     setenv("DEVPOOL_PUBLISH", "off", 1);

@@ -147,6 +147,16 @@ static devpool_status cap_job(const char *limit)
     return set_variable("DEVPOOL_SUBGROUP_GPU_LIMIT", limit);
 }
 
+void leave_groups(void)
+{
+    unset_group_limits(DP_SHARED_SCOPES);
+    unsetenv(OUTER);
+    unsetenv("DEVPOOL_GROUP");
+    unsetenv("DEVPOOL_SUBGROUP");
+    unsetenv("DEVPOOL_SUBGROUP_GPU_LIMIT");
+    setenv("DEVPOOL_GROUP_GPU_LIMIT", "", 1); /* HAMi's variables count only while it is unset */
+}
+
 devpool_status set_group_and_limits(const char *group, const char *limit, const char *job_limit)
 {
     if (group)

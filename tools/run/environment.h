@@ -9,6 +9,8 @@ devpool_status set_variable(const char *name, const char *value);
 
 /* Each may be NULL, and has been checked. Every limit that the command inherited still holds. */
 devpool_status set_group_and_limits(const char *group, const char *limit, const char *job_limit);
+/* For the command's own work on a simulated card, which no cap on real cards concerns. */
+void leave_groups(void);
 devpool_status set_trace(const char *path);
 devpool_status set_torch(void);
 devpool_status set_preload(void);
