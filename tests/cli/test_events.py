@@ -101,6 +101,8 @@ def test_filters(host):
         (["--user", os.geteuid()], [first, second]),
         (["--user", "nobody-at-all"], []),
         (["--since", "1ms"], []),
+        (["--since", "7d"], [first, second]),
+        (["--since", "48 H"], [first, second]),
     ]:
         assert [e["pid"] for e in events(host, *flags)] == [puppet.pid for puppet in wanted]
     assert "not a PID" in host.run("events", "train", status=2).err

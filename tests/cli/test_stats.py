@@ -107,6 +107,17 @@ def test_limit_and_trim_a_group(host):
     assert "team" in host.run("trim", "--group", "team", status=2).err
 
 
+def test_a_limit_that_does_not_do_what_it_seems_to_gets_a_warning(host):
+    puppet = host.start(DEVPOOL_OUTER_GROUPS="alice/gpu=100M").do(f"weights {10 * MIB}")
+    assert host.run("limit", puppet.pid, "50M").err == ""
+    for size in ("200M", "none"):
+        assert "limit, of 100 MiB, still holds" in host.run("limit", puppet.pid, size).err
+    assert host.run("trim", puppet.pid).err == ""
+    for target in ([puppet.pid], ["--group", "alice"]):
+        assert "holds 10 MiB, so it gets no more" in host.run("limit", *target, "4M").err
+        assert "no unit is in bytes" in host.run("limit", *target, "8192").err
+
+
 def test_text_stays_text(host, tmp_path):
     program = tmp_path / NASTY.replace("/", "")
     program.symlink_to(PUPPET)

@@ -95,7 +95,9 @@ def test_the_gpus_come_first_and_every_process_follows(machine, crowd):
     assert re.search(r"12345678 +puppet sim:0\n", text) and re.search(r"40 GiB +GPU 1\n", text)
     assert re.search(rf"{UNSEEN} +- +0 +- .*not visible", text) and "GPU is lost" in text
     assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\ufffd]", text)
-    assert machine.pids(small) == [small]
+    assert re.search(r"--model [大模型]+\+\n", text)
+    assert [machine.pids(pid) for pid in (small, other)] == [[small], [other]]
+    assert "no process '1'" in machine.run("stats", 1, status=2).err
 
 
 def test_the_age_is_the_process_s_and_a_stopped_one_is_marked(machine):
@@ -130,7 +132,7 @@ def test_filters_and_orders(machine, crowd):
     assert machine.pids("--sort", "group") == [small, large, other]
     assert machine.pids("--sort", "device", "--reverse") == [small, other, large]
     assert machine.pids("--group", "vision-research") == [small]
-    for device in ("0", "GPU:0", "sim-00000000-0000-0000-0000-000000000001"):
+    for device in ("0", "GPU:0", "cuda:0", "sim-00000000-0000-0000-0000-000000000001"):
         assert machine.pids("--device", device) == [large]
     assert machine.pids("--user", os.getuid(), "--device", 1) == sorted([small, other])
     assert "No process that matches" in machine.run("stats", "--user", "no-such-user").out
@@ -138,8 +140,21 @@ def test_filters_and_orders(machine, crowd):
     assert [len(report[key]) for key in ("gpus", "processes", "other_processes", "groups")] == [
         *(1, 1, 0, 0)
     ]
+    assert "not '0,1'" in devpool("top", "--device", "0,1", status=2).err
     assert "not 'size'" in devpool("top", "--sort", "size", status=2).err
     assert "by label" in devpool("stats", "--prometheus", "--user", "a", status=2).err
+
+
+def test_limit_and_trim_take_the_number_in_the_gpu_column(machine, crowd):
+    small = crowd[0]
+    scopes = machine.run("limit", small, "3G", "--device", 1, "--json").json["scopes"]
+    assert {scope["scope"]: scope["limit_bytes"] for scope in scopes}["sim:0"] == 3 * GIB
+    limit = ("limit", "--group", "vision-research", "2G", "--device")
+    assert machine.run(*limit, 1, "--json").json["groups"][0]["limit_bytes"] == 2 * GIB
+    assert "no member" in machine.run(*limit, 0, status=2).err
+    for number, cause in ((0, "does not use"), (2, "GPU is lost"), (3, "lists the GPUs")):
+        assert cause in machine.run("trim", small, "--device", number, status=2).err
+    assert "mismatch" in machine.run(*limit, 1, status=2, NVML_INIT_ERROR="18").err
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

@@ -47,7 +47,12 @@ void grid_add(grid *g, const char *format, ...)
     grid_cell *cell = &g->cells[g->count++];
     va_list values;
     va_start(values, format);
-    vsnprintf(cell->text, sizeof cell->text, format, values);
+    if (vsnprintf(cell->text, sizeof cell->text, format, values) >= (int)sizeof cell->text) {
+        size_t end = sizeof cell->text - sizeof "+";
+        while (end && (cell->text[end] & 0xc0) == 0x80)
+            end--;
+        memcpy(cell->text + end, "+", sizeof "+");
+    }
     va_end(values);
     mend_utf8(cell->text);
     dp_make_printable(cell->text);

@@ -2,6 +2,8 @@
 #include "cli/message.h"
 #include "commands/commands.h"
 #include "core/options.h"
+#include "core/text.h"
+#include "io/number.h"
 #include "observe/identity.h"
 #include "service/census.h"
 #include <inttypes.h>
@@ -19,7 +21,7 @@ enum {
 
 static const flag flags[] = {
     [OUT_OF_MEMORY] = {"out-of-memory", NULL, "leave out the exits", NULL},
-    [SINCE] = {"since", "TIME", "only events of the last TIME, up to 24h: 10m, 2h", NULL},
+    [SINCE] = {"since", "TIME", "only events of the last TIME: 10m, 2h, 7d", NULL},
     [USER] = {"user", "USER", "only this user's, by name or number", NULL},
     [JOB] = {"job", "ID", "only this Slurm job's", NULL},
     [JSON] = {"json", NULL, "print one JSON object", NULL},
@@ -117,10 +119,27 @@ static devpool_status gather(json_t *report)
     return events_read(report);
 }
 
+/* Other times are at most a day, but the log may reach back for weeks. */
+static bool read_since(const arguments *args, uint64_t *milliseconds)
+{
+    char text[12] = "";
+    uint64_t number;
+    if (args->flags[SINCE] && dp_text_clean(args->flags[SINCE], text, sizeof text)) {
+        size_t digits = strspn(text, "0123456789");
+        const char *unit = text + digits + strspn(text + digits, " ");
+        uint64_t hours = strcmp(unit, "d") == 0 ? 24 : strcmp(unit, "h") == 0;
+        if (hours && parse_decimal(text, digits, &number) && number) {
+            *milliseconds = number * hours * 3600 * 1000;
+            return true;
+        }
+    }
+    return flag_time(args, SINCE, 1, milliseconds);
+}
+
 static int run(const arguments *args)
 {
     uint64_t span_ms = UINT64_MAX;
-    if (!flag_time(args, SINCE, 1, &span_ms))
+    if (!read_since(args, &span_ms))
         return EXIT_USAGE;
     if (args->operand_count && args->operands[0][strspn(args->operands[0], "0123456789")])
         return usage_error(args->command, "'%s' is not a PID", args->operands[0]);

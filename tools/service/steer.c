@@ -6,6 +6,7 @@
 #include "limit/ledger.h"
 #include "service/census.h"
 #include "service/tables.h"
+#include "view/gpus.h"
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -18,7 +19,7 @@ const flag steer_flags[] = {
     [STEER_GROUP] = {"group", "NAME", "act on this group, in place of a process", NULL},
     [STEER_OWNER] = {"owner", "OWNER", "whose group, if several have the name: u1000 or g100",
                      NULL},
-    [STEER_DEVICE] = {"device", "SCOPE", "only this one: gpu:N, a card's UUID, host, pinned, ...",
+    [STEER_DEVICE] = {"device", "SCOPE", "only this one: a GPU's number or UUID, host, pinned, ...",
                       NULL},
     [STEER_TIMEOUT] = {"timeout", "TIME", "how long to wait for an answer (default: 10s)", NULL},
     [STEER_JSON] = {"json", NULL, "print one JSON object", NULL},
@@ -90,6 +91,39 @@ devpool_status steer_snapshot(const char *pid, uint64_t patience_ms, char **text
     return status;
 }
 
+static void warn_if_over(const json_t *part, const char *name)
+{
+    uint64_t limit = count_at(part, "limit_bytes"), held = count_at(part, "held_bytes");
+    if (limit && held > limit)
+        message("warning: %s holds %s, so it gets no more until it is under the limit of %s%s",
+                name, dp_size_format(held).text, dp_size_format(limit).text,
+                limit < DP_MIB ? ". A size with no unit is in bytes" : "");
+}
+
+/* `devpool run --limit` makes a group, so a process's own limit is seldom the one that binds. */
+static void warn_if_tighter(const json_t *record, const json_t *scope)
+{
+    uint64_t own = count_at(scope, "limit_bytes");
+    EACH_AT (pool, record, "pools") {
+        uint64_t tightest = count_at(pool, "limit_bytes");
+        if (strcmp(text_at(pool, "device"), text_at(scope, "scope")) != 0 || !tightest ||
+            (own && own <= tightest))
+            continue;
+        message("warning: another limit, of %s, still holds on %s. If it is a group's, 'devpool "
+                "stats' lists the group, and 'devpool limit --group NAME' changes it",
+                dp_size_format(tightest).text, text_at(scope, "scope"));
+        return;
+    }
+}
+
+static bool is_ordered(const dp_order *order, const json_t *scope)
+{
+    const char *uuid = text_at(scope, "uuid");
+    if (!*order->scope)
+        return *uuid;
+    return !strcasecmp(order->scope, text_at(scope, "scope")) || !strcasecmp(order->scope, uuid);
+}
+
 static devpool_status steer_process(const char *pid, dp_order order, uint64_t deadline,
                                     json_t *report)
 {
@@ -102,6 +136,12 @@ static devpool_status steer_process(const char *pid, dp_order order, uint64_t de
     json_put(report, "released_bytes",
              json_count(count_at(json_object_get(record, "answer"), "released_bytes")));
     json_object_set(report, "scopes", json_object_get(record, "scopes"));
+    EACH_AT (scope, order.kind == DP_ORDER_LIMIT ? record : NULL, "scopes") {
+        if (is_ordered(&order, scope)) {
+            warn_if_over(scope, text_at(scope, "scope"));
+            warn_if_tighter(record, scope);
+        }
+    }
     json_decref(record);
     return DEVPOOL_OK;
 }
@@ -214,6 +254,8 @@ static devpool_status steer_group(const arguments *args, dp_order order, uint64_
         size_t before = count_at(group, "held_bytes");
         DP_TRY(steer_ledger(group, &order, deadline));
         released += dp_excess(before, count_at(group, "held_bytes"));
+        if (order.kind == DP_ORDER_LIMIT)
+            warn_if_over(group, text_at(group, "name"));
         json_object_del(group, "file");
     }
     json_put(report, "released_bytes", json_count(released));
@@ -232,6 +274,10 @@ int steer(const arguments *args, const char *pid, dp_order order)
         return usage_error(args->command, "--device '%s' names nothing", scope);
     if (!flag_time(args, STEER_TIMEOUT, 1, &patience_ms))
         return EXIT_USAGE;
+    /* A bare number is the one in the GPU column, which the process may know by another. */
+    if (scope && !order.scope[strspn(order.scope, "0123456789")] &&
+        gpus_find(order.scope, order.scope, sizeof order.scope) != DEVPOOL_OK)
+        return command_failed(DEVPOOL_ERROR_NO_DEVICE);
 
     json_t *report = json_report();
     uint64_t deadline = dp_now_us() + patience_ms * 1000;

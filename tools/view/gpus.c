@@ -1,5 +1,6 @@
 #include "view/gpus.h"
 #include "cli/message.h"
+#include "core/error.h"
 #include <dlfcn.h>
 #include <limits.h>
 #include <stdbool.h>
@@ -161,4 +162,20 @@ void gpus_add(json_t *report)
         json_put(process, "gpus", json_array());
     for (unsigned index = 0; !error && index < count; index++)
         add_gpu(report, index);
+}
+
+devpool_status gpus_find(const char *number, char *uuid, size_t capacity)
+{
+    json_t *report = json_object();
+    gpus_add(report);
+    const json_t *gpu = json_array_get(json_object_get(report, "gpus"), strtoul(number, NULL, 10));
+    const char *problem = gpu ? text_at(gpu, "error") : text_at(report, "gpus_error");
+    devpool_status status = DEVPOOL_OK;
+    if (*text_at(gpu, "uuid"))
+        snprintf(uuid, capacity, "%s", text_at(gpu, "uuid"));
+    else
+        status = dp_fail(DEVPOOL_ERROR_NO_DEVICE, "GPU %s cannot be found: %s", number,
+                         *problem ? problem : "'devpool stats' lists the GPUs");
+    json_decref(report);
+    return status;
 }

@@ -17,7 +17,8 @@ static json_t *device_name(const json_t *report, const char *uuid, const char *o
 
 static const char *without_gpu(const char *name)
 {
-    return strncasecmp(name, "gpu:", 4) == 0 ? name + 4 : name;
+    bool is_gpu = strncasecmp(name, "gpu:", 4) == 0 || strncasecmp(name, "cuda:", 5) == 0;
+    return is_gpu ? strchr(name, ':') + 1 : name;
 }
 
 static bool is_selected_device(const selection *s, const json_t *report, const char *uuid,
@@ -205,8 +206,8 @@ json_t *selection_apply(const selection *s, const json_t *report)
     static const char *const lists[] = {"processes", "other_processes"};
     json_t *shown = json_deep_copy(report), *rows = json_array();
     json_put(shown, "rows", rows);
-    json_put(shown, "filtered",
-             json_boolean(*s->only[ONLY_USER] || *s->only[ONLY_GROUP] || *s->only[ONLY_DEVICE]));
+    if (*s->only[ONLY_USER] || *s->only[ONLY_GROUP] || *s->only[ONLY_DEVICE])
+        json_put(shown, "filtered", json_true());
     for (size_t i = 0; i < 2; i++)
         EACH_AT (process, shown, lists[i])
             if (is_selected_process(s, process))

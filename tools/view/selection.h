@@ -29,10 +29,10 @@ typedef struct selection {
     bool reversed;
 } selection;
 
-/* A copy of the report with only the selected, in order. It has "filtered", and "rows": one for
- * each GPU of each process, or for a process with none, each host device. A row has "process" and
- * "device", and where they are known "used_bytes", and devpool's "held_bytes", "live_bytes" and
- * "limit_bytes". */
+/* A copy of the report with only the selected, in order. It may have "filtered", and has "rows":
+ * one for each GPU of each process, or for a process with none, each host device. A row has
+ * "process" and "device", and where they are known "used_bytes", and devpool's "held_bytes",
+ * "live_bytes" and "limit_bytes". */
 json_t *selection_apply(const selection *s, const json_t *report);
 
 /* Moves a filter on to the next value that the report has, and after the last to none. */

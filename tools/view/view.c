@@ -1,8 +1,10 @@
 #include "view/view.h"
 #include "core/text.h"
+#include "io/number.h"
 #include "service/census.h"
 #include "view/gpus.h"
 #include "view/proc.h"
+#include <string.h>
 #include <strings.h>
 
 bool view_read_flags(const arguments *args, selection *s)
@@ -14,6 +16,12 @@ bool view_read_flags(const arguments *args, selection *s)
                              text);
             return false;
         }
+    }
+    if (strpbrk(s->only[ONLY_DEVICE], ", ")) {
+        command_complain(args->command,
+                         "--device takes one GPU's number or UUID, cpu, pinned or sim:N, not '%s'",
+                         args->flags[ONLY_DEVICE]);
+        return false;
     }
     s->reversed = args->flags[VIEW_REVERSE];
     if (!args->flags[VIEW_SORT])
@@ -27,12 +35,34 @@ bool view_read_flags(const arguments *args, selection *s)
     return false;
 }
 
+/* Gives how many are left. */
+static size_t keep_other(json_t *report, const char *target)
+{
+    json_t *others = json_object_get(report, "other_processes");
+    uint64_t pid;
+    bool is_pid = parse_decimal(target, strlen(target), &pid);
+    for (size_t i = json_array_size(others); i--;)
+        if (!is_pid || count_at(json_array_get(others, i), "pid") != pid)
+            json_array_remove(others, i);
+    return json_array_size(others);
+}
+
 devpool_status view_take(const char *target, json_t **report)
 {
-    DP_TRY(census_take(target, report));
+    devpool_status status = census_take(target, report);
+    if (status == DEVPOOL_ERROR_INVALID && target) {
+        *report = json_report();
+        json_put(*report, "processes", json_array());
+        json_put(*report, "groups", json_array());
+        json_put(*report, "filtered", json_true());
+    } else {
+        DP_TRY(status);
+    }
     gpus_add(*report);
-    if (target)
-        json_array_clear(json_object_get(*report, "other_processes"));
+    if (target && !keep_other(*report, target) && status != DEVPOOL_OK) {
+        json_decref(*report);
+        return status;
+    }
     EACH_AT (process, *report, "processes")
         proc_describe("/proc", process);
     EACH_AT (process, *report, "other_processes")

@@ -22,7 +22,7 @@ enum {
 /* Changes what the flags name. Complains and returns false if one is bad. */
 bool view_read_flags(const arguments *args, selection *s);
 
-/* A census, with what NVML and /proc know. With a `target`, it has no other process. */
+/* A census, with what NVML and /proc know. With a `target`, it has only that process. */
 devpool_status view_take(const char *target, json_t **report);
 
 #endif
