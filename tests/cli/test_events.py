@@ -255,6 +255,12 @@ def test_the_error_names_the_largest_owners(host):
     assert error_of(host, *long_tags).endswith('"')
 
 
+def test_the_error_leaves_out_what_is_zero(host):
+    assert error_of(host).endswith("The pool holds nothing")
+    error = error_of(host, f"weights {10 * MIB}")
+    assert "10 MiB" in error.partition("The pool holds")[2] and " 0 B" not in error
+
+
 def test_a_snapshot_has_what_the_other_members_held(host, tmp_path):
     others = [host.start(**GROUP).do(f"weights {size * MIB}") for size in (200, 600)]
     job = host.start(**GROUP, DEVPOOL_SNAPSHOT=str(tmp_path / "job.json"))

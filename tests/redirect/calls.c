@@ -57,6 +57,21 @@ START_TEST(synchronous_blocks_are_whole_allocations)
 }
 END_TEST
 
+/* A texture needs that much. */
+START_TEST(small_blocks_are_aligned_to_512)
+{
+    for (size_t size = 1; size < 3000; size += 255) {
+        void *blocks[4];
+        WORKS(cudaMalloc(&blocks[0], size));
+        WORKS(cudaMallocAsync(&blocks[1], size, NULL));
+        OK(devpool_malloc(&blocks[2], size));
+        OK(devpool_malloc_async(&blocks[3], size, NULL));
+        for (size_t i = 0; i < COUNT(blocks); i++)
+            ck_assert_uint_eq((uintptr_t)blocks[i] % 512, 0);
+    }
+}
+END_TEST
+
 START_TEST(devpools_calls_work_on_redirected_blocks)
 {
     char *block, *host;
@@ -212,6 +227,7 @@ int main(void)
 {
     const test_case cases[] = {
         {synchronous_blocks_are_whole_allocations, SIM_ONLY, 2},
+        {small_blocks_are_aligned_to_512, SIM_ONLY, 0},
         {devpools_calls_work_on_redirected_blocks, SIM_ONLY, 0},
         {a_failure_is_cudas_last_error_and_nulls_the_pointer, SIM_ONLY, 0},
         {a_bad_variable_is_logged_once, SIM_ONLY, 0},
