@@ -81,6 +81,20 @@ def test_lowering_a_running_group_names_the_flag(site, limit, lowers):
     assert "400 MiB" in done.stderr and ("--job-limit" in done.stderr) == lowers
 
 
+@pytest.mark.parametrize("flag", ["--limit", "--job-limit"])
+def test_a_limit_whose_unit_was_forgotten_gets_a_warning(site, flag):
+    assert "no unit is in bytes" in site.run(*under(flag, "8192", "true")).stderr
+    assert site.run(*under(flag, str(8 << 30), "true")).stderr == ""
+
+
+@pytest.mark.parametrize(("word", "records"), [("off", False), ("0", False), ("ON", True)])
+def test_a_switch_for_the_trace_is_not_the_name_of_a_file(site, monkeypatch, word, records):
+    monkeypatch.chdir(site.root)
+    site.run(*under("--trace", word), CASES, "obey", stdin="alloc 2\n", DEVPOOL_TRACE="job.csv")
+    made = {path.name.split(".")[0] for path in site.root.iterdir()} - {"shm"}
+    assert made == ({"devpool"} if records else set())
+
+
 def test_the_shims_refusals_and_peak_are_logged(site):
     site.run(*under("--limit", "100M"), CASES, "obey", stdin="alloc 60\nalloc 50\n")
     refusal, end = json.loads(site.run(DEVPOOL, "events", "--json").stdout)["events"]

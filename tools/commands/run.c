@@ -1,3 +1,4 @@
+#include "cli/message.h"
 #include "commands/commands.h"
 #include "core/options.h"
 #include "run/environment.h"
@@ -41,9 +42,12 @@ static int run(const arguments *args)
     const char *group = args->flags[GROUP], *problem;
     for (int i = 0; i < FLAG_COUNT; i++) {
         const char *limit = i == LIMIT || i == JOB_LIMIT ? args->flags[i] : NULL;
-        dp_size size;
+        dp_size size = {0};
         if (limit && (problem = *limit ? dp_size_parse(limit, &size) : "write none for no limit"))
             return usage_error(args->command, "--%s '%s': %s", flags[i].name, limit, problem);
+        if (size.bytes && size.bytes < DP_MIB)
+            message("warning: --%s %s leaves no room on a GPU. A size with no unit is in bytes",
+                    flags[i].name, limit);
     }
     if (group && (problem = dp_group_name_problem(group)))
         return usage_error(args->command, "--group '%s': %s", group, problem);

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -46,11 +47,23 @@ static void free_name(const char *path, const char *name)
         message("warning: %s exists and is left as it is; the traces go beside it", path);
 }
 
-/* Children may start in other directories. */
+static bool is_among(const char *word, const char *const *words)
+{
+    while (*words && strcasecmp(*words, word) != 0)
+        words++;
+    return *words;
+}
+
+/* As in DEVPOOL_TRACE, a switch names no file. The path is made absolute, since children may start
+ * in other directories. */
 devpool_status set_trace(const char *path)
 {
     char copy[PATH_MAX], directory[PATH_MAX], whole[2 * PATH_MAX];
     struct stat about;
+    if (is_among(path, (const char *const[]){"off", "0", "no", "false", "none", NULL}))
+        return set_variable("DEVPOOL_TRACE", "off");
+    if (is_among(path, (const char *const[]){"on", "1", "yes", "true", NULL}))
+        path = "devpool.csv";
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     if (!*name || !strcmp(path, "-") || (!stat(path, &about) && S_ISDIR(about.st_mode)))
         return dp_fail(DEVPOOL_ERROR_INVALID, "--trace '%s': it takes the name of a file", path);

@@ -223,7 +223,8 @@ static void print_groups(const json_t *report, size_t width, FILE *to, bool spac
 
 static void print_scopes(const json_t *report, size_t width, FILE *to)
 {
-    grid charges = GRID(width, ">PID", "SCOPE", ">CONTEXT", ">CHARGED", ">HELD IN ALL", ">LIMIT");
+    grid charges =
+        GRID(width, ">PID", "SCOPE", ">CONTEXT", ">CHARGED", ">HELD IN ALL", ">OWN LIMIT");
     grid copies = GRID(width, ">PID", "DEVICE", ">UPLOADS", ">BYTES", ">DOWNLOADS", ">BYTES",
                        ">PEER COPIES", ">BYTES", ">SPILLS", ">BYTES");
     static const char *const kinds[][2] = {{"uploads", "uploaded_bytes"},
@@ -292,7 +293,7 @@ size_t tables_print(const json_t *report, const table_style *style, FILE *to)
 
 void tables_print_outcome(const json_t *report)
 {
-    grid g = GRID(0, "SCOPE", ">HELD", ">LIMIT");
+    grid g = GRID(0, "SCOPE", ">HELD", ">OWN LIMIT");
     EACH_AT (scope, report, "scopes") {
         grid_add(&g, "%s", text_at(scope, "scope"));
         ADD_SIZES(&g, scope, "held_bytes");
