@@ -14,6 +14,16 @@ noinst_PROGRAMS += bench/scaling
 bench_scaling_CPPFLAGS = $(tool_cppflags)
 bench_scaling_LDADD = $(tool_ldadd)
 
+EXTRA_DIST += bench/buffers.cu
+if HAVE_NVCC
+if !SANITIZED
+CLEANFILES += bench/buffers
+check_SCRIPTS += bench/buffers
+bench/buffers: bench/buffers.cu libdevpool.la $(pkginclude_HEADERS)
+	$(AM_V_GEN)$(nvcc_with_devpool)
+endif
+endif
+
 if HAVE_CUDART
 noinst_LTLIBRARIES += bench/cuda_peers.la
 bench_cuda_peers_la_SOURCES = bench/peers/cuda.c

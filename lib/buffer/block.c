@@ -3,7 +3,6 @@
 #include "ctx/runtime/capture.h"
 #include "pool/pool.h"
 #include <stdlib.h>
-#include <string.h>
 
 _Thread_local unsigned dp_calling_out;
 
@@ -166,19 +165,14 @@ static devpool_status give_back(dp_block *block, devpool_queue *queue)
 /* False if the block had to be parked. */
 static bool discard(dp_block *block, devpool_queue *queue)
 {
-    char error[DP_MESSAGE_MAX];
-    memcpy(error, devpool_last_error(), strlen(devpool_last_error()) + 1);
-    bool freed = give_back(block, queue) == DEVPOOL_OK;
-    if (strcmp(error, devpool_last_error()) != 0)
-        dp_set_error("%s", error);
-    if (freed) {
+    DP_KEEP_LAST_ERROR();
+    if (give_back(block, queue) == DEVPOOL_OK) {
         dp_block_forget(block);
         return true;
     }
-    pthread_mutex_lock(&parked_lock);
+    DP_LOCK_UNTIL_END(&parked_lock);
     block->next = parked;
     parked = block;
-    pthread_mutex_unlock(&parked_lock);
     return false;
 }
 

@@ -5,7 +5,6 @@
  * upload into the room that the one before it left. */
 #include "buffer/storage.h"
 #include "limit/counter.h"
-#include "observe/transfers.h"
 
 /* How many allocations make their own room after the pool has had to ask for it. */
 #define SPILLS_AHEAD 64
@@ -49,9 +48,8 @@ void dp_spill_unlist(dp_storage *storage)
     if (!storage->listed_on)
         return;
     listed--;
-    pthread_mutex_lock(&list_lock);
+    DP_LOCK_UNTIL_END(&list_lock);
     unlink_storage(storage);
-    pthread_mutex_unlock(&list_lock);
 }
 
 void dp_spill_note_use(dp_storage *storage)
@@ -62,7 +60,7 @@ void dp_spill_note_use(dp_storage *storage)
     }
     if (storage->listed_on == storage->gpu && !storage->newer)
         return;
-    pthread_mutex_lock(&list_lock);
+    DP_LOCK_UNTIL_END(&list_lock);
     if (storage->listed_on)
         unlink_storage(storage);
     else
@@ -75,7 +73,6 @@ void dp_spill_note_use(dp_storage *storage)
         oldest = storage;
     newest = storage;
     storage->listed_on = storage->gpu;
-    pthread_mutex_unlock(&list_lock);
 }
 
 static bool lies_in(const dp_device *gpu, const dp_counter *scope)
@@ -180,10 +177,9 @@ devpool_status dp_spill_start(void)
 {
     if (started)
         return DEVPOOL_OK;
-    pthread_mutex_lock(&start_lock);
+    DP_LOCK_UNTIL_END(&start_lock);
     devpool_status status = started ? DEVPOOL_OK : devpool_reclaimer_add(reclaim, NULL);
     started = status == DEVPOOL_OK;
-    pthread_mutex_unlock(&start_lock);
     return status;
 }
 

@@ -1,6 +1,5 @@
 /* Every copy and fill, of plain pointers and of blocks, and their counts. */
 #include "buffer/block.h"
-#include "observe/transfers.h"
 #include <string.h>
 
 /* For an upload or a download, both cards are the one that takes part. */

@@ -232,9 +232,8 @@ devpool_status dp_workspace_take_in(devpool_workspace *workspace, dp_storage *st
 
 static void set_closing(dp_storage *storage, bool closing)
 {
-    pthread_mutex_lock(&storage->lock);
+    DP_LOCK_UNTIL_END(&storage->lock);
     storage->closing = closing;
-    pthread_mutex_unlock(&storage->lock);
 }
 
 /* Orders the queue after the buffer's work. From then on no call can add any. */

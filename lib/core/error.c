@@ -63,12 +63,21 @@ void dp_set_error(const char *format, ...)
     memcpy(last_error, message, strlen(message) + 1);
 }
 
+void dp_error_save(char *kept)
+{
+    memcpy(kept, last_error, strlen(last_error) + 1);
+}
+
+void dp_error_restore(const void *kept)
+{
+    memcpy(last_error, kept, strlen(kept) + 1);
+}
+
 void devpool_set_log_hook(devpool_log_hook hook, void *arg)
 {
-    pthread_mutex_lock(&log_lock);
+    DP_LOCK_UNTIL_END(&log_lock);
     log_hook = hook;
     log_arg = arg;
-    pthread_mutex_unlock(&log_lock);
 }
 
 void dp_log_set_level(int level)
@@ -85,6 +94,7 @@ static void default_hook(void *arg, devpool_log_level level, const char *message
 
 void dp_log(devpool_log_level level, const char *format, ...)
 {
+    DP_ASSERT(!dp_locks_held);
     if ((int)level > log_level)
         return;
     char message[DP_MESSAGE_MAX];
@@ -94,9 +104,8 @@ void dp_log(devpool_log_level level, const char *format, ...)
     va_end(args);
     dp_make_printable(message);
 
-    pthread_mutex_lock(&log_lock);
+    DP_LOCK_UNTIL_END(&log_lock);
     (log_hook ? log_hook : default_hook)(log_arg, level, message);
-    pthread_mutex_unlock(&log_lock);
 }
 
 static devpool_status struct_size(const void *theirs, const char *type, size_t *size)

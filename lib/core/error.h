@@ -24,6 +24,14 @@ void dp_set_error(const char *format, ...) DP_PRINTF(1) __attribute__((cold));
             return tried_;                                                                         \
     } while (0)
 
+/* Puts the last error back as it is now, at the end of the enclosing block. */
+#define DP_KEEP_LAST_ERROR()                                                                       \
+    char kept_error_[DP_MESSAGE_MAX] __attribute__((cleanup(dp_error_restore)));                   \
+    dp_error_save(kept_error_)
+void dp_error_save(char *kept);
+void dp_error_restore(const void *kept);
+
+/* The hook may block, so no pool's lock may be held. */
 void dp_log(devpool_log_level level, const char *format, ...) DP_PRINTF(2);
 
 /* Messages above this level are dropped; 0 drops all. */

@@ -12,7 +12,7 @@ typedef struct dp_setting {
     char buffer[24];
 } dp_setting;
 
-/* Whether another program's variable gives the option a value. `card` is -1 unless the option is
+/* Whether another program's variable gives the option a value. `gpu` is -1 unless the option is
  * numbered. */
 bool dp_foreign_setting(dp_option_id id, int gpu, dp_setting *setting);
 

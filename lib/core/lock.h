@@ -128,6 +128,11 @@ static inline void dp_unlock_held(pthread_mutex_t *const *held)
 #define DP_UNLOCK_AT_END(mutex)                                                                    \
     pthread_mutex_t *const held_ __attribute__((cleanup(dp_unlock_held), unused)) = (mutex)
 
+/* Holds a mutex until the end of the enclosing block. */
+#define DP_LOCK_UNTIL_END(mutex)                                                                   \
+    pthread_mutex_lock(mutex);                                                                     \
+    DP_UNLOCK_AT_END(mutex)
+
 void dp_sleep_us(long microseconds);
 
 /* Nanoseconds on a clock that never steps. Inline, since single calls are timed with it. */
@@ -173,5 +178,14 @@ bool dp_thread_start(const char *name, void *(*run)(void *), void *arg);
         pthread_atfork(name##_take, name##_drop, name##_drop);                                     \
     }                                                                                              \
     static pthread_mutex_t name
+
+/* Begins the definition of a function that runs in the child after each fork. */
+#define DP_IN_FORKED_CHILD(name, layer)                                                            \
+    static void name(void);                                                                        \
+    __attribute__((constructor(layer))) static void name##_register(void)                          \
+    {                                                                                              \
+        pthread_atfork(NULL, NULL, name);                                                          \
+    }                                                                                              \
+    static void name(void)
 
 #endif

@@ -374,7 +374,7 @@ static const char *missing_name(dp_option_id id)
     return NULL;
 }
 
-/* `card` is -1 for an option that is not numbered. */
+/* `gpu` is -1 for an option that is not numbered. */
 static void load_option(dp_option *option, dp_option_id id, int gpu)
 {
     read_value(option, table[id].parse, option->fallback);

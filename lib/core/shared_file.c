@@ -1,3 +1,4 @@
+/* The life of a shared file: its name, who may open it, and the locks that keep it from removal. */
 #include "core/shared_file.h"
 
 #include "core/error.h"
@@ -8,24 +9,18 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <linux/futex.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #define PREFIX "devpool."
 #define LOG_PREFIX "devpool-events."
 #define LOG_FORMAT "v1"
 #define JOIN_ATTEMPTS 400
-#define READ_ATTEMPTS 4
 
 static const dp_shared_file_header fresh_header = {"devpool", DP_SHARED_FILE_VERSION, 0};
 
@@ -63,30 +58,33 @@ void dp_shared_file_name(char name[DP_SHARED_FILE_NAME_MAX], const char *kind, c
              team->word ? (unsigned)team->number : geteuid(), kind, rest);
 }
 
-/* Gives what follows the owner, or NULL if the name is not one of ours. */
-static const char *parse_owner(const char *name, bool *is_team, unsigned long *id)
+/* The user or the Unix group in a file's name. */
+typedef struct owner {
+    bool is_team;
+    unsigned long id;
+    const char *rest; /* what follows in the name, or NULL if that is not one of ours */
+} owner;
+
+static owner owner_of(const char *name)
 {
     char *end;
     if (strncmp(name, PREFIX, strlen(PREFIX)) != 0 &&
         strncmp(name, LOG_PREFIX, strlen(LOG_PREFIX)) != 0)
-        return NULL;
+        return (owner){.id = ULONG_MAX};
     name = strchr(name, '.') + 1;
     if (*name != 'u' && *name != 'g')
-        return NULL;
-    *is_team = *name == 'g';
-    *id = strtoul(name + 1, &end, 10);
-    return end > name + 1 && *end == '.' ? end + 1 : NULL;
+        return (owner){.id = ULONG_MAX};
+    unsigned long id = strtoul(name + 1, &end, 10);
+    return (owner){*name == 'g', id, end > name + 1 && *end == '.' ? end + 1 : NULL};
 }
 
 void dp_shared_file_name_log(char name[DP_SHARED_FILE_NAME_MAX], const char *beside)
 {
     char own[DP_SHARED_FILE_NAME_MAX];
-    bool is_team = false;
-    unsigned long id = 0;
     dp_shared_file_name(own, "", "");
-    parse_owner(beside ? beside : own, &is_team, &id);
-    snprintf(name, DP_SHARED_FILE_NAME_MAX, LOG_PREFIX "%c%lu." LOG_FORMAT, is_team ? 'g' : 'u',
-             id);
+    owner who = owner_of(beside ? beside : own);
+    snprintf(name, DP_SHARED_FILE_NAME_MAX, LOG_PREFIX "%c%lu." LOG_FORMAT, who.is_team ? 'g' : 'u',
+             who.id);
 }
 
 bool dp_shared_file_is_log(const char *name)
@@ -98,25 +96,21 @@ bool dp_shared_file_is_log(const char *name)
 
 const char *dp_shared_file_rest(const char *name, const char *kind)
 {
-    bool is_team;
-    unsigned long id;
     size_t length = strlen(kind);
-    const char *rest = parse_owner(name, &is_team, &id);
+    const char *rest = owner_of(name).rest;
     return rest && !strncmp(rest, kind, length) && rest[length] == '.' ? rest + length + 1 : NULL;
 }
 
 static const char *distrust(const char *name, const struct stat *about)
 {
-    bool is_team = false;
-    unsigned long id = ULONG_MAX;
-    parse_owner(name, &is_team, &id);
+    owner who = owner_of(name);
     if (S_ISLNK(about->st_mode) || (S_ISREG(about->st_mode) && about->st_nlink > 1))
         return "it is a link";
     if (!S_ISREG(about->st_mode))
         return "it is not a plain file";
-    if ((is_team ? about->st_gid : about->st_uid) != id)
+    if ((who.is_team ? about->st_gid : about->st_uid) != who.id)
         return "it belongs to someone else";
-    return about->st_mode & (is_team ? 0007 : 0077) ? "it is open to other users" : NULL;
+    return about->st_mode & (who.is_team ? 0007 : 0077) ? "it is open to other users" : NULL;
 }
 
 static devpool_status refuse(const path *where, const char *why, int error)
@@ -168,21 +162,19 @@ static devpool_status create(const char *name)
     dp_shared_file_name(draft_name, "draft", unique);
     path draft = path_of(draft_name), where = path_of(name);
     const char *team = dp_option_get(DP_OPTION_UNIX_GROUP)->word;
-    bool is_team = false;
-    unsigned long id = 0;
-    parse_owner(name, &is_team, &id);
+    owner who = owner_of(name);
 
     dp_shared_file file = {.fd = open(draft.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
     if (file.fd < 0)
         return dp_fail(DEVPOOL_ERROR_SYSTEM, "no file can be made in %.400s (DEVPOOL_DIR): %m",
                        directory());
     devpool_status status = DEVPOOL_OK;
-    if (is_team && fchown(file.fd, (uid_t)-1, (gid_t)id))
+    if (who.is_team && fchown(file.fd, (uid_t)-1, (gid_t)who.id))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "files cannot be given to the Unix group %s: %m",
                          team ? team : name);
-    else if (!is_team && id != geteuid() && fchown(file.fd, (uid_t)id, (gid_t)-1))
+    else if (!who.is_team && who.id != geteuid() && fchown(file.fd, (uid_t)who.id, (gid_t)-1))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s cannot be given to its user: %m", name);
-    else if (fchmod(file.fd, is_team ? 0660 : 0600) || !dp_shared_file_write_header(&file))
+    else if (fchmod(file.fd, who.is_team ? 0660 : 0600) || !dp_shared_file_write_header(&file))
         status = dp_fail(DEVPOOL_ERROR_SYSTEM, "nothing can be written in %.400s (DEVPOOL_DIR): %m",
                          directory());
     close(file.fd);
@@ -268,121 +260,6 @@ bool dp_shared_file_write_header(const dp_shared_file *file)
     return pwrite(file->fd, &header, sizeof header, 0) == sizeof header;
 }
 
-typedef struct record_head {
-    uint64_t size, checksum;
-} record_head;
-_Static_assert(sizeof(record_head) == DP_RECORD_OVERHEAD, "the header says so");
-
-/* FNV-1a. */
-static uint64_t checksum(const unsigned char *bytes, size_t size)
-{
-    uint64_t sum = 0xcbf29ce484222325u;
-    while (size--)
-        sum = (sum ^ *bytes++) * 0x100000001b3u;
-    return sum;
-}
-
-bool dp_record_write(const dp_shared_file *file, off_t at, const void *bytes, size_t size)
-{
-    struct rlimit most;
-    if (!getrlimit(RLIMIT_FSIZE, &most) && (rlim_t)at + DP_RECORD_OVERHEAD + size > most.rlim_cur) {
-        errno = EFBIG; /* the write would raise SIGXFSZ */
-        return false;
-    }
-    record_head head = {size, checksum(bytes, size)};
-    struct iovec parts[] = {{&head, sizeof head}, {(void *)bytes, size}};
-    return pwritev(file->fd, parts, 2, at) == (ssize_t)(sizeof head + size);
-}
-
-/* A read beside a write may be torn, so a bad one is tried again. */
-static bool read_checked(const dp_shared_file *file, off_t at, void *bytes, size_t size)
-{
-    record_head head;
-    struct iovec parts[] = {{&head, sizeof head}, {bytes, size}};
-    for (int attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
-        if (preadv(file->fd, parts, 2, at) != (ssize_t)(sizeof head + size) || head.size != size)
-            return false;
-        if (head.checksum == checksum(bytes, size))
-            return true;
-        sched_yield();
-    }
-    return false;
-}
-
-void *dp_record_read(const dp_shared_file *file, off_t at, size_t most, size_t *size)
-{
-    record_head head;
-    struct stat about;
-    if (pread(file->fd, &head, sizeof head, at) != sizeof head || head.size > most ||
-        fstat(file->fd, &about) || head.size > (uint64_t)about.st_size)
-        return NULL;
-    char *bytes = calloc(1, head.size + 1);
-    if (bytes && read_checked(file, at, bytes, head.size)) {
-        *size = head.size;
-        return bytes;
-    }
-    free(bytes);
-    return NULL;
-}
-
-bool dp_record_read_exactly(const dp_shared_file *file, off_t at, void *bytes, size_t size)
-{
-    char copy[2048];
-    if (size > sizeof copy || !read_checked(file, at, copy, size))
-        return false;
-    memcpy(bytes, copy, size);
-    return true;
-}
-
-uint32_t dp_futex_read(const dp_shared_file *file)
-{
-    uint32_t count = 0;
-    return pread(file->fd, &count, sizeof count, offsetof(dp_shared_file_header, futex)) > 0 ? count
-                                                                                             : 0;
-}
-
-uint32_t dp_futex_signal(const dp_shared_file *file)
-{
-    if (syscall(SYS_futex, file->futex, FUTEX_WAKE_OP, INT_MAX, NULL, file->futex,
-                FUTEX_OP(FUTEX_OP_ADD, 1, FUTEX_OP_CMP_EQ, 0)) >= 0)
-        return dp_futex_read(file);
-    /* Those who cannot be woken still look at the count now and then. */
-    uint32_t count = dp_futex_read(file) + 1;
-    return pwrite(file->fd, &count, sizeof count, offsetof(dp_shared_file_header, futex)) > 0
-               ? count
-               : 0;
-}
-
-void dp_futex_wait(const dp_shared_file *file, uint32_t heard, long milliseconds)
-{
-    struct timespec span = {milliseconds / 1000, milliseconds % 1000 * 1000000};
-    if (!syscall(SYS_futex, file->futex, FUTEX_WAIT, heard, &span) || errno == ETIMEDOUT)
-        return;
-    /* A truncated file can show the kernel another count than a read gives. */
-    dp_sleep_us(errno == EAGAIN ? 200 : (long)dp_min((size_t)milliseconds, 50) * 1000);
-}
-
-bool dp_shared_file_add(const dp_shared_file *file, off_t at, unsigned shift)
-{
-    if (!file->futex)
-        return false;
-    char *word = (char *)file->futex - offsetof(dp_shared_file_header, futex) + at;
-    unsigned operation = (unsigned)(FUTEX_OP_ADD | FUTEX_OP_OPARG_SHIFT) << 28 | shift << 12;
-    return syscall(SYS_futex, word, FUTEX_WAKE_OP, 0, NULL, word, operation) >= 0;
-}
-
-void dp_word_wait(_Atomic uint32_t *word, uint32_t value, uint64_t microseconds)
-{
-    struct timespec span = {(time_t)(microseconds / 1000000),
-                            (long)(microseconds % 1000000) * 1000};
-    syscall(SYS_futex, word, FUTEX_WAIT, value, &span);
-}
-
-void dp_word_wake(_Atomic uint32_t *word)
-{
-    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX);
-}
-
 static int control(const dp_shared_file *file, int command, struct flock *lock)
 {
     lock->l_whence = SEEK_SET;
@@ -437,14 +314,12 @@ void dp_shared_file_on_removal(void (*hook)(const dp_shared_file *file, const ch
 
 devpool_status dp_shared_files_list(void (*visit)(const char *name, void *arg), void *arg)
 {
-    bool is_team;
-    unsigned long id;
     DIR *listing = opendir(directory());
     if (!listing)
         return dp_fail(DEVPOOL_ERROR_SYSTEM, "%.400s (DEVPOOL_DIR) cannot be read: %m",
                        directory());
     for (const struct dirent *entry; (entry = readdir(listing));)
-        if (parse_owner(entry->d_name, &is_team, &id))
+        if (owner_of(entry->d_name).rest)
             visit(entry->d_name, arg);
     closedir(listing);
     return DEVPOOL_OK;

@@ -1,4 +1,4 @@
-/* The files in DEVPOOL_DIR through which processes meet.
+/* The files in DEVPOOL_DIR that processes share.
  *
  * Whoever uses a file holds a record lock in it. The kernel drops that at any kind of death, and it
  * needs no process id. So a file without locks is litter.
@@ -69,6 +69,7 @@ dp_shared_file_state dp_shared_file_check(const dp_shared_file *file);
 uint32_t dp_shared_file_version(const dp_shared_file *file);
 bool dp_shared_file_write_header(const dp_shared_file *file);
 
+/* record.c */
 #define DP_RECORD_OVERHEAD 16
 
 /* Records carry their length and a checksum, so a torn or damaged one is never taken as read. The
@@ -78,7 +79,7 @@ void *dp_record_read(const dp_shared_file *file, off_t at, size_t most, size_t *
 /* The same for a record whose size is known. Writes `bytes` only on success. */
 bool dp_record_read_exactly(const dp_shared_file *file, off_t at, void *bytes, size_t size);
 
-/* Wakes all who wait, and gives the futex's new count. */
+/* futex.c. Wakes all who wait, and gives the futex's new count. */
 uint32_t dp_futex_signal(const dp_shared_file *file);
 uint32_t dp_futex_read(const dp_shared_file *file);
 /* Sleeps while the count is `heard`, for at most `milliseconds`. */

@@ -1,9 +1,11 @@
+pkginclude_HEADERS += include/devpool/queue.h
+
 lib_libinternal_la_SOURCES += \
-	lib/ctx/device/gpu.c \
 	lib/ctx/device/cpu.c \
 	lib/ctx/device/device.c \
 	lib/ctx/device/device.h \
 	lib/ctx/device/extras.c \
+	lib/ctx/device/gpu.c \
 	lib/ctx/device/host_memory.c \
 	lib/ctx/device/pinned.c \
 	lib/ctx/device/prefault.c \

@@ -16,4 +16,6 @@ lib_libinternal_la_SOURCES += \
 	lib/limit/pressure.c \
 	lib/limit/pressure.h \
 	lib/limit/reclaim.c \
-	lib/limit/reclaim.h
+	lib/limit/reclaim.h \
+	lib/limit/requests.c \
+	lib/limit/seat.h

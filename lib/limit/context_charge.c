@@ -25,19 +25,6 @@ typedef struct census {
     nvml_process processes[MOST_PROCESSES];
 } census;
 
-dp_uuid_text dp_uuid_of(const dp_device *device)
-{
-    dp_uuid_text out = {""};
-    if (device->kind != DP_DEVICE_GPU)
-        return out;
-    memcpy(out.text, device->runtime == &dp_sim_runtime ? "SIM" : "GPU", 4);
-    const unsigned char *byte = device->info.uuid;
-    char *end = out.text + 3;
-    for (const char *shape = "-xxxx-xx-xx-xx-xxxxxx"; *shape; shape++)
-        end += *shape == '-' ? snprintf(end, 2, "-") : snprintf(end, 3, "%02x", *byte++);
-    return out;
-}
-
 static void take_census(void *nvml, const dp_device *gpu, census *c)
 {
     int (*find)(const char *, void **), (*list)(void *, unsigned *, nvml_process *);

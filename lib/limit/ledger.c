@@ -10,13 +10,6 @@
 #define RULING_AT ((off_t)sizeof(dp_shared_file_header))
 #define TALLY_AT (RULING_AT + DP_RECORD_OVERHEAD + (off_t)sizeof(dp_ruling))
 
-typedef struct entry {
-    unsigned seat;
-    uint64_t value;
-} entry;
-
-typedef void visitor(const entry *e, void *arg);
-
 static off_t place_of(dp_column column, unsigned seat)
 {
     return ((off_t)column * DP_SEATS + seat) << SEAT_BITS;
@@ -87,72 +80,72 @@ void dp_ledger_new_epoch(const dp_shared_file *file)
         dp_futex_signal(file);
 }
 
-/* The kernel gives any one lock of a range. Only the smaller side of it is a recursive call. */
-static void scan_seats(const dp_shared_file *file, dp_column column, unsigned first, unsigned end,
-                       visitor *visit, void *arg)
+/* A walk over the figures in a column, in no order. The kernel gives any one lock of a range, which
+ * leaves the seats on both sides of it. The smaller side goes first, so few are ever left. */
+typedef struct scan {
+    const dp_shared_file *file;
+    dp_column column;
+    struct seats {
+        unsigned first, end;
+    } left[16];
+    size_t left_count;
+    unsigned seat; /* of the figure that was found last */
+    uint64_t value;
+} scan;
+
+static scan scan_of(const dp_shared_file *file, dp_column column)
 {
-    dp_found_lock lock;
-    while (first < end && dp_shared_file_find_lock(file, place_of(column, first),
-                                                   (off_t)(end - first) << SEAT_BITS, &lock)) {
-        if (lock.start < place_of(column, first) || lock.length <= 0)
-            return; /* a sweeper's, so there are no members */
-        unsigned seat = (unsigned)((lock.start - place_of(column, 0)) >> SEAT_BITS);
-        visit(&(entry){seat, (uint64_t)lock.length - 1}, arg);
-        if (seat - first < end - seat) {
-            scan_seats(file, column, first, seat, visit, arg);
-            first = seat + 1;
-        } else {
-            scan_seats(file, column, seat + 1, end, visit, arg);
-            end = seat;
-        }
+    return (scan){.file = file, .column = column, .left = {{0, DP_SEATS}}, .left_count = 1};
+}
+
+static bool find_next(scan *s)
+{
+    while (s->left_count) {
+        struct seats seats = s->left[--s->left_count];
+        off_t start = place_of(s->column, seats.first), end = place_of(s->column, seats.end);
+        dp_found_lock lock;
+        if (start >= end || !dp_shared_file_find_lock(s->file, start, end - start, &lock))
+            continue;
+        if (lock.start < start || lock.length <= 0)
+            continue; /* a sweeper's, so there are no members */
+        s->seat = seats.first + (unsigned)((lock.start - start) >> SEAT_BITS);
+        s->value = (uint64_t)lock.length - 1;
+        struct seats below = {seats.first, s->seat}, above = {s->seat + 1, seats.end};
+        bool fewer_below = s->seat - seats.first < seats.end - s->seat;
+        s->left[s->left_count++] = fewer_below ? above : below;
+        s->left[s->left_count++] = fewer_below ? below : above;
+        return true;
     }
-}
-
-static void scan(const dp_shared_file *file, dp_column column, visitor *visit, void *arg)
-{
-    scan_seats(file, column, 0, DP_SEATS, visit, arg);
-}
-
-static void add_holding(const entry *e, void *arg)
-{
-    dp_holdings *sum = arg;
-    sum->members++;
-    sum->bytes += e->value / 2;
-    sum->firm_bytes += e->value % 2 ? 0 : e->value / 2;
+    return false;
 }
 
 dp_holdings dp_ledger_holdings(const dp_shared_file *file)
 {
     dp_holdings sum = {0};
-    scan(file, DP_COLUMN_HELD, add_holding, &sum);
+    for (scan s = scan_of(file, DP_COLUMN_HELD); find_next(&s);) {
+        sum.members++;
+        sum.bytes += s.value / 2;
+        sum.firm_bytes += s.value % 2 ? 0 : s.value / 2;
+    }
     return sum;
-}
-
-static void keep_lowest(const entry *e, void *arg)
-{
-    size_t *lowest = arg;
-    if (e->value && (!*lowest || e->value < *lowest))
-        *lowest = e->value;
 }
 
 size_t dp_ledger_lowest_limit(const dp_shared_file *file)
 {
     size_t lowest = 0;
-    scan(file, DP_COLUMN_NAMED, keep_lowest, &lowest);
+    for (scan s = scan_of(file, DP_COLUMN_NAMED); find_next(&s);)
+        if (s.value && (!lowest || s.value < lowest))
+            lowest = s.value;
     return lowest;
-}
-
-static void add_want(const entry *e, void *arg)
-{
-    dp_wants *wants = arg;
-    wants->bytes += e->value;
-    wants->has_untallied |= !e->value;
 }
 
 dp_wants dp_ledger_wants(const dp_shared_file *file)
 {
     dp_wants wants = {0};
-    scan(file, DP_COLUMN_WANTED, add_want, &wants);
+    for (scan s = scan_of(file, DP_COLUMN_WANTED); find_next(&s);) {
+        wants.bytes += s.value;
+        wants.has_untallied |= !s.value;
+    }
     return wants;
 }
 
@@ -163,42 +156,28 @@ static pid_t pid_at(const dp_shared_file *file, unsigned seat)
                                                                                         : 0;
 }
 
-typedef struct roll_call {
-    const dp_shared_file *file;
-    const uint32_t *ticket, *excuse;
-    uint32_t futex, answers[DP_SEATS];
-    dp_holder largest;
-} roll_call;
-
-static void note_answer(const entry *e, void *arg)
-{
-    ((roll_call *)arg)->answers[e->seat] = (uint32_t)e->value;
-}
-
 /* An answer from before damage to the futex can be any number, so it must not be past the futex. */
-static bool has_answered(const roll_call *call, unsigned seat, uint32_t ticket)
+static bool has_answered(uint32_t answer, uint32_t ticket, uint32_t futex)
 {
-    return call->answers[seat] - ticket <= call->futex - ticket;
-}
-
-static void keep_largest(const entry *e, void *arg)
-{
-    roll_call *call = arg;
-    if ((call->ticket && has_answered(call, e->seat, *call->ticket)) ||
-        (call->excuse && !has_answered(call, e->seat, *call->excuse)))
-        return;
-    if (e->value / 2 > call->largest.bytes)
-        call->largest = (dp_holder){e->value / 2, pid_at(call->file, e->seat)};
+    return answer - ticket <= futex - ticket;
 }
 
 dp_holder dp_ledger_largest(const dp_shared_file *file, const uint32_t *ticket,
                             const uint32_t *excuse)
 {
-    roll_call call = {.file = file, .ticket = ticket, .excuse = excuse};
-    scan(file, DP_COLUMN_ANSWERED, note_answer, &call);
-    call.futex = dp_futex_read(file);
-    scan(file, DP_COLUMN_HELD, keep_largest, &call);
-    return call.largest;
+    uint32_t answers[DP_SEATS] = {0};
+    dp_holder largest = {0};
+    for (scan s = scan_of(file, DP_COLUMN_ANSWERED); find_next(&s);)
+        answers[s.seat] = (uint32_t)s.value;
+    uint32_t futex = dp_futex_read(file);
+    for (scan s = scan_of(file, DP_COLUMN_HELD); find_next(&s);) {
+        if ((ticket && has_answered(answers[s.seat], *ticket, futex)) ||
+            (excuse && !has_answered(answers[s.seat], *excuse, futex)))
+            continue;
+        if (s.value / 2 > largest.bytes)
+            largest = (dp_holder){s.value / 2, pid_at(file, s.seat)};
+    }
+    return largest;
 }
 
 void dp_holders_add(dp_holders *holders, dp_holder holder)
@@ -212,16 +191,12 @@ void dp_holders_add(dp_holders *holders, dp_holder holder)
     }
 }
 
-/* The seat stands in for the pid until the largest are known. */
-static void add_holder(const entry *e, void *holders)
-{
-    dp_holders_add(holders, (dp_holder){e->value / 2, (pid_t)e->seat});
-}
-
 dp_holders dp_ledger_holders(const dp_shared_file *file)
 {
     dp_holders holders = {0};
-    scan(file, DP_COLUMN_HELD, add_holder, &holders);
+    /* The seat stands in for the pid until the largest are known. */
+    for (scan s = scan_of(file, DP_COLUMN_HELD); find_next(&s);)
+        dp_holders_add(&holders, (dp_holder){s.value / 2, (pid_t)s.seat});
     for (size_t i = 0; i < DP_MOST_HOLDERS && holders.largest[i].bytes; i++)
         holders.largest[i].pid = pid_at(file, (unsigned)holders.largest[i].pid);
     return holders;

@@ -24,16 +24,11 @@ static atomic_int background_users;
 static atomic_bool exiting;
 
 /* The threads that were using entries did not come along. */
-static void forget_users(void)
+DP_IN_FORKED_CHILD(forget_users, DP_LAYER_LIMIT)
 {
     background_users = 0;
     for (entry *e = entries; e && !reclaiming; e = e->next)
         e->users = 0;
-}
-
-__attribute__((constructor(DP_LAYER_LIMIT))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, forget_users);
 }
 
 static devpool_status add(entry model)
@@ -42,12 +37,11 @@ static devpool_status add(entry model)
     if (!added)
         return dp_fail_metadata();
     *added = model;
-    pthread_mutex_lock(&entries_lock);
+    DP_LOCK_UNTIL_END(&entries_lock);
     entry **slot = &entries;
     while (*slot)
         slot = &(*slot)->next;
     *slot = added;
-    pthread_mutex_unlock(&entries_lock);
     return DEVPOOL_OK;
 }
 
@@ -79,7 +73,7 @@ static bool remove_like(entry model)
 /* Lets go of `e`, which is NULL at first, and with `more` takes the entry after it. */
 static entry *step(entry *e, bool more)
 {
-    pthread_mutex_lock(&entries_lock);
+    DP_LOCK_UNTIL_END(&entries_lock);
     entry *next = !more ? NULL : e ? e->next : entries;
     while (next && next->leaving)
         next = next->next;
@@ -87,7 +81,6 @@ static entry *step(entry *e, bool more)
         next->users++;
     if (e)
         e->users--;
-    pthread_mutex_unlock(&entries_lock);
     return next;
 }
 

@@ -26,6 +26,4 @@ lib_libinternal_la_SOURCES += \
 	lib/observe/subject.c \
 	lib/observe/subject.h \
 	lib/observe/trace.c \
-	lib/observe/trace.h \
-	lib/observe/transfers.c \
-	lib/observe/transfers.h
+	lib/observe/trace.h

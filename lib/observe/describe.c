@@ -1,12 +1,10 @@
 #include "observe/describe.h"
 
-#include "limit/context_charge.h"
 #include "limit/groups.h"
 #include "limit/holders.h"
 #include "limit/member.h"
 #include "limit/reclaim.h"
 #include "observe/identity.h"
-#include "observe/transfers.h"
 #include <errno.h>
 
 #define FIELD(json, from, name) dp_json_number(json, #name, (from)->name)
@@ -94,15 +92,14 @@ void dp_describe_pool(dp_json *json, const dp_subject *subject, const dp_view *v
 
 static void describe_transfers(dp_json *json, const dp_device *device)
 {
-    dp_transfers t = dp_transfers_read(device);
-    FIELD(json, &t, uploads);
-    FIELD(json, &t, uploaded_bytes);
-    FIELD(json, &t, downloads);
-    FIELD(json, &t, downloaded_bytes);
-    FIELD(json, &t, peer_copies);
-    FIELD(json, &t, peer_bytes);
-    FIELD(json, &t, spills);
-    FIELD(json, &t, spilled_bytes);
+    static const char *const keys[][2] = {[DP_UPLOAD] = {"uploads", "uploaded_bytes"},
+                                          [DP_DOWNLOAD] = {"downloads", "downloaded_bytes"},
+                                          [DP_PEER_COPY] = {"peer_copies", "peer_bytes"},
+                                          [DP_SPILL] = {"spills", "spilled_bytes"}};
+    for (dp_transfer_kind kind = 0; kind < DP_TRANSFER_KINDS; kind++) {
+        dp_json_number(json, keys[kind][0], device->transfers[kind]);
+        dp_json_number(json, keys[kind][1], device->transferred_bytes[kind]);
+    }
 }
 
 void dp_describe_limits(dp_json *json)

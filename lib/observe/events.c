@@ -2,7 +2,6 @@
 
 #include "core/error.h"
 #include "core/lock.h"
-#include "limit/context_charge.h"
 #include "limit/holders.h"
 #include "observe/peaks.h"
 #include <stdio.h>
@@ -54,12 +53,10 @@ static devpool_status mend_header(const dp_shared_file *log, void *arg)
  */
 static bool open_log(const char *owners_file, dp_shared_file *log)
 {
-    char name[DP_SHARED_FILE_NAME_MAX], error[DP_MESSAGE_MAX];
-    COPY(error, devpool_last_error());
+    char name[DP_SHARED_FILE_NAME_MAX];
+    DP_KEEP_LAST_ERROR();
     dp_shared_file_name_log(name, owners_file);
-    bool opened = dp_shared_file_join(name, mend_header, NULL, log) == DEVPOOL_OK;
-    dp_set_error("%s", error);
-    return opened;
+    return dp_shared_file_join(name, mend_header, NULL, log) == DEVPOOL_OK;
 }
 
 static void append(const dp_shared_file *log, dp_event_kind kind, dp_event *event)
@@ -127,7 +124,7 @@ void dp_events_log_refusal(const dp_counter *counter, size_t asked, const dp_cou
                       .refusal = {.requested_bytes = asked, .refusals = 1}};
     describe_refusal(&event, counter, refuser);
     uint64_t hours = dp_excess(event.time_ms, event.process.started_ms) / HOUR_MS;
-    pthread_mutex_lock(&log_lock);
+    DP_LOCK_UNTIL_END(&log_lock);
     if (open_log(NULL, &log)) {
         dp_futex_signal(&log);
         if (latest.events < OWN_EVENTS + hours || !replace_latest(&log, &event)) {
@@ -138,7 +135,6 @@ void dp_events_log_refusal(const dp_counter *counter, size_t asked, const dp_cou
         latest.time_ms = event.time_ms;
         dp_shared_file_close(&log);
     }
-    pthread_mutex_unlock(&log_lock);
 }
 
 /* What a process's exit events are made from. Only the devices that it used are written. */
@@ -171,7 +167,7 @@ static void log_peaks(const char *dead_file, const peaks *all, size_t size)
 {
     dp_shared_file log;
     size_t count = dp_excess(size, offsetof(peaks, devices)) / sizeof *all->devices;
-    pthread_mutex_lock(&log_lock);
+    DP_LOCK_UNTIL_END(&log_lock);
     if (count && open_log(dead_file, &log)) {
         for (const struct peak *peak = all->devices; peak < all->devices + count; peak++) {
             dp_event event = {.time_ms = all->time_ms, .process = all->process};
@@ -183,7 +179,6 @@ static void log_peaks(const char *dead_file, const peaks *all, size_t size)
         }
         dp_shared_file_close(&log);
     }
-    pthread_mutex_unlock(&log_lock);
 }
 
 void dp_events_keep_peaks(const dp_shared_file *file, off_t at)

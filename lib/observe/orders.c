@@ -2,7 +2,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "limit/context_charge.h"
 #include "limit/reclaim.h"
 #include <stdio.h>
 #include <string.h>

@@ -56,7 +56,7 @@ static devpool_status take_seat(const dp_shared_file *opened, void *arg)
 static dp_shared_file keep_file(void)
 {
     static bool complained;
-    pthread_mutex_lock(&file_lock);
+    DP_LOCK_UNTIL_END(&file_lock);
     if (dp_shared_file_check(&file) != DP_SHARED_FILE_GOOD) {
         dp_shared_file_close(&file);
         if (!exited && dp_option_get(DP_OPTION_PUBLISH)->number &&
@@ -69,9 +69,7 @@ static dp_shared_file keep_file(void)
                dp_shared_file_version(&file) != DP_SHARED_FILE_VERSION) {
         dp_shared_file_write_header(&file);
     }
-    dp_shared_file copy = file;
-    pthread_mutex_unlock(&file_lock);
-    return copy;
+    return file;
 }
 
 typedef struct page {
@@ -248,11 +246,11 @@ static void *serve(void *arg)
 
 void dp_publish_start(void)
 {
-    char rest[48], error[DP_MESSAGE_MAX];
+    char rest[48];
     if (atomic_load_explicit(&started, memory_order_relaxed) || atomic_exchange(&started, true))
         return;
     bool publishes = dp_option_get(DP_OPTION_PUBLISH)->number;
-    snprintf(error, sizeof error, "%s", devpool_last_error());
+    DP_KEEP_LAST_ERROR();
     if (publishes || *dp_groups())
         dp_shared_files_sweep(dp_groups());
     snprintf(rest, sizeof rest, "%d.%08" PRIx32, (int)getpid(), (uint32_t)dp_random());
@@ -262,7 +260,6 @@ void dp_publish_start(void)
     serving = has_work && dp_thread_start("devpool-stats", serve, NULL);
     if (has_work && !serving)
         dp_log(DEVPOOL_LOG_INFO, "no thread can publish statistics: %m");
-    dp_set_error("%s", error);
 }
 
 /* The thread does the work, since the caller may be a signal handler that has interrupted a pool.
@@ -306,9 +303,8 @@ __attribute__((destructor(DP_LAYER_OBSERVE))) static void finish(void)
         dp_events_log_peaks();
     }
     dp_traces_finish();
-    pthread_mutex_lock(&file_lock);
+    DP_LOCK_UNTIL_END(&file_lock);
     exited = true;
     if (dp_shared_file_check(&file) == DP_SHARED_FILE_GOOD)
         dp_shared_file_remove(&file, name);
-    pthread_mutex_unlock(&file_lock);
 }

@@ -1,5 +1,5 @@
 /* The thread that publishes a process's statistics and carries out the command's orders, and the
- * layout of the file that they meet in. The process locks the file's first byte while it lives. */
+ * layout of the file that they share. The process locks the file's first byte while it lives. */
 #ifndef DP_OBSERVE_PUBLISH_H
 #define DP_OBSERVE_PUBLISH_H
 

@@ -75,10 +75,8 @@ devpool_status dp_tag_intern(const char *text, uint16_t *tag)
                        DEVPOOL_TAG_MAX - 1);
     if ((*tag = find_tag(text, &slot)))
         return DEVPOOL_OK;
-    pthread_mutex_lock(&sites_lock);
-    devpool_status status = add_tag(text, tag);
-    pthread_mutex_unlock(&sites_lock);
-    return status;
+    DP_LOCK_UNTIL_END(&sites_lock);
+    return add_tag(text, tag);
 }
 
 const char *dp_tag_name(size_t tag)
@@ -151,10 +149,9 @@ static const dp_site *intern(uint16_t tag, void *const *frames, size_t frame_cou
         return site;
     if (site_count >= MAX_STACKS && (frame_count || script))
         return intern(tag, NULL, 0, NULL);
-    pthread_mutex_lock(&sites_lock);
+    DP_LOCK_UNTIL_END(&sites_lock);
     if (!(site = find_site(&key, frames)))
         site = add_site(&key, frames);
-    pthread_mutex_unlock(&sites_lock);
     return site;
 }
 

@@ -38,46 +38,38 @@ void dp_subject_remove(dp_subject *subject)
 {
     dp_view view = {0};
     subject->measure(subject, DP_DETAIL_COUNTS, &view);
-    pthread_mutex_lock(&subjects_lock);
+    DP_LOCK_UNTIL_END(&subjects_lock);
     dp_peaks_note(subject, view.stats.peak_reserved_bytes);
     dp_subject **link = &subjects;
     while (*link != subject)
         link = &(*link)->next;
     *link = subject->next;
-    pthread_mutex_unlock(&subjects_lock);
 }
 
 void dp_subjects_observe(void)
 {
     if (observing)
         return;
-    pthread_mutex_lock(&subjects_lock);
+    DP_LOCK_UNTIL_END(&subjects_lock);
     for (dp_subject *subject = subjects; subject; subject = subject->next)
         subject->observe(subject);
     observing = true;
-    pthread_mutex_unlock(&subjects_lock);
 }
 
 void dp_subjects_visit(void (*visit)(dp_subject *subject, void *arg), void *arg)
 {
-    pthread_mutex_lock(&subjects_lock);
+    DP_LOCK_UNTIL_END(&subjects_lock);
     for (dp_subject *subject = subjects; subject; subject = subject->next)
         if (subject->number > inherited || !subject->device->runtime)
             visit(subject, arg);
-    pthread_mutex_unlock(&subjects_lock);
 }
 
-static void note_fork(void)
+DP_IN_FORKED_CHILD(note_fork, DP_LAYER_AROUND_POOL)
 {
     inherited = subjects_made;
     dp_peaks_forget();
     for (dp_subject *subject = subjects; subject; subject = subject->next)
         subject->noted_peak = 0;
-}
-
-__attribute__((constructor(DP_LAYER_AROUND_POOL))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, note_fork);
 }
 
 static struct dp_sample higher(struct dp_sample earlier, struct dp_sample later)

@@ -62,7 +62,7 @@ dp_trace *dp_trace_of(const dp_device *device)
 {
     if (!dp_option_get(DP_OPTION_TRACE)->word)
         return NULL;
-    pthread_mutex_lock(&traces_lock);
+    DP_LOCK_UNTIL_END(&traces_lock);
     dp_trace *trace = traces;
     while (trace && trace->device != device)
         trace = trace->next;
@@ -72,7 +72,6 @@ dp_trace *dp_trace_of(const dp_device *device)
         trace->next = traces;
         traces = trace;
     }
-    pthread_mutex_unlock(&traces_lock);
     return trace;
 }
 
@@ -218,17 +217,15 @@ void dp_trace_relieve(dp_trace *trace)
 {
     if (!trace || !atomic_load_explicit(&trace->due, memory_order_relaxed))
         return;
-    pthread_mutex_lock(&traces_lock);
+    DP_LOCK_UNTIL_END(&traces_lock);
     flush(trace);
-    pthread_mutex_unlock(&traces_lock);
 }
 
 void dp_traces_flush(void)
 {
-    pthread_mutex_lock(&traces_lock);
+    DP_LOCK_UNTIL_END(&traces_lock);
     for (dp_trace *trace = traces; trace; trace = trace->next)
         flush(trace);
-    pthread_mutex_unlock(&traces_lock);
 }
 
 void dp_traces_finish(void)
@@ -239,7 +236,7 @@ void dp_traces_finish(void)
 
 /* A child writes files of its own. At a fork, no trace's lock is held: its takers hold a pool's
  * lock or the list's. */
-static void start_afresh(void)
+DP_IN_FORKED_CHILD(start_afresh, DP_LAYER_OBSERVE)
 {
     thread_id = 0;
     for (dp_trace *trace = traces; trace; trace = trace->next) {
@@ -248,9 +245,4 @@ static void start_afresh(void)
         trace->fd = -1;
         trace->queued.count = 0;
     }
-}
-
-__attribute__((constructor(DP_LAYER_OBSERVE))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, start_afresh);
 }

@@ -78,24 +78,21 @@ dp_account *dp_account_if_open(int gpu)
 
 CUresult dp_account_open(int gpu, dp_account **out)
 {
-    CUresult result = CUDA_SUCCESS;
     if (dp_likely(*out = dp_account_if_open(gpu)))
-        return result;
+        return CUDA_SUCCESS;
     if (gpu < DP_ON_HOST || gpu >= dp_hooks_gpus())
         return CUDA_ERROR_INVALID_DEVICE;
-    pthread_mutex_lock(&opening_lock);
-    if (!(*out = accounts[1 + gpu])) {
-        dp_account *account = calloc(1, sizeof *account);
-        devpool_status status = account ? set_up(account, gpu) : dp_fail_metadata();
-        if (status == DEVPOOL_OK) {
-            accounts[1 + gpu] = *out = account;
-        } else {
-            result = complain(status);
-            free(account);
-        }
+    DP_LOCK_UNTIL_END(&opening_lock);
+    if ((*out = accounts[1 + gpu]))
+        return CUDA_SUCCESS;
+    dp_account *account = calloc(1, sizeof *account);
+    devpool_status status = account ? set_up(account, gpu) : dp_fail_metadata();
+    if (status != DEVPOOL_OK) {
+        free(account);
+        return complain(status);
     }
-    pthread_mutex_unlock(&opening_lock);
-    return result;
+    accounts[1 + gpu] = *out = account;
+    return CUDA_SUCCESS;
 }
 
 int dp_gpu_of_location(CUmemLocation location)

@@ -135,7 +135,7 @@ typedef struct dp_driver_pool {
 } dp_driver_pool;
 
 /* driver_pools.c. No lock is held. */
-/* With a NULL handle, that of the card's graphs. `card` counts only if the pool is new. NULL
+/* With a NULL handle, that of the card's graphs. `gpu` counts only if the pool is new. NULL
  * without memory. */
 dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int gpu);
 /* Before a request: charges what the pool will need at least. */

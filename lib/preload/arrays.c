@@ -84,7 +84,7 @@ static int compare(const void *first, const void *second)
  * block stays charged until its context ends. */
 static uintptr_t exchange(void *handle, uintptr_t block)
 {
-    pthread_mutex_lock(&arrays_lock);
+    DP_LOCK_UNTIL_END(&arrays_lock);
     array **found = tfind(&(array){handle, 0}, &arrays, compare), *entry = found ? *found : NULL;
     uintptr_t earlier = entry ? entry->block : 0;
     if (entry)
@@ -93,7 +93,6 @@ static uintptr_t exchange(void *handle, uintptr_t block)
         *entry = (array){handle, block};
     if (!block || !entry || !tsearch(entry, &arrays, compare))
         free(entry);
-    pthread_mutex_unlock(&arrays_lock);
     return earlier;
 }
 

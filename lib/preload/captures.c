@@ -22,10 +22,9 @@ static CUresult note_beginning(CUresult result, capture *begun, CUstream stream)
     }
     *begun = (capture){.stream = stream, .thread = pthread_self()};
     dp_cu.CtxGetCurrent(&begun->context);
-    pthread_mutex_lock(&captures_lock);
+    DP_LOCK_UNTIL_END(&captures_lock);
     begun->next = captures;
     captures = begun;
-    pthread_mutex_unlock(&captures_lock);
     return result;
 }
 

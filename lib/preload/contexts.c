@@ -45,7 +45,7 @@ static dp_cuda_context *add(CUcontext handle, int gpu)
 static dp_cuda_context *primary_of(int gpu)
 {
     CUcontext handle;
-    pthread_mutex_lock(&contexts_lock);
+    DP_LOCK_UNTIL_END(&contexts_lock);
     if (!primaries[gpu] && dp_cuda_table.gpu_active(gpu) &&
         dp_cu.DevicePrimaryCtxRetain(&handle, gpu) == CUDA_SUCCESS) {
         if (retained[gpu])
@@ -53,9 +53,7 @@ static dp_cuda_context *primary_of(int gpu)
         retained[gpu] = true;
         primaries[gpu] = add(handle, gpu);
     }
-    dp_cuda_context *context = primaries[gpu];
-    pthread_mutex_unlock(&contexts_lock);
-    return context;
+    return primaries[gpu];
 }
 
 /* Needs dp_lifetimes, for writing. */
@@ -65,11 +63,10 @@ static void forget(dp_cuda_context *context)
         return;
     dp_captures_forget(context->handle);
     dp_blocks_forget(context);
-    pthread_mutex_lock(&contexts_lock);
+    DP_LOCK_UNTIL_END(&contexts_lock);
     if (primaries[context->gpu] == context)
         primaries[context->gpu] = NULL;
     context->handle = NULL;
-    pthread_mutex_unlock(&contexts_lock);
 }
 
 /* A context can be reset by a path that no hook sees. Its handle then stays, but its id changes. */
@@ -230,11 +227,10 @@ CUresult dp_hook_CtxDetach(CUcontext handle)
 
 static void let_go(int gpu)
 {
-    pthread_mutex_lock(&contexts_lock);
+    DP_LOCK_UNTIL_END(&contexts_lock);
     if (retained[gpu])
         dp_next.DevicePrimaryCtxRelease_v2(gpu);
     retained[gpu] = false;
-    pthread_mutex_unlock(&contexts_lock);
 }
 
 static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice gpu, bool resets)

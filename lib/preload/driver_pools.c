@@ -15,7 +15,7 @@ static bool is_match(const dp_driver_pool *r, CUmemoryPool handle, int gpu)
 dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int gpu)
 {
     dp_driver_pool *r, *spare = NULL;
-    pthread_mutex_lock(&pools_lock);
+    DP_LOCK_UNTIL_END(&pools_lock);
     for (r = driver_pools; r && !is_match(r, handle, gpu); r = r->next)
         if (!r->handle && !r->of_graphs && !r->live && !r->charged)
             spare = r;
@@ -29,20 +29,17 @@ dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int gpu)
         r->of_graphs = !handle;
         r->gpu = gpu;
     }
-    pthread_mutex_unlock(&pools_lock);
     return r;
 }
 
 static dp_driver_pool copy_of(const dp_driver_pool *r)
 {
-    pthread_mutex_lock(&pools_lock);
-    dp_driver_pool copy = {.handle = r->handle,
-                           .of_graphs = r->of_graphs,
-                           .gpu = r->gpu,
-                           .live = r->live,
-                           .charged = r->charged};
-    pthread_mutex_unlock(&pools_lock);
-    return copy;
+    DP_LOCK_UNTIL_END(&pools_lock);
+    return (dp_driver_pool){.handle = r->handle,
+                            .of_graphs = r->of_graphs,
+                            .gpu = r->gpu,
+                            .live = r->live,
+                            .charged = r->charged};
 }
 
 /* Needs pools_lock. */
@@ -56,9 +53,8 @@ static void lower(dp_driver_pool *r, size_t reserved)
 
 static void raise_by(dp_driver_pool *r, size_t bytes)
 {
-    pthread_mutex_lock(&pools_lock);
+    DP_LOCK_UNTIL_END(&pools_lock);
     r->charged += bytes;
-    pthread_mutex_unlock(&pools_lock);
 }
 
 /* Lowers the charge to what is reserved, or gives what is missing from it. The pool must be kept
@@ -74,12 +70,10 @@ static size_t settle(dp_driver_pool *r)
     else if (before.handle)
         dp_next.MemPoolGetAttribute(before.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
     dp_unrelax(mode);
-    pthread_mutex_lock(&pools_lock);
+    DP_LOCK_UNTIL_END(&pools_lock);
     if (r->charged <= before.charged) /* else another thread has seen it grow since */
         lower(r, reserved);
-    size_t missing = dp_excess(reserved, r->charged);
-    pthread_mutex_unlock(&pools_lock);
-    return missing;
+    return dp_excess(reserved, r->charged);
 }
 
 static void shrink(dp_driver_pool *r)
@@ -96,11 +90,10 @@ static void shrink(dp_driver_pool *r)
 void dp_driver_pool_return(dp_source *source, size_t bytes)
 {
     dp_driver_pool *r = (dp_driver_pool *)source;
-    pthread_mutex_lock(&pools_lock);
+    DP_LOCK_UNTIL_END(&pools_lock);
     r->live -= bytes;
     if (!r->handle && !r->of_graphs)
         lower(r, 0);
-    pthread_mutex_unlock(&pools_lock);
 }
 
 bool dp_driver_pool_promise(dp_driver_pool *r, size_t bytes, dp_counter **refuser)

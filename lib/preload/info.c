@@ -1,5 +1,4 @@
 /* The card's size, as CUDA and NVML tell it: the limit, with what is cached counted as free. */
-#include "limit/context_charge.h"
 #include "limit/limit.h"
 #include "preload/accounts.h"
 #include <stdio.h>

@@ -53,11 +53,10 @@ static bool load(void)
         return false;
     for (const form *f = forms; f->symbol; f++)
         *slot_of(&table, f) = dp_driver_symbol(driver, f->symbol);
-    pthread_mutex_lock(&loading_lock);
+    DP_LOCK_UNTIL_END(&loading_lock);
     if (!loaded)
         dp_next = table;
     loaded = true;
-    pthread_mutex_unlock(&loading_lock);
     return true;
 }
 
@@ -145,14 +144,9 @@ bool dp_hooks_exiting(void)
 
 /* CUDA does not survive a fork. The child's calls go straight to the driver, and it touches none of
  * the hooks' locks, which is why they need no fork handlers. */
-static void stand_aside(void)
+DP_IN_FORKED_CHILD(stand_aside, DP_LAYER_ABOVE_POOL)
 {
     if (active)
         given_up = true;
     active = false;
-}
-
-__attribute__((constructor(DP_LAYER_ABOVE_POOL))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, stand_aside);
 }

@@ -101,12 +101,11 @@ CUresult dp_hook_MemRelease(CUmemGenericAllocationHandle handle)
 {
     if (!dp_hooks_active())
         return dp_next.MemRelease(handle);
-    pthread_mutex_lock(&references_lock);
+    DP_LOCK_UNTIL_END(&references_lock);
     CUresult result = dp_next.MemRelease(handle);
     reference *r = result == CUDA_SUCCESS ? find(&handles, handle, handle) : NULL;
     if (r)
         drop(&handles, r);
-    pthread_mutex_unlock(&references_lock);
     return result;
 }
 
@@ -114,11 +113,10 @@ CUresult dp_hook_MemUnmap(CUdeviceptr address, size_t size)
 {
     if (!size || !dp_hooks_active())
         return dp_next.MemUnmap(address, size);
-    pthread_mutex_lock(&references_lock);
+    DP_LOCK_UNTIL_END(&references_lock);
     CUresult result = dp_next.MemUnmap(address, size);
     for (reference *r; !result && (r = find(&mappings, address, address + (size - 1)));)
         drop(&mappings, r);
-    pthread_mutex_unlock(&references_lock);
     return result;
 }
 
@@ -127,11 +125,10 @@ static void follow(void **known, uintptr_t key, void **tree, uintptr_t first, ui
 {
     if (!dp_hooks_active())
         return;
-    pthread_mutex_lock(&references_lock);
+    DP_LOCK_UNTIL_END(&references_lock);
     const reference *r = find(known, key, key);
     if (r)
         add(tree, first, last, r->memory);
-    pthread_mutex_unlock(&references_lock);
 }
 
 CUresult dp_hook_MemMap(CUdeviceptr address, size_t size, size_t offset,

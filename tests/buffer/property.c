@@ -3,7 +3,7 @@
  * queued, so the test itself orders nothing. */
 #include "buffer/dlpack_abi.h"
 #include "buffer/fixture.h"
-#include "observe/transfers.h"
+#include "ctx/device/device.h"
 #include <stdio.h>
 
 #define BUFFERS 12
@@ -416,7 +416,7 @@ START_TEST(every_read_matches_a_byte_array)
     for (int c = 0; c < gpus; c++) {
         dp_device *device = NULL;
         OK(dp_device_get(names[c], &device));
-        ck_assert_uint_gt(dp_transfers_read(device).spills, 0);
+        ck_assert_uint_gt(device->transfers[DP_SPILL], 0);
         ck_assert_uint_le(limit_of(names[c]).peak_held_bytes, GPU_LIMIT);
     }
     ck_assert_uint_gt(succeeded, 4 * refused);

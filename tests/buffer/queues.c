@@ -1,7 +1,6 @@
 /* Queues, events, callbacks and plain copies. */
 #include "buffer/fixture.h"
 #include "ctx/queue/queue.h"
-#include "observe/transfers.h"
 #include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -29,9 +28,10 @@ START_TEST(copies_and_fills_run_in_order_without_blocking)
     OK(devpool_queue_query(queue, &done));
     EXPECT(done && all_bytes(host + KIB + 3, 100, 2) && all_bytes(host + KIB + 103, 900, 1));
 
-    dp_transfers counts = dp_transfers_read(queue->device);
-    EXPECT(counts.uploads == 2 && counts.uploaded_bytes == KIB + 24);
-    EXPECT(counts.downloads == 1 && counts.peer_copies == 1);
+    EXPECT(queue->device->transfers[DP_UPLOAD] == 2 &&
+           queue->device->transferred_bytes[DP_UPLOAD] == KIB + 24);
+    EXPECT(queue->device->transfers[DP_DOWNLOAD] == 1 &&
+           queue->device->transfers[DP_PEER_COPY] == 1);
     OK(devpool_queue_destroy(queue));
     expect_no_faults();
 }

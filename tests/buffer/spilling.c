@@ -2,7 +2,7 @@
 #include "buffer/dlpack_abi.h"
 #include "buffer/fixture.h"
 #include "core/lock.h"
-#include "observe/transfers.h"
+#include "ctx/device/device.h"
 
 #define CHUNK (2 * MIB)
 
@@ -41,9 +41,9 @@ START_TEST(the_least_recently_used_goes_first)
 
     dp_device *device = NULL;
     OK(dp_device_get(gpu, &device));
-    dp_transfers counts = dp_transfers_read(device);
-    EXPECT(counts.spills == 2 && counts.spilled_bytes == 2 * CHUNK);
-    EXPECT(counts.downloaded_bytes == 2 * CHUNK && counts.uploaded_bytes == CHUNK);
+    EXPECT(device->transfers[DP_SPILL] == 2 && device->transferred_bytes[DP_SPILL] == 2 * CHUNK);
+    EXPECT(device->transferred_bytes[DP_DOWNLOAD] == 2 * CHUNK &&
+           device->transferred_bytes[DP_UPLOAD] == CHUNK);
     OK(devpool_pool_free(pool_of(gpu), plain, stream_of(NULL)));
     check_and_destroy(chunks, 3);
 }

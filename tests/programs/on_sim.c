@@ -135,8 +135,8 @@ static void do_stall(step s)
 static sim_stream *simulated(devpool_stream handle)
 {
     sim_stream *stream = NULL;
-    dp_sim_lock();
-    must(dp_sim_end(dp_sim_find_stream(handle, &stream)));
+    SIM_LOCK();
+    must(dp_sim_find_stream(handle, &stream));
     return stream;
 }
 

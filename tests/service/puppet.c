@@ -1,6 +1,6 @@
 /* A program for the command's tests to watch. It obeys one line of input at a time, and answers
  * with the status. Its argument is its device. */
-#include "observe/transfers.h"
+#include "ctx/device/device.h"
 #include <devpool/devpool.h>
 #include <devpool/observe.h>
 #include <pthread.h>

@@ -11,9 +11,9 @@ static devpool_status select_gpu(int gpu)
     dp_device *device;
     DP_TRY(dp_device_of_gpu(&dp_sim_runtime, gpu, &device));
     dp_sim_gpu = gpu;
-    dp_sim_lock();
+    SIM_LOCK();
     dp_sim_gpus[gpu].active = true;
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 static devpool_status submit(sim_work_kind kind, devpool_stream stream, const void *ptr,
@@ -42,9 +42,9 @@ static devpool_status spin(devpool_stream stream, uint64_t nanoseconds)
 static devpool_status faults(uint64_t *count)
 {
     DP_TRY(dp_sim_synchronize());
-    dp_sim_lock();
+    SIM_LOCK();
     *count = dp_sim_take_faults();
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 const dp_workload dp_sim_workload = {

@@ -17,15 +17,10 @@ enum {
 static atomic_bool started[RUNTIMES];
 static bool inherited[RUNTIMES];
 
-static void note_fork(void)
+DP_IN_FORKED_CHILD(note_fork, DP_LAYER_CTX)
 {
     for (int i = 0; i < RUNTIMES; i++)
         inherited[i] = started[i];
-}
-
-__attribute__((constructor(DP_LAYER_CTX))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, note_fork);
 }
 
 devpool_status dp_fail_forked(void)
@@ -72,27 +67,25 @@ static dp_device **slot_of(const char *name)
 static devpool_status intern(const dp_device *model, devpool_status (*init)(dp_device *),
                              dp_device **out)
 {
-    devpool_status status = DEVPOOL_OK;
-    pthread_mutex_lock(&devices_lock);
+    DP_LOCK_UNTIL_END(&devices_lock);
     dp_device **slot = slot_of(model->name);
-    if (*slot && !init) {
-        status = dp_fail(DEVPOOL_ERROR_INVALID, "a device named \"%s\" exists", model->name);
-    } else if (!*slot) {
+    if (*slot && !init)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "a device named \"%s\" exists", model->name);
+    if (!*slot) {
         dp_device *device = calloc(1, sizeof *device);
-        if (device)
-            *device = *model;
-        status = !device ? dp_fail_metadata() : init ? init(device) : DEVPOOL_OK;
-        if (status == DEVPOOL_OK) {
-            device->extras = dp_extras_of(device);
-            *slot = device;
-        } else {
+        if (!device)
+            return dp_fail_metadata();
+        *device = *model;
+        devpool_status status = init ? init(device) : DEVPOOL_OK;
+        if (status != DEVPOOL_OK) {
             free(device);
+            return status;
         }
+        device->extras = dp_extras_of(device);
+        *slot = device;
     }
-    if (status == DEVPOOL_OK)
-        *out = *slot;
-    pthread_mutex_unlock(&devices_lock);
-    return status;
+    *out = *slot;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_device_of_gpu(const dp_runtime *runtime, int gpu, dp_device **device)
@@ -109,7 +102,7 @@ devpool_status dp_device_of_gpu(const dp_runtime *runtime, int gpu, dp_device **
     return intern(&model, dp_gpu_init, device);
 }
 
-/* The runtime that a clean name belongs to, if any. `card` is -1 if no number follows. */
+/* The runtime that a clean name belongs to, if any. `gpu` is -1 if no number follows. */
 static const dp_runtime *parse_gpu(const char *name, int *gpu)
 {
     static const char *const prefixes[] = {"gpu", "sim", "cuda"};
@@ -141,9 +134,8 @@ devpool_status dp_device_get(const char *name, dp_device **device)
         if (!strcmp(model.name, "pinned"))
             return intern(&model, dp_pinned_init, device);
 
-        pthread_mutex_lock(&devices_lock);
+        DP_LOCK_UNTIL_END(&devices_lock);
         dp_device *found = *slot_of(model.name);
-        pthread_mutex_unlock(&devices_lock);
         if (found) {
             *device = found;
             return DEVPOOL_OK;
@@ -253,6 +245,19 @@ devpool_status dp_device_total(const dp_device *device, size_t *total_bytes)
     return DEVPOOL_OK;
 }
 
+dp_uuid_text dp_uuid_of(const dp_device *device)
+{
+    dp_uuid_text out = {""};
+    if (device->kind != DP_DEVICE_GPU)
+        return out;
+    memcpy(out.text, device->runtime == &dp_sim_runtime ? "SIM" : "GPU", 4);
+    const unsigned char *byte = device->info.uuid;
+    char *end = out.text + 3;
+    for (const char *shape = "-xxxx-xx-xx-xx-xxxxxx"; *shape; shape++)
+        end += *shape == '-' ? snprintf(end, 2, "-") : snprintf(end, 3, "%02x", *byte++);
+    return out;
+}
+
 devpool_status devpool_device_at(size_t index, devpool_device_info *info)
 {
     dp_device *device;
@@ -261,12 +266,6 @@ devpool_status devpool_device_at(size_t index, devpool_device_info *info)
     DP_TRY(dp_device_total(device, &ours.total_bytes));
     memcpy(ours.name, device->name, sizeof ours.name);
     memcpy(ours.description, device->info.description, sizeof ours.description);
-    if (device->kind == DP_DEVICE_GPU) {
-        char *end = stpcpy(ours.uuid, device->runtime == &dp_sim_runtime ? "SIM" : "GPU");
-        for (int i = 0; i < 16; i++) {
-            bool dash = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
-            end += snprintf(end, 4, "%s%02x", dash ? "-" : "", device->info.uuid[i]);
-        }
-    }
+    snprintf(ours.uuid, sizeof ours.uuid, "%s", dp_uuid_of(device).text);
     return dp_struct_write(info, &ours, sizeof ours, "devpool_device_info");
 }

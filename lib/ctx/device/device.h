@@ -4,6 +4,7 @@
 
 #include "core/options.h"
 #include "ctx/runtime/runtime.h"
+#include <stdatomic.h>
 
 typedef enum dp_device_kind {
     DP_DEVICE_CPU,
@@ -33,6 +34,14 @@ typedef struct dp_context_extras {
     devpool_status (*ipc_export)(const dp_device *device, void *ptr, dp_ipc_handle *handle);
 } dp_context_extras;
 
+typedef enum dp_transfer_kind {
+    DP_UPLOAD,
+    DP_DOWNLOAD,
+    DP_PEER_COPY, /* to the device, from a device */
+    DP_SPILL,     /* device memory given up under pressure; its copy counts as a download too */
+    DP_TRANSFER_KINDS
+} dp_transfer_kind;
+
 struct dp_device {
     struct dp_device *next;
     char name[32]; /* in its usual spelling */
@@ -43,7 +52,15 @@ struct dp_device {
     const dp_runtime *runtime; /* of a card, or of pinned memory that is really page-locked */
     int gpu;
     dp_gpu_info info;
+    _Atomic uint64_t transfers[DP_TRANSFER_KINDS], transferred_bytes[DP_TRANSFER_KINDS];
 };
+
+/* The counts are all that changes in a device once it is made, so its users hold it as const. */
+static inline void dp_transfer_count(const dp_device *device, dp_transfer_kind kind, size_t bytes)
+{
+    ((dp_device *)device)->transfers[kind]++;
+    ((dp_device *)device)->transferred_bytes[kind] += bytes;
+}
 
 dp_context_extras dp_extras_of(const dp_device *device);
 
@@ -60,6 +77,13 @@ devpool_status dp_device_explain(const dp_device *device, devpool_status status,
 /* Calls a function of a card's runtime, with that card current. */
 #define DP_CALL_RUNTIME(device, function, ...)                                                     \
     DP_ON_GPU((device)->runtime, (device)->gpu, (device)->runtime->function(__VA_ARGS__))
+
+typedef struct dp_uuid_text {
+    char text[48];
+} dp_uuid_text;
+
+/* "GPU-...", "SIM-...", or nothing for a device that is not a card. */
+dp_uuid_text dp_uuid_of(const dp_device *device);
 
 /* The device's size. Creates no CUDA context. */
 devpool_status dp_device_total(const dp_device *device, size_t *total_bytes);

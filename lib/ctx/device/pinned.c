@@ -22,11 +22,7 @@ static atomic_int home = -1; /* the card that was current at first use: no other
 DP_FORK_SAFE_MUTEX(from_driver_lock, DP_LAYER_CTX_LEAF);
 static void *from_driver; /* a search tree of the areas that could not be mapped and registered */
 
-#define ON_GPU(name, parameters, call)                                                             \
-    static devpool_status name parameters                                                          \
-    {                                                                                              \
-        DP_RETURN_ON_GPU(runtime, gpu, call);                                                      \
-    }
+#define CALL_ON(gpu, function, ...) DP_ON_GPU(runtime, gpu, runtime->function(__VA_ARGS__))
 
 static size_t pinned_footprint(void *state, size_t size)
 {
@@ -109,12 +105,12 @@ static devpool_status pinned_allocate(void *state, size_t size, void **ptr)
     int gpu, none = -1;
     DP_TRY(runtime->gpu_current(&gpu));
     atomic_compare_exchange_strong(&home, &none, gpu);
-    DP_RETURN_ON_GPU(runtime, home, allocate(pinned_footprint(state, size), ptr));
+    return DP_ON_GPU(runtime, home, allocate(pinned_footprint(state, size), ptr));
 }
 
 static devpool_status pinned_free(void *state, void *ptr, size_t size)
 {
-    DP_RETURN_ON_GPU(runtime, home, give_back(ptr, pinned_footprint(state, size)));
+    return DP_ON_GPU(runtime, home, give_back(ptr, pinned_footprint(state, size)));
 }
 
 static devpool_status gpu_of(devpool_stream stream, int *gpu)
@@ -131,7 +127,7 @@ static devpool_status pinned_identify(void *state, devpool_stream stream, uint64
     if (!dp_stream_is_default(stream))
         return runtime->stream_identify(stream, id, capture);
     DP_TRY(runtime->gpu_current(&gpu));
-    DP_RETURN_ON_GPU(runtime, gpu, runtime->stream_identify(stream, id, capture));
+    return CALL_ON(gpu, stream_identify, stream, id, capture);
 }
 
 static devpool_status pinned_event_create(void *state, void **event)
@@ -141,32 +137,23 @@ static devpool_status pinned_event_create(void *state, void **event)
     return *event ? DEVPOOL_OK : dp_fail_metadata();
 }
 
-/* clang-format off */
-ON_GPU(create_on, (int gpu, void **event), runtime->event_create(event))
-ON_GPU(destroy_on, (int gpu, void *event), runtime->event_destroy(event))
-ON_GPU(record_on, (int gpu, void *event, devpool_stream stream),
-        runtime->event_record(event, stream))
-ON_GPU(query_on, (int gpu, void *event, bool *done), runtime->event_query(event, done))
-ON_GPU(synchronize_on, (int gpu, void *event), runtime->event_synchronize(event))
-/* clang-format on */
-
 static void pinned_event_destroy(void *state, void *arg)
 {
     any_gpu_event *event = arg;
     (void)state;
     for (int gpu = 0; gpu < gpus; gpu++)
         if (event->events[gpu])
-            destroy_on(gpu, event->events[gpu]);
+            (void)CALL_ON(gpu, event_destroy, event->events[gpu]);
     free(event);
 }
 
 static devpool_status record(any_gpu_event *event, int gpu, devpool_stream stream)
 {
     if (!event->events[gpu])
-        DP_TRY(create_on(gpu, &event->events[gpu]));
+        DP_TRY(CALL_ON(gpu, event_create, &event->events[gpu]));
     event->recorded |= 1ull << gpu;
     return stream == DEVPOOL_NO_STREAM ? dp_gpu_fence_all(runtime, gpu, event->events[gpu])
-                                       : record_on(gpu, event->events[gpu], stream);
+                                       : CALL_ON(gpu, event_record, event->events[gpu], stream);
 }
 
 static devpool_status pinned_event_record(void *state, void *arg, devpool_stream stream)
@@ -192,7 +179,7 @@ static devpool_status pinned_event_query(void *state, void *arg, bool *done)
     *done = true;
     for (int gpu = 0; gpu < gpus && *done; gpu++)
         if (event->recorded >> gpu & 1)
-            DP_TRY(query_on(gpu, event->events[gpu], done));
+            DP_TRY(CALL_ON(gpu, event_query, event->events[gpu], done));
     return DEVPOOL_OK;
 }
 
@@ -202,7 +189,7 @@ static devpool_status pinned_event_synchronize(void *state, void *arg)
     (void)state;
     for (int gpu = 0; gpu < gpus; gpu++)
         if (event->recorded >> gpu & 1)
-            DP_TRY(synchronize_on(gpu, event->events[gpu]));
+            DP_TRY(CALL_ON(gpu, event_synchronize, event->events[gpu]));
     return DEVPOOL_OK;
 }
 

@@ -112,10 +112,8 @@ devpool_status dp_queue_resolve(devpool_queue *given, dp_device *device, devpool
 devpool_status dp_queue_of_job(dp_device *device, dp_queue_job job, devpool_queue **queue)
 {
     dp_queue_ref *of_gpu = jobs[device->runtime == &dp_sim_runtime][device->gpu];
-    pthread_mutex_lock(&jobs_lock);
-    devpool_status status = keep_borrowed(device, &of_gpu[job], queue);
-    pthread_mutex_unlock(&jobs_lock);
-    DP_TRY(status);
+    DP_LOCK_UNTIL_END(&jobs_lock);
+    DP_TRY(keep_borrowed(device, &of_gpu[job], queue));
     return check(*queue);
 }
 

@@ -86,9 +86,8 @@ devpool_status devpool_queue_wait_callbacks(devpool_queue *queue)
     DP_TRY(dp_queue_resolve(queue, NULL, &queue));
     if (served == queue)
         return dp_fail(DEVPOOL_ERROR_BUSY, "a callback cannot wait for its own queue's callbacks");
-    pthread_mutex_lock(&queue->lock);
+    DP_LOCK_UNTIL_END(&queue->lock);
     for (uint64_t added = queue->callbacks_added; queue->callbacks_run < added;)
         pthread_cond_wait(&queue->callbacks_changed, &queue->lock);
-    pthread_mutex_unlock(&queue->lock);
     return DEVPOOL_OK;
 }

@@ -4,6 +4,7 @@
  * their work by then. An event may be recorded again while a thread is about to wait for it; that
  * thread then waits for more of the same stream, which is safe. */
 #include "core/error.h"
+#include "core/lock.h"
 #include "ctx/queue/queue.h"
 
 devpool_status dp_queue_capture(const devpool_queue *queue, uint64_t *capture)
@@ -54,7 +55,7 @@ static devpool_status find_fence(dp_mark mark, bool may_record, fence *found)
     *found = (fence){0};
     if (queue->state == DP_QUEUE_FORKED)
         return dp_fail_forked();
-    pthread_mutex_lock(&queue->lock);
+    DP_LOCK_UNTIL_END(&queue->lock);
     if (queue->state == DP_QUEUE_RETIRED)
         mark.tick = dp_min(mark.tick, queue->fenced);
     else if (mark.tick > queue->fenced && may_record)
@@ -65,7 +66,6 @@ static devpool_status find_fence(dp_mark mark, bool may_record, fence *found)
         tick++;
     if (tick <= queue->fenced)
         *found = (fence){queue->fences[tick % DP_QUEUE_FENCES].event, tick};
-    pthread_mutex_unlock(&queue->lock);
     return status;
 }
 

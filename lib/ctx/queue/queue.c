@@ -12,28 +12,22 @@ static _Atomic uint64_t last_serial;
 atomic_uint dp_resets;
 static atomic_uint reset_at[2][DP_MAX_GPUS]; /* real cards, then simulated ones */
 
-static void note_fork(void)
+DP_IN_FORKED_CHILD(note_fork, DP_LAYER_CTX)
 {
     for (devpool_queue *queue = queues; queue; queue = queue->next)
         queue->state = DP_QUEUE_FORKED;
 }
 
-__attribute__((constructor(DP_LAYER_CTX))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, note_fork);
-}
-
 /* Takes a queue that has no owner: one of the library's with its stream, or a retired one. */
 static devpool_queue *take_spare(const dp_device *device, dp_queue_state state)
 {
-    pthread_mutex_lock(&queues_lock);
+    DP_LOCK_UNTIL_END(&queues_lock);
     devpool_queue *queue = queues;
     while (queue && (queue->taken || queue->device != device || queue->state != state ||
                      (state == DP_QUEUE_RETIRED && !dp_mark_poll(dp_mark_now(queue)))))
         queue = queue->next;
     if (queue)
         queue->taken = true;
-    pthread_mutex_unlock(&queues_lock);
     return queue;
 }
 
@@ -50,19 +44,17 @@ static devpool_queue *add_new(dp_device *device)
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
     pthread_cond_init(&queue->callbacks_changed, &attributes);
     pthread_condattr_destroy(&attributes);
-    pthread_mutex_lock(&queues_lock);
+    DP_LOCK_UNTIL_END(&queues_lock);
     queue->next = queues;
     queues = queue;
-    pthread_mutex_unlock(&queues_lock);
     return queue;
 }
 
 void dp_queue_give_back(dp_queue_ref ref)
 {
-    pthread_mutex_lock(&queues_lock);
+    DP_LOCK_UNTIL_END(&queues_lock);
     if (ref.queue && ref.queue->serial == ref.serial)
         ref.queue->taken = false;
-    pthread_mutex_unlock(&queues_lock);
 }
 
 static devpool_status start(dp_device *device, dp_queue_kind kind, bool high, devpool_stream stream,
@@ -167,10 +159,9 @@ bool dp_queue_pin(devpool_queue *queue)
 {
     if (queue->state != DP_QUEUE_ALIVE)
         return false;
-    pthread_mutex_lock(&queue->lock);
+    DP_LOCK_UNTIL_END(&queue->lock);
     if (queue->state == DP_QUEUE_ALIVE)
         return true;
-    pthread_mutex_unlock(&queue->lock);
     return false;
 }
 

@@ -22,14 +22,9 @@ static pthread_rwlock_t gate = PTHREAD_RWLOCK_INITIALIZER;
 DP_FORK_SAFE_MUTEX(probes_lock, DP_LAYER_CTX);
 static hold *probes;
 
-static void reset_gate(void)
+DP_IN_FORKED_CHILD(reset_gate, DP_LAYER_CTX)
 {
     pthread_rwlock_init(&gate, NULL);
-}
-
-__attribute__((constructor(DP_LAYER_CTX))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, reset_gate);
 }
 
 void dp_capture_announce(void)
@@ -83,7 +78,7 @@ static void graph_gone(void *arg)
 static bool sweep_probes(const dp_runtime *runtime, int gpu)
 {
     bool open = false;
-    pthread_mutex_lock(&probes_lock);
+    DP_LOCK_UNTIL_END(&probes_lock);
     for (hold **slot = &probes; *slot;) {
         hold *h = *slot;
         uint64_t capture = 0;
@@ -99,7 +94,6 @@ static bool sweep_probes(const dp_runtime *runtime, int gpu)
             drop(h);
         }
     }
-    pthread_mutex_unlock(&probes_lock);
     return open;
 }
 

@@ -15,7 +15,7 @@ devpool_status dp_capture_withdraw(void);
 bool dp_capture_suspend(void);
 void dp_capture_resume(void);
 
-/* The graph group of a context, for a capturing stream of `card`. */
+/* The graph group of a context, for a capturing stream of `gpu`. */
 devpool_status dp_graph_hold(const dp_runtime *runtime, int gpu, devpool_stream stream, void **out);
 bool dp_graph_done(void *state, void *arg);
 void dp_graph_release(void *state, void *arg);

@@ -10,7 +10,7 @@
 DP_FORK_SAFE_MUTEX(primary_lock, DP_LAYER_CTX_LEAF);
 static _Atomic(CUcontext) primary[DP_MAX_GPUS];
 
-/* Set by card_info, which runs before any page is made. Some systems report a property and then
+/* Set by gpu_info, which runs before any page is made. Some systems report a property and then
  * refuse it; page_create finds that out. */
 static struct {
     atomic_bool rdma, exportable;
@@ -87,17 +87,13 @@ static bool can_access_peer(int gpu, int peer)
 
 static devpool_status primary_context(int gpu, CUcontext *context)
 {
-    devpool_status status = DEVPOOL_OK;
     if ((*context = primary[gpu]))
-        return status;
-    pthread_mutex_lock(&primary_lock);
-    if (!(*context = primary[gpu])) {
-        status = DP_CU(DevicePrimaryCtxRetain, context, gpu);
-        if (status == DEVPOOL_OK)
-            primary[gpu] = *context;
-    }
-    pthread_mutex_unlock(&primary_lock);
-    return status;
+        return DEVPOOL_OK;
+    DP_LOCK_UNTIL_END(&primary_lock);
+    if (!(*context = primary[gpu]))
+        DP_TRY(DP_CU(DevicePrimaryCtxRetain, context, gpu));
+    primary[gpu] = *context;
+    return DEVPOOL_OK;
 }
 
 static void gpu_forget(int gpu)
@@ -448,56 +444,25 @@ static devpool_status graph_retain(devpool_stream stream, void (*gone)(void *), 
     return status;
 }
 
-const dp_runtime dp_cuda_table = {
-    .dlpack_type = 2, /* kDLCUDA */
-    .alignment = 512,
-    .start = dp_cuda_start,
-    .gpu_info = gpu_info,
-    .gpu_current = gpu_current,
-    .gpu_active = gpu_active,
-    .gpu_forget = gpu_forget,
-    .can_access_peer = can_access_peer,
-    .enter = enter,
-    .leave = leave,
-    .stream_capture = stream_capture,
-    .stream_identify = stream_identify,
-    .stream_gpu = stream_gpu,
-    .memory_info = memory_info,
-    .memory_alloc = memory_alloc,
-    .memory_free = memory_free,
-    .peer_enable = peer_enable,
-    .host_alloc = host_alloc,
-    .host_free = host_free,
-    .host_register = host_register,
-    .host_unregister = host_unregister,
-    .address_reserve = address_reserve,
-    .address_free = address_free,
-    .page_create = page_create,
-    .page_release = page_release,
-    .page_map = page_map,
-    .page_access = page_access,
-    .page_unmap = page_unmap,
-    .page_export = page_export,
-    .page_import = page_import,
-    .ipc_export = ipc_export,
-    .ipc_open = ipc_open,
-    .ipc_close = ipc_close,
-    .stream_create = stream_create,
-    .stream_destroy = stream_destroy,
-    .stream_synchronize = stream_synchronize,
-    .stream_wait = stream_wait,
-    .stream_query = stream_query,
-    .copy = copy,
-    .copy_peer = copy_peer,
-    .fill = fill,
-    .event_create = event_create,
-    .event_destroy = event_destroy,
-    .event_record = event_record,
-    .event_query = event_query,
-    .event_synchronize = event_synchronize,
-    .event_create_timed = event_create_timed,
-    .event_elapsed = event_elapsed,
-    .event_record_all = event_record_all,
-    .synchronize = synchronize,
-    .graph_retain = graph_retain,
-};
+const dp_runtime dp_cuda_table = {.dlpack_type = 2, /* kDLCUDA */
+                                  .alignment = 512,
+                                  .start = dp_cuda_start,
+                                  .gpu_info = gpu_info,
+                                  .gpu_current = gpu_current,
+                                  .gpu_active = gpu_active,
+                                  .gpu_forget = gpu_forget,
+                                  .can_access_peer = can_access_peer,
+                                  .enter = enter,
+                                  .leave = leave,
+                                  .stream_identify = stream_identify,
+                                  .host_unregister = host_unregister,
+                                  .address_free = address_free,
+                                  .page_create = page_create,
+                                  .page_release = page_release,
+                                  .page_map = page_map,
+                                  .page_access = page_access,
+                                  .page_unmap = page_unmap,
+                                  .page_export = page_export,
+                                  .ipc_close = ipc_close,
+                                  .event_create_timed = event_create_timed,
+                                  DP_RUNTIME_CALLS(DP_OWN_CALL)};

@@ -51,7 +51,7 @@ typedef struct dp_runtime {
     void (*leave)(const dp_scope *scope);
 
     /* These need a current card only for the default streams. `stream_identify` gives the id only
-     * if there is no capture. `stream_card` must not be asked of a capturing stream. */
+     * if there is no capture. `stream_gpu` must not be asked of a capturing stream. */
     devpool_status (*stream_capture)(devpool_stream stream, uint64_t *capture);
     devpool_status (*stream_identify)(devpool_stream stream, uint64_t *id, uint64_t *capture);
     devpool_status (*stream_gpu)(devpool_stream stream, int *gpu);
@@ -110,7 +110,19 @@ typedef struct dp_runtime {
     devpool_status (*graph_retain)(devpool_stream stream, void (*gone)(void *), void *arg);
 } dp_runtime;
 
-/* Gives the result of `call`, made with `card` current. */
+/* The calls that every runtime has under their own names, for filling in its table. */
+/* clang-format off */
+#define DP_RUNTIME_CALLS(X) \
+    X(stream_capture) X(stream_gpu) X(memory_info) X(memory_alloc) X(memory_free) X(peer_enable) \
+    X(host_alloc) X(host_free) X(host_register) X(address_reserve) X(page_import) X(ipc_export) \
+    X(ipc_open) X(stream_create) X(stream_destroy) X(stream_synchronize) X(stream_wait) \
+    X(stream_query) X(copy) X(copy_peer) X(fill) X(event_create) X(event_destroy) \
+    X(event_record) X(event_query) X(event_synchronize) X(event_elapsed) X(event_record_all) \
+    X(synchronize) X(graph_retain)
+/* clang-format on */
+#define DP_OWN_CALL(name) .name = (name),
+
+/* Gives the result of `call`, made with `gpu` current. */
 #define DP_ON_GPU(runtime, gpu, call)                                                              \
     __extension__({                                                                                \
         dp_scope scope_;                                                                           \

@@ -6,7 +6,6 @@
  * capturing stream, and the pools keep them for as long as the graph lives. */
 #include "plan/runner/runner.h"
 #include <stdlib.h>
-#include <string.h>
 
 #define DEFAULT_SLOTS 128
 #define DEFAULT_RING_BYTES (16 * DP_MIB)
@@ -181,10 +180,9 @@ static void leave_to_graph(dp_block *block, const devpool_queue *queue)
 void dp_pass_leave_memory(dp_pass *run)
 {
     devpool_queue *queue = run->args.queue;
-    char error[DP_MESSAGE_MAX];
     if (!queue)
         return;
-    memcpy(error, devpool_last_error(), strlen(devpool_last_error()) + 1);
+    DP_KEEP_LAST_ERROR();
     leave_to_graph(run->own_workspace, queue);
     leave_to_graph(run->own_parameters, queue);
     if (run->shared)
@@ -193,6 +191,4 @@ void dp_pass_leave_memory(dp_pass *run)
      * slot would then wait for all the later runs. */
     if (run->host_parameters && !run->captured)
         dp_mark_fence(dp_mark_now(queue));
-    if (strcmp(error, devpool_last_error()) != 0)
-        dp_set_error("%s", error);
 }

@@ -2,6 +2,15 @@
 #include "plan/runner/runner.h"
 #include <string.h>
 
+/* NVTX 3 is only headers. A profiler names its library in the environment, and the first call loads
+ * it; without one, every call is a test of a null pointer. */
+#if defined(HAVE_CUDA) && __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#else
+#define nvtxRangePushA(name) ((void)0)
+#define nvtxRangePop() ((void)0)
+#endif
+
 static char *address_of(const dp_pass *run, dp_location location)
 {
     char *start = location.area == DP_IN_WORKSPACE ? run->workspace
@@ -115,12 +124,12 @@ static devpool_status make_moves(const dp_pass *run, bool before)
 static devpool_status launch(const dp_setup *setup, devpool_node n)
 {
     dp_step *step = &setup->steps[n];
-    dp_nvtx_push(step->call.name);
+    nvtxRangePushA(step->call.name);
     uint64_t start = dp_now_ns();
     devpool_status status = DP_CALL_USER(setup->graph->nodes[n].desc.launch(&step->call));
     step->host_ns += dp_now_ns() - start;
     step->launches++;
-    dp_nvtx_pop();
+    nvtxRangePop();
     return status == DEVPOOL_OK
                ? status
                : dp_user_failed(status, "node '%s' could not be launched", step->call.name);
@@ -166,11 +175,11 @@ devpool_status devpool_runner_run(devpool_runner *runner, const devpool_run_args
     DP_TRY(check_memory(run->setup, &run->args));
 
     run->number = ++runner->runs_begun;
-    dp_nvtx_push(runner->name);
+    nvtxRangePushA(runner->name);
     devpool_status status = queue_all(run);
     dp_debug_end(run);
     dp_pass_leave_memory(run);
-    dp_nvtx_pop();
+    nvtxRangePop();
     runner->stats.runs += status == DEVPOOL_OK;
     runner->stats.captured_runs += status == DEVPOOL_OK && run->captured;
     return status;

@@ -121,8 +121,4 @@ devpool_status dp_dump_prepare(const char *directory, char **out);
 /* Writes a node's inputs and parameters, or after its launch its outputs. */
 devpool_status dp_dump_node(dp_pass *run, size_t position, bool after);
 
-/* nvtx.c: ranges for a profiler, if one is attached. */
-void dp_nvtx_push(const char *name);
-void dp_nvtx_pop(void);
-
 #endif

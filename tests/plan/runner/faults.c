@@ -1,6 +1,5 @@
 /* Counts and fails the library's allocations on the heap, and its calls to the simulated card. */
 #include "buffer/block.h"
-#include "observe/transfers.h"
 #include "plan/runner/fixture.h"
 
 static _Thread_local struct {
@@ -159,12 +158,12 @@ START_TEST(a_repeated_run_makes_one_copy_and_no_allocation)
     OK(run(runner, 2 * KIB, x, y));
     OK(run(runner, KIB, x, y));
     uint64_t from_pools = pool_allocations(), from_heap = sabotage.heap_calls;
-    uint64_t uploads = dp_transfers_read(dp_device_of_pool(pool_of(device))).uploads;
+    uint64_t uploads = dp_device_of_pool(pool_of(device))->transfers[DP_UPLOAD];
     for (uintptr_t i = 0; i <= 300; i++)
         OK(run_chain(runner, (1 + i % 2) * KIB, x, y, i));
     ck_assert_uint_eq(sabotage.heap_calls, from_heap);
     ck_assert_uint_eq(pool_allocations(), from_pools);
-    uploads = dp_transfers_read(dp_device_of_pool(pool_of(device))).uploads - uploads;
+    uploads = dp_device_of_pool(pool_of(device))->transfers[DP_UPLOAD] - uploads;
     ck_assert_uint_eq(uploads, queue ? 301 : 0);
     expect_chain(y, KIB, 1, 300);
     OK(devpool_runner_destroy(runner));

@@ -45,18 +45,15 @@ sim_mapping *dp_sim_find_mapping(uintptr_t address)
 
 void dp_sim_limit_addresses(size_t bytes)
 {
-    dp_sim_lock();
+    SIM_LOCK();
     addresses_left = bytes;
-    dp_sim_end(DEVPOOL_OK);
 }
 
 bool dp_sim_peer_can_reach(const void *ptr, int peer)
 {
-    dp_sim_lock();
+    SIM_LOCK();
     const sim_mapping *m = dp_sim_find_mapping((uintptr_t)ptr);
-    bool can = m && (m->paged ? m->access : dp_sim_gpus[m->physical->gpu].peers) >> peer & 1;
-    dp_sim_end(DEVPOOL_OK);
-    return can;
+    return m && (m->paged ? m->access : dp_sim_gpus[m->physical->gpu].peers) >> peer & 1;
 }
 
 /* Leaves a gap, so that running from one allocation into the next is a fault. */
@@ -259,14 +256,13 @@ devpool_status dp_sim_address_free(void *address, size_t size)
 
 devpool_status dp_sim_page_create(int gpu, size_t size, uint64_t *page)
 {
-    sim_physical *physical = NULL;
+    sim_physical *physical;
     SIM_CALL();
-    devpool_status status = !size || size % SIM_PAGE_SIZE
-                                ? dp_sim_fault("%zu bytes are not whole pages", size)
-                                : physical_new(gpu, size, size, &physical);
-    if (status == DEVPOOL_OK)
-        *page = (uintptr_t)physical;
-    return status;
+    if (!size || size % SIM_PAGE_SIZE)
+        return dp_sim_fault("%zu bytes are not whole pages", size);
+    DP_TRY(physical_new(gpu, size, size, &physical));
+    *page = (uintptr_t)physical;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_page_release(uint64_t page)
@@ -302,33 +298,33 @@ devpool_status dp_sim_page_access(void *address, size_t size, int gpu, bool allo
 {
     uintptr_t start = (uintptr_t)address;
     SIM_CALL();
-    devpool_status status = check_whole_mappings(start, size);
-    for (uintptr_t at = start; status == DEVPOOL_OK && at < start + size;) {
+    DP_TRY(check_whole_mappings(start, size));
+    for (uintptr_t at = start; at < start + size;) {
         sim_mapping *m = dp_sim_find_mapping(at);
         m->access = (m->access & ~(1ull << gpu)) | (uint64_t)allow << gpu;
         at = m->end;
     }
-    return status;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_page_unmap(void *address, size_t size)
 {
     uintptr_t start = (uintptr_t)address;
     SIM_CALL();
-    devpool_status status = check_whole_mappings(start, size);
-    for (sim_mapping *m; status == DEVPOOL_OK && (m = find_overlap(start, start + size));)
+    DP_TRY(check_whole_mappings(start, size));
+    for (sim_mapping *m; (m = find_overlap(start, start + size));)
         unmap(m);
-    return status;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_page_export(uint64_t page, int *fd)
 {
     sim_physical *physical = (sim_physical *)(uintptr_t)page;
     SIM_CALL();
-    devpool_status status = dp_sim_share_bytes(physical);
-    if (status == DEVPOOL_OK && (*fd = fcntl(physical->fd, F_DUPFD_CLOEXEC, 0)) < 0)
-        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "a simulated page cannot be exported: %m");
-    return status;
+    DP_TRY(dp_sim_share_bytes(physical));
+    if ((*fd = fcntl(physical->fd, F_DUPFD_CLOEXEC, 0)) < 0)
+        return dp_fail(DEVPOOL_ERROR_SYSTEM, "a simulated page cannot be exported: %m");
+    return DEVPOOL_OK;
 }
 
 static devpool_status import(int fd, sim_physical **out)
@@ -353,10 +349,9 @@ devpool_status dp_sim_page_import(int fd, uint64_t *page)
 {
     sim_physical *physical = NULL;
     SIM_CALL();
-    devpool_status status = import(fd, &physical);
-    if (status == DEVPOOL_OK)
-        *page = (uintptr_t)physical;
-    return status;
+    DP_TRY(import(fd, &physical));
+    *page = (uintptr_t)physical;
+    return DEVPOOL_OK;
 }
 
 /* The handle is the path of the exporter's file. */
@@ -364,11 +359,11 @@ devpool_status dp_sim_ipc_export(void *ptr, dp_ipc_handle *handle)
 {
     sim_mapping *m;
     SIM_CALL();
-    devpool_status status = find_allocation(ptr, &m);
-    if (status == DEVPOOL_OK && (status = dp_sim_share_bytes(m->physical)) == DEVPOOL_OK)
-        snprintf((char *)handle->bytes, sizeof handle->bytes, "/proc/%d/fd/%d", getpid(),
-                 m->physical->fd);
-    return status;
+    DP_TRY(find_allocation(ptr, &m));
+    DP_TRY(dp_sim_share_bytes(m->physical));
+    snprintf((char *)handle->bytes, sizeof handle->bytes, "/proc/%d/fd/%d", getpid(),
+             m->physical->fd);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_ipc_open(const dp_ipc_handle *handle, void **ptr)

@@ -24,9 +24,15 @@ void dp_sim_lock(void)
     pthread_mutex_lock(&sim_lock);
 }
 
-devpool_status dp_sim_begin(void)
+void dp_sim_unlock(const int *unused)
 {
-    dp_sim_lock();
+    (void)unused;
+    dp_sim_reap_graphs();
+    pthread_mutex_unlock(&sim_lock);
+}
+
+devpool_status dp_sim_count_call(void)
+{
     dp_sim_gpus[dp_sim_gpu].gauges.calls++;
     if (sabotage.status == DEVPOOL_OK || (sabotage.failed && !sabotage.persist))
         return DEVPOOL_OK;
@@ -35,46 +41,28 @@ devpool_status dp_sim_begin(void)
         return DEVPOOL_OK;
     }
     sabotage.failed++;
-    return dp_sim_end(dp_fail(sabotage.status, "the simulated device failed a call on purpose"));
-}
-
-devpool_status dp_sim_end(devpool_status status)
-{
-    dp_sim_reap_graphs();
-    pthread_mutex_unlock(&sim_lock);
-    return status;
-}
-
-void dp_sim_end_call(const int *call)
-{
-    (void)call;
-    dp_sim_end(DEVPOOL_OK);
+    return dp_fail(sabotage.status, "the simulated device failed a call on purpose");
 }
 
 void dp_sim_fail_calls(devpool_status status, uint64_t skip, bool persist)
 {
-    dp_sim_lock();
+    SIM_LOCK();
     sabotage.status = status;
     sabotage.skip = skip;
     sabotage.persist = persist;
     sabotage.failed = 0;
-    dp_sim_end(DEVPOOL_OK);
 }
 
 uint64_t dp_sim_failed_calls(void)
 {
-    dp_sim_lock();
-    uint64_t failed = sabotage.failed;
-    dp_sim_end(DEVPOOL_OK);
-    return failed;
+    SIM_LOCK();
+    return sabotage.failed;
 }
 
 dp_sim_gauges dp_sim_read(int gpu)
 {
-    dp_sim_lock();
-    dp_sim_gauges gauges = dp_sim_gpus[gpu].gauges;
-    dp_sim_end(DEVPOOL_OK);
-    return gauges;
+    SIM_LOCK();
+    return dp_sim_gpus[gpu].gauges;
 }
 
 void dp_sim_note_fault(void)
@@ -96,9 +84,8 @@ uint64_t dp_sim_take_faults(void)
 
 void dp_sim_reseed(void)
 {
-    dp_sim_lock();
+    SIM_LOCK();
     random_count = 0;
-    dp_sim_end(DEVPOOL_OK);
 }
 
 /* SplitMix64. */
@@ -158,17 +145,14 @@ static devpool_status gpu_current(int *gpu)
 
 static bool gpu_active(int gpu)
 {
-    dp_sim_lock();
-    bool active = dp_sim_gpus[gpu].active;
-    dp_sim_end(DEVPOOL_OK);
-    return active;
+    SIM_LOCK();
+    return dp_sim_gpus[gpu].active;
 }
 
 static void gpu_forget(int gpu)
 {
-    dp_sim_lock();
+    SIM_LOCK();
     dp_sim_gpus[gpu].active = false;
-    dp_sim_end(DEVPOOL_OK);
 }
 
 static bool can_access_peer(int gpu, int peer)
@@ -181,9 +165,9 @@ static devpool_status enter(int gpu, dp_scope *scope)
     *scope = (dp_scope){.gpu = dp_sim_gpu, .capture_mode = dp_sim_relaxed};
     dp_sim_gpu = gpu;
     dp_sim_relaxed = true;
-    dp_sim_lock();
+    SIM_LOCK();
     dp_sim_gpus[gpu].active = true;
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 static void leave(const dp_scope *scope)
@@ -194,57 +178,28 @@ static void leave(const dp_scope *scope)
 
 DP_DEFINE_STREAM_IDENTIFY(dp_sim_stream_capture, dp_sim_stream_id)
 
-const dp_runtime dp_sim_runtime = {
-    .name = "sim",
-    .dlpack_type = 12, /* kDLExtDev */
-    .alignment = 512,
-    .start = start,
-    .gpu_info = gpu_info,
-    .gpu_current = gpu_current,
-    .gpu_active = gpu_active,
-    .gpu_forget = gpu_forget,
-    .can_access_peer = can_access_peer,
-    .enter = enter,
-    .leave = leave,
-    .ipc_close = dp_sim_memory_free,
-    .stream_capture = dp_sim_stream_capture,
-    .stream_identify = stream_identify,
-    .stream_gpu = dp_sim_stream_gpu,
-    .memory_info = dp_sim_memory_info,
-    .memory_alloc = dp_sim_memory_alloc,
-    .memory_free = dp_sim_memory_free,
-    .peer_enable = dp_sim_peer_enable,
-    .host_alloc = dp_sim_host_alloc,
-    .host_free = dp_sim_host_free,
-    .host_register = dp_sim_host_register,
-    .host_unregister = dp_sim_host_unregister,
-    .address_reserve = dp_sim_address_reserve,
-    .address_free = dp_sim_address_free,
-    .page_create = dp_sim_page_create,
-    .page_release = dp_sim_page_release,
-    .page_map = dp_sim_page_map,
-    .page_access = dp_sim_page_access,
-    .page_unmap = dp_sim_page_unmap,
-    .page_export = dp_sim_page_export,
-    .page_import = dp_sim_page_import,
-    .ipc_export = dp_sim_ipc_export,
-    .ipc_open = dp_sim_ipc_open,
-    .stream_create = dp_sim_stream_create,
-    .stream_destroy = dp_sim_stream_destroy,
-    .stream_synchronize = dp_sim_stream_synchronize,
-    .stream_wait = dp_sim_stream_wait,
-    .stream_query = dp_sim_stream_query,
-    .copy = dp_sim_copy,
-    .copy_peer = dp_sim_copy_peer,
-    .fill = dp_sim_fill,
-    .event_create = dp_sim_event_create,
-    .event_destroy = dp_sim_event_destroy,
-    .event_record = dp_sim_event_record,
-    .event_query = dp_sim_event_query,
-    .event_synchronize = dp_sim_event_synchronize,
-    .event_create_timed = dp_sim_event_create,
-    .event_elapsed = dp_sim_event_elapsed,
-    .event_record_all = dp_sim_event_record_all,
-    .synchronize = dp_sim_synchronize,
-    .graph_retain = dp_sim_graph_retain,
-};
+#define SIM_OWN_CALL(name) .name = dp_sim_##name,
+
+const dp_runtime dp_sim_runtime = {.name = "sim",
+                                   .dlpack_type = 12, /* kDLExtDev */
+                                   .alignment = 512,
+                                   .start = start,
+                                   .gpu_info = gpu_info,
+                                   .gpu_current = gpu_current,
+                                   .gpu_active = gpu_active,
+                                   .gpu_forget = gpu_forget,
+                                   .can_access_peer = can_access_peer,
+                                   .enter = enter,
+                                   .leave = leave,
+                                   .ipc_close = dp_sim_memory_free,
+                                   .stream_identify = stream_identify,
+                                   .host_unregister = dp_sim_host_unregister,
+                                   .address_free = dp_sim_address_free,
+                                   .page_create = dp_sim_page_create,
+                                   .page_release = dp_sim_page_release,
+                                   .page_map = dp_sim_page_map,
+                                   .page_access = dp_sim_page_access,
+                                   .page_unmap = dp_sim_page_unmap,
+                                   .page_export = dp_sim_page_export,
+                                   .event_create_timed = dp_sim_event_create,
+                                   DP_RUNTIME_CALLS(SIM_OWN_CALL)};

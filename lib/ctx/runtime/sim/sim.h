@@ -107,17 +107,18 @@ extern sim_gpu dp_sim_gpus[DP_MAX_GPUS];
 extern _Thread_local int dp_sim_gpu; /* the current one */
 extern _Thread_local bool dp_sim_relaxed;
 
-/* Takes the lock and counts a call on the current card. May fail on purpose, without the lock. */
-devpool_status dp_sim_begin(void);
-/* Drops the lock and gives `status` back. */
-devpool_status dp_sim_end(devpool_status status);
+/* Holds the lock until the end of the enclosing block. */
+#define SIM_LOCK()                                                                                 \
+    dp_sim_lock();                                                                                 \
+    int locked_ __attribute__((cleanup(dp_sim_unlock), unused))
 void dp_sim_lock(void);
+void dp_sim_unlock(const int *unused);
 
-/* Begins one of the runtime's calls, or returns its failure. The call ends with the function. */
+/* Begins one of the runtime's calls, which is counted and may fail on purpose. */
 #define SIM_CALL()                                                                                 \
-    DP_TRY(dp_sim_begin());                                                                        \
-    int call_ __attribute__((cleanup(dp_sim_end_call), unused))
-void dp_sim_end_call(const int *call);
+    SIM_LOCK();                                                                                    \
+    DP_TRY(dp_sim_count_call())
+devpool_status dp_sim_count_call(void);
 
 /* The same, and declares `stream` as the one that the handle names. */
 #define SIM_CALL_ON(stream, handle)                                                                \

@@ -45,11 +45,10 @@ devpool_status dp_sim_copy(void *to, const void *from, size_t size, devpool_stre
 
 static devpool_status check_on_gpu(const void *ptr, int gpu)
 {
-    dp_sim_lock();
+    SIM_LOCK();
     const sim_mapping *m = dp_sim_find_mapping((uintptr_t)ptr);
-    return dp_sim_end(m && m->physical->gpu == gpu
-                          ? DEVPOOL_OK
-                          : dp_sim_fault("%p is not memory of sim:%d", ptr, gpu));
+    return m && m->physical->gpu == gpu ? DEVPOOL_OK
+                                        : dp_sim_fault("%p is not memory of sim:%d", ptr, gpu);
 }
 
 devpool_status dp_sim_copy_peer(void *to, int to_gpu, const void *from, int from_gpu, size_t size,
@@ -166,11 +165,11 @@ devpool_status dp_sim_event_create(void **event)
 devpool_status dp_sim_event_destroy(void *event)
 {
     sim_event *e = event;
-    dp_sim_lock();
+    SIM_LOCK();
     dp_sim_gpus[e->gpu].gauges.objects--;
     free(e->clock.items);
     free(e);
-    return dp_sim_end(DEVPOOL_OK);
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_sim_event_record(void *event, devpool_stream handle)
