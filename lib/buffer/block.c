@@ -23,8 +23,9 @@ devpool_status dp_array_grow(void *items, size_t *capacity, size_t count, size_t
 devpool_status dp_lock_contended(pthread_mutex_t *lock)
 {
     if (dp_calling_out)
-        return dp_fail(DEVPOOL_ERROR_BUSY, "another call is using the buffer or workspace, and a "
-                                           "reclaimer or deleter cannot wait for it");
+        return dp_fail(DEVPOOL_ERROR_BUSY,
+                       "the buffer or workspace is in use by another call, and waiting for it "
+                       "inside a reclaimer or deleter could deadlock");
     pthread_mutex_lock(lock);
     return DEVPOOL_OK;
 }

@@ -125,8 +125,9 @@ devpool_status dp_struct_read(void *ours, size_t our_size, const void *theirs, c
     DP_TRY(struct_size(theirs, type, &size));
     for (size_t i = our_size; i < size; i++)
         if (((const char *)theirs)[i])
-            return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "the %s sets a field that devpool %s lacks",
-                           type, PACKAGE_VERSION);
+            return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
+                           "the %s sets a field that is newer than this library, devpool %s", type,
+                           PACKAGE_VERSION);
     memset(ours, 0, our_size);
     memcpy(ours, theirs, dp_min(size, our_size));
     return DEVPOOL_OK;

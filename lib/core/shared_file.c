@@ -166,17 +166,20 @@ static devpool_status create(const char *name)
 
     dp_shared_file file = {.fd = open(draft.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
     if (file.fd < 0)
-        return dp_fail(DEVPOOL_ERROR_SYSTEM, "no file can be made in %.400s (DEVPOOL_DIR): %m",
-                       directory());
+        return dp_fail(DEVPOOL_ERROR_SYSTEM,
+                       "devpool cannot create a file in %.400s (DEVPOOL_DIR): %m", directory());
     devpool_status status = DEVPOOL_OK;
     if (who.is_team && fchown(file.fd, (uid_t)-1, (gid_t)who.id))
-        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "files cannot be given to the Unix group %s: %m",
-                         team ? team : name);
+        status = dp_fail(
+            DEVPOOL_ERROR_SYSTEM,
+            "devpool cannot change a file's group to the Unix group %s (DEVPOOL_UNIX_GROUP): %m",
+            team ? team : name);
     else if (!who.is_team && who.id != geteuid() && fchown(file.fd, (uid_t)who.id, (gid_t)-1))
-        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s cannot be given to its user: %m", name);
+        status = dp_fail(DEVPOOL_ERROR_SYSTEM,
+                         "devpool cannot change the owner of %s to the user in its name: %m", name);
     else if (fchmod(file.fd, who.is_team ? 0660 : 0600) || !dp_shared_file_write_header(&file))
-        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "nothing can be written in %.400s (DEVPOOL_DIR): %m",
-                         directory());
+        status = dp_fail(DEVPOOL_ERROR_SYSTEM,
+                         "devpool cannot write to a file in %.400s (DEVPOOL_DIR): %m", directory());
     close(file.fd);
     /* If another maker or a sweeper came first, the caller finds out by opening the file. */
     if (status == DEVPOOL_OK &&
@@ -223,7 +226,8 @@ devpool_status dp_shared_file_join(const char *name,
         dp_sleep_us(1000);
     }
     return dp_fail(DEVPOOL_ERROR_SYSTEM,
-                   "no place can be taken in %.400s: it is full, or its file system has no locks",
+                   "devpool cannot take a lock in %.400s: too many processes use the file, or its "
+                   "file system does not support locks",
                    path_of(name).text);
 }
 

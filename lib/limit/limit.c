@@ -108,7 +108,9 @@ static devpool_status own_counter(const char *scope, dp_counter **counter)
 {
     DP_TRY(dp_counter_of_scope(scope, counter));
     if ((*counter)->member)
-        return dp_fail(DEVPOOL_ERROR_INVALID, "charge %s itself, which counts towards the group",
+        return dp_fail(DEVPOOL_ERROR_INVALID,
+                       "a group's scope cannot be charged directly: charge %s itself, which counts "
+                       "towards the group",
                        (*counter)->name);
     return DEVPOOL_OK;
 }

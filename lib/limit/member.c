@@ -98,7 +98,8 @@ static devpool_status keep_seat(dp_member *m)
     m->mark.is_kept = false;
     m->mark.time_us = 0;
     if (!m->watched && !(m->watched = dp_thread_start("devpool-group", dp_seat_watch, m)))
-        dp_log(DEVPOOL_LOG_WARNING, "no thread can answer the group's requests to trim: %m");
+        dp_log(DEVPOOL_LOG_WARNING, "this process will not give memory back when its group asks, "
+                                    "since a thread cannot be started: %m");
     return DEVPOOL_OK;
 }
 
@@ -161,8 +162,10 @@ static void warn_of_difference(const dp_member *m)
             DEVPOOL_LOG_WARNING, "%s is %s, but the limit of group \"%s\" on %s is %s; %s%s",
             m->origin, dp_size_format(m->named).text, m->counter->group, m->counter->name,
             theirs ? dp_size_format(theirs).text : "none",
-            m->ruling.is_set ? "that was set while it ran, and stays"
-                             : "the lower one holds for all members while one that names it runs",
+            m->ruling.is_set
+                ? "that limit was set while the group was running, so it overrides the variable"
+                : "the lower limit applies to all members, for as long as a process that set it is "
+                  "running",
             lowers_gpu
                 ? ". To cap only this job, use `devpool run --job-limit SIZE` or DEVPOOL_GPU_LIMIT"
                 : "");

@@ -47,27 +47,25 @@ static devpool_status add(entry model)
 
 static bool remove_like(entry model)
 {
-    pthread_mutex_lock(&entries_lock);
+    DP_LOCK_UNTIL_END(&entries_lock);
     entry *e = entries;
     while (e && (e->leaving || e->cache != model.cache || e->reclaimer != model.reclaimer ||
                  e->arg != model.arg))
         e = e->next;
-    if (e) {
-        e->leaving = true;
-        while (e->users) {
-            pthread_mutex_unlock(&entries_lock);
-            dp_sleep_us(100);
-            pthread_mutex_lock(&entries_lock);
-        }
-        entry **slot = &entries;
-        while (*slot != e)
-            slot = &(*slot)->next;
-        *slot = e->next;
+    if (!e)
+        return false;
+    e->leaving = true;
+    while (e->users) {
+        pthread_mutex_unlock(&entries_lock);
+        dp_sleep_us(100);
+        pthread_mutex_lock(&entries_lock);
     }
-    pthread_mutex_unlock(&entries_lock);
-    bool found = e != NULL;
+    entry **slot = &entries;
+    while (*slot != e)
+        slot = &(*slot)->next;
+    *slot = e->next;
     free(e);
-    return found;
+    return true;
 }
 
 /* Lets go of `e`, which is NULL at first, and with `more` takes the entry after it. */
@@ -181,7 +179,8 @@ devpool_status devpool_reclaimer_add(devpool_reclaimer reclaimer, void *arg)
 devpool_status devpool_reclaimer_remove(devpool_reclaimer reclaimer, void *arg)
 {
     if (reclaiming)
-        return dp_fail(DEVPOOL_ERROR_BUSY, "a reclaimer cannot be removed from inside one");
+        return dp_fail(DEVPOOL_ERROR_BUSY,
+                       "devpool_reclaimer_remove cannot be called from inside a reclaimer");
     if (!remove_like((entry){.reclaimer = reclaimer, .arg = arg}))
         return dp_fail(DEVPOOL_ERROR_INVALID, "no such reclaimer was added");
     return DEVPOOL_OK;

@@ -23,7 +23,7 @@ static const uint32_t *ignored_request(const dp_member *m)
 void dp_member_take_turn(dp_member *m, size_t bytes)
 {
     uint64_t began = dp_now_us(), last_news = began;
-    pthread_mutex_lock(dp_members_lock);
+    DP_LOCK_UNTIL_END(dp_members_lock);
     for (size_t seen = 0, pause = 50; !m->turns; pause = dp_min(pause * 3 / 2, 1000)) {
         if (!dp_seat_is_open(m) || dp_ledger_take_turn(&m->file, bytes))
             break;
@@ -42,7 +42,6 @@ void dp_member_take_turn(dp_member *m, size_t bytes)
     }
     m->turns++;
     m->spared = 0;
-    pthread_mutex_unlock(dp_members_lock);
 }
 
 void dp_member_end_turn(dp_member *m)
@@ -55,7 +54,7 @@ void dp_member_end_turn(dp_member *m)
 void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
 {
     bytes = dp_min(bytes, DP_LEDGER_MOST);
-    pthread_mutex_lock(dp_members_lock);
+    DP_LOCK_UNTIL_END(dp_members_lock);
     m->wanted += bytes;
     bool waits = dp_seat_post(m, DP_COLUMN_WANTED, m->wanted);
     uint64_t last_news = dp_now_us();
@@ -81,7 +80,6 @@ void dp_member_ask(dp_member *m, size_t bytes, size_t enough)
     }
     m->wanted -= bytes;
     dp_seat_post(m, DP_COLUMN_WANTED, m->wanted);
-    pthread_mutex_unlock(dp_members_lock);
 }
 
 void dp_member_name_holder(dp_member *m, char *text, size_t capacity)

@@ -60,7 +60,8 @@ devpool_status dp_order_obey(const dp_order *order, size_t *released)
     char given[sizeof order->scope + 1] = "", scope[sizeof given];
     bool found = false;
     if ((order->kind != DP_ORDER_LIMIT && order->kind != DP_ORDER_TRIM) || order->percent > 100)
-        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "its devpool %s does not know this order",
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
+                       "it runs devpool %s, which does not support this request",
                        devpool_version());
     memcpy(given, order->scope, sizeof order->scope);
     dp_text_clean(given, scope, sizeof scope);

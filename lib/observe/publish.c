@@ -118,7 +118,7 @@ static devpool_status post(page *p, devpool_status status, const dp_shared_file 
     if (status == DEVPOOL_OK &&
         (p->length > most || dp_shared_file_check(to) == DP_SHARED_FILE_LOST ||
          !dp_record_write(to, at, p->text, p->length)))
-        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s do not fit in DEVPOOL_DIR",
+        status = dp_fail(DEVPOOL_ERROR_SYSTEM, "%s of data do not fit in DEVPOOL_DIR",
                          dp_size_format(p->length).text);
     free(p->text);
     return status;
@@ -259,7 +259,8 @@ void dp_publish_start(void)
     bool has_work = publishes || is_recording();
     serving = has_work && dp_thread_start("devpool-stats", serve, NULL);
     if (has_work && !serving)
-        dp_log(DEVPOOL_LOG_INFO, "no thread can publish statistics: %m");
+        dp_log(DEVPOOL_LOG_INFO,
+               "statistics are not published, since a thread cannot be started: %m");
 }
 
 /* The thread does the work, since the caller may be a signal handler that has interrupted a pool.

@@ -207,7 +207,8 @@ static void flush(dp_trace *trace)
     bool has_work = taken.count || (finished && trace->fd >= 0);
     errno = ENOMEM;
     if (!trace->broken && (lost || (has_work && !write_rows(trace, &taken)))) {
-        dp_log(DEVPOOL_LOG_WARNING, "the trace %.400s (DEVPOOL_TRACE) ends here: %m", trace->name);
+        dp_log(DEVPOOL_LOG_WARNING, "recording to the trace %.400s (DEVPOOL_TRACE) has stopped: %m",
+               trace->name);
         trace->broken = true;
     }
     trace->spare = (rows){taken.items, 0, taken.capacity};

@@ -85,8 +85,9 @@ static CUresult replace(CUresult result, const char *name, void **function, int 
         *function = chosen->hook;
     else if (original)
         dp_log(DEVPOOL_LOG_WARNING,
-               "%s has a form in CUDA %d.%d that devpool %s does not know, and cannot follow", name,
-               version / 1000, version % 1000 / 10, devpool_version());
+               "%s has a new form in CUDA %d.%d that devpool %s does not know: calls to it are not "
+               "pooled, counted or limited",
+               name, version / 1000, version % 1000 / 10, devpool_version());
     return result;
 }
 
@@ -117,7 +118,8 @@ static DP_NOINLINE bool activate(void)
         return false;
     if (dp_cuda_start(&count) != DEVPOOL_OK) {
         if (!atomic_exchange(&given_up, true))
-            dp_log(DEVPOOL_LOG_ERROR, "nothing is pooled or limited: %s", devpool_last_error());
+            dp_log(DEVPOOL_LOG_ERROR, "the shim is off, so nothing is pooled or limited: %s",
+                   devpool_last_error());
         return false;
     }
     gpus = count;

@@ -258,7 +258,7 @@ START_TEST(bad_arguments_are_named)
     FAILS(devpool_queue_create("cpu", DEVPOOL_PRIORITY_NORMAL, &queue), UNSUPPORTED, "not a card");
     FAILS(devpool_queue_create("sim:9", DEVPOOL_PRIORITY_NORMAL, &queue), NO_DEVICE, "sim:9");
     FAILS(devpool_queue_create(gpu, 7, &queue), INVALID, "priority");
-    FAILS(devpool_queue_wrap(gpu, DEVPOOL_STREAM_PER_THREAD, &queue), INVALID, "every thread");
+    FAILS(devpool_queue_wrap(gpu, DEVPOOL_STREAM_PER_THREAD, &queue), INVALID, "cannot be wrapped");
     FAILS(devpool_queue_wrap("sim:1", new_stream(), &queue), INVALID, "is on sim:0");
     FAILS(devpool_queue_add_callback(NULL, NULL, NULL), INVALID, "callback is NULL");
     FAILS(devpool_copy(bytes, bytes, 1, 0, NULL), INVALID, "direction");

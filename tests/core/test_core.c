@@ -132,7 +132,8 @@ START_TEST(structs_of_other_releases_work)
     OK(devpool_pool_create("cpu", &options.known, &pool));
     finish(pool, "cpu");
     options.later = 1;
-    FAILS(devpool_pool_create("cpu", &options.known, &pool), UNSUPPORTED, "lacks");
+    FAILS(devpool_pool_create("cpu", &options.known, &pool), UNSUPPORTED,
+          "newer than this library");
 }
 
 static void put(const char *root, const char *name, const char *text)

@@ -80,7 +80,8 @@ for name in ("cuMemFree", "cuMemAlloc"):
         **on_stand_in(),
     )
     assert done.stdout.split() == ["True", "False"]
-    assert "cuMemAlloc has a form in CUDA 99.0" in done.stderr and "cuMemFree" not in done.stderr
+    assert "cuMemAlloc has a new form in CUDA 99.0" in done.stderr
+    assert "cuMemFree" not in done.stderr
 
 
 @pytest.mark.parametrize("link", ["static", "shared"])

@@ -149,8 +149,8 @@ static devpool_status check_group(const char *group, int given, int whole, bool 
 {
     if (given == whole || (!given && !needed))
         return DEVPOOL_OK;
-    return dp_fail(DEVPOOL_ERROR_INVALID, "the context gives %d of the %d members for %s", given,
-                   whole, group);
+    return dp_fail(DEVPOOL_ERROR_INVALID, "the context sets only %d of the %d members for %s",
+                   given, whole, group);
 }
 
 static devpool_status check_context(const devpool_context *c)
@@ -172,8 +172,8 @@ static devpool_status check_context(const devpool_context *c)
     if (pages && (!dp_is_power2(c->page_size) || c->page_size < dp_max(c->alignment, 4 * DP_KIB) ||
                   c->page_size > DP_GIB))
         return dp_fail(DEVPOOL_ERROR_INVALID,
-                       "the context's page size, %zu, is not a power of two from 4 KiB and its "
-                       "alignment up to 1 GiB",
+                       "the context's page size is %zu: it must be a power of two from 4 KiB to 1 "
+                       "GiB, and at least the alignment",
                        c->page_size);
     if (c->flags & ~(DEVPOOL_CONTEXT_HOST | DEVPOOL_CONTEXT_LEGACY_STREAM))
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "the context has unknown flags: %#x", c->flags);

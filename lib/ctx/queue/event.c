@@ -66,7 +66,9 @@ devpool_status devpool_stream_wait_queue(devpool_stream stream, devpool_queue *q
 {
     uint64_t capture;
     if (stream == DEVPOOL_NO_STREAM)
-        return dp_fail(DEVPOOL_ERROR_INVALID, "with no stream to wait, call devpool_queue_wait");
+        return dp_fail(
+            DEVPOOL_ERROR_INVALID,
+            "the stream is DEVPOOL_NO_STREAM: to make the host wait, call devpool_queue_wait");
     DP_TRY(dp_queue_resolve(queue, NULL, &queue));
     DP_TRY(dp_queue_not_capturing(queue));
     const dp_device *device = queue->device;

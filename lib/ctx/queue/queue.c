@@ -120,7 +120,7 @@ devpool_status devpool_queue_wrap(const char *name, devpool_stream stream, devpo
         return dp_fail_null("queue");
     if (stream == DEVPOOL_NO_STREAM || stream == DEVPOOL_STREAM_PER_THREAD)
         return dp_fail(DEVPOOL_ERROR_INVALID,
-                       "only a handle that names the same stream on every thread can be wrapped: "
+                       "DEVPOOL_NO_STREAM and the per-thread stream cannot be wrapped: "
                        "devpool_queue_active gives each thread a queue of its own");
     DP_TRY(dp_gpu_get(name, &device));
     if (!dp_stream_is_default(stream))
@@ -143,7 +143,8 @@ devpool_status devpool_queue_destroy(devpool_queue *queue)
         return DEVPOOL_OK;
     DP_TRY(dp_queue_resolve(queue, NULL, &queue));
     if (queue->kind == DP_QUEUE_OF_LIBRARY)
-        return dp_fail(DEVPOOL_ERROR_INVALID, "a thread's own queue belongs to the library");
+        return dp_fail(DEVPOOL_ERROR_INVALID,
+                       "a thread's own queue cannot be destroyed: it belongs to the library");
     DP_TRY(devpool_queue_wait_callbacks(queue));
     /* Once the driver has shut down at exit, no work runs. */
     devpool_status status = dp_mark_fence(dp_mark_now(queue));

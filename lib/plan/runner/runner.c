@@ -19,8 +19,8 @@ devpool_status dp_runner_lock(devpool_runner *runner)
     pthread_mutex_t *lock = &runner->arena->lock;
     if (dp_calling_out ? pthread_mutex_trylock(lock) : pthread_mutex_lock(lock))
         return dp_fail(DEVPOOL_ERROR_BUSY,
-                       "runner '%s', or one that shares its workspace, is in a call that a "
-                       "callback cannot wait for",
+                       "runner '%s', or one that shares its workspace, is in use, and waiting for "
+                       "it inside a callback could deadlock",
                        runner->name);
     return DEVPOOL_OK;
 }

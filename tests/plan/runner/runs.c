@@ -369,7 +369,7 @@ START_TEST(a_launch_that_fails_names_its_node)
     NODE(graph, "wayward", READS(1), .launch = launch_wayward);
     devpool_runner *runner = new_runner(graph, NO_OPTIONS);
     char *x = device_bytes(KIB, 1), *y = device_bytes(KIB, 0);
-    FAILS(run_chain(runner, KIB, x, y, (uintptr_t)runner), BUSY, "a callback cannot wait");
+    FAILS(run_chain(runner, KIB, x, y, (uintptr_t)runner), BUSY, "inside a callback");
     FAILS(run(runner, KIB, x, y), DRIVER, "'wayward' could not be launched: the callback gave 700");
     ck_assert_uint_eq(runner_stats(runner).runs, 0);
     OK(devpool_runner_destroy(runner));
