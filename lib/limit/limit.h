@@ -13,9 +13,9 @@ devpool_status dp_counter_start(dp_counter *counter);
 devpool_status dp_counter_join(const dp_counter *counter);
 
 /* Charges a started counter, making room by the pressure steps, with no lock held. `what` follows
- * the size in the message. Errors: OUT_OF_MEMORY, with `refuser` set. */
+ * the size in the message. Errors: OUT_OF_MEMORY, with `refused_by` set. */
 devpool_status dp_counter_take(dp_counter *counter, size_t bytes, const char *what,
-                               dp_counter **refuser);
+                               dp_counter **refused_by);
 
 /* Has `hook` called after each start. */
 void dp_counter_on_start(void (*hook)(void));
