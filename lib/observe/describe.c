@@ -24,6 +24,10 @@ void dp_describe_process(dp_json *json)
     for (const char *const *group = dp_groups(); *group != dp_main_group(); group++)
         dp_json_text(json, NULL, *group);
     dp_json_close(json, ']');
+    const char *const *inner = dp_groups();
+    while (*inner && !dp_is_subgroup(*inner))
+        inner++;
+    dp_json_text(json, "subgroup", *inner);
     dp_json_text(json, "slurm_job", *self.slurm_job ? self.slurm_job : NULL);
     dp_json_flag(json, "waiting", dp_requests_waiting());
 }

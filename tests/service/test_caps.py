@@ -73,6 +73,20 @@ def test_a_job_has_its_own_cap_inside_a_group(site):
     assert "--job-limit 'x'" in site.run(*under("--job-limit", "x", "true"), status=2).stderr
 
 
+def test_a_job_s_own_cap_is_listed_with_the_job_and_can_be_raised(site):
+    def stats(*flags):
+        return json.loads(site.run(DEVPOOL, "stats", "--json", *flags).stdout)
+
+    job = site.start(*under("--group", "team", "--job-limit", "20M"), CASES, "obey")
+    assert job.ask("alloc 20") == "0"
+    own = stats()["processes"][0]["subgroup"]
+    for flags in ([str(job.pid)], ["--user", str(os.getuid())]):
+        assert {group["name"] for group in stats(*flags)["groups"]} == {own, "team"}
+    assert [process["pid"] for process in stats("--group", own)["processes"]] == [job.pid]
+    site.run(DEVPOOL, "limit", "--group", own, "40M")
+    assert [job.ask("alloc 22"), job.ask("alloc 20")] == [OUT_OF_MEMORY, "0"]
+
+
 @pytest.mark.parametrize(("limit", "lowers"), [("20M", True), ("500M", False)])
 def test_lowering_a_running_group_names_the_flag(site, limit, lowers):
     neighbour = site.start(*under("--group", "team", "--limit", "400M"), CASES, "obey")

@@ -240,7 +240,8 @@ bool census_is_member(const json_t *process, const char *group)
     EACH_AT (outer, process, "outer_groups")
         if (json_is_string(outer) && strcmp(json_string_value(outer), group) == 0)
             return true;
-    return strcmp(text_at(process, "group"), group) == 0;
+    return strcmp(text_at(process, "group"), group) == 0 ||
+           strcmp(text_at(process, "subgroup"), group) == 0;
 }
 
 static bool has_member(const json_t *group, const json_t *report)
