@@ -66,6 +66,5 @@ CLEANFILES += bench/cub_peer.so bench/rmm_peer.so bench/torch_peers.so
 EXTRA_DIST += bench/README.md bench/peers/cub.cc bench/peers/rmm.cc bench/peers/torch.cc \
 	bench/chart.py bench/fit.py bench/measure.py bench/report.py bench/results.py bench/run.py \
 	bench/speed.py bench/study.py bench/synthetic.py bench/training.py bench/training_worker.py \
-	bench/pinned.py bench/tensor_calls.cpp bench/tensor_calls.py bench/workers.py
-	bench/tensor_calls.cpp bench/tensor_calls.py bench/workers.py
-EXTRA_DIST += bench/sending.py
+	bench/pinned.py bench/tensor_calls.cpp bench/tensor_calls.py bench/workers.py \
+	bench/cliffs.py bench/cliffs_worker.py bench/sending.py

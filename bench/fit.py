@@ -11,7 +11,7 @@ LIMIT_STEPS = (1.005, 1.01, 1.02, 1.03, 1.05, 1.075, 1.1, 1.15, 1.2, 1.3, 1.4)
 LIMIT_PASSES = 2
 BUSY_US = 50
 MANY_STREAMS = "serve_streams"
-MANY_STREAMS_RATIO = 1.35
+MANY_STREAMS_SLOWDOWN = 1.05
 
 
 def limited(s: Study, allocator: str, trace: str, limit: float) -> Run:
@@ -31,11 +31,6 @@ def tightest_step(s: Study, allocator: str, trace: str) -> tuple[float | None, s
 
 def reserved(run: Run) -> str:
     return cell(run, number(run.reserved_ratio, 3))
-
-
-def mark_many_streams(s: Study, text: str, run: Run) -> None:
-    target = s.report.target(f"{MANY_STREAMS}, {text}: at most {MANY_STREAMS_RATIO} of peak live")
-    judge(target, MANY_STREAMS, run, minus(MANY_STREAMS_RATIO, run.reserved_ratio), "")
 
 
 def memory(s: Study) -> None:
@@ -58,8 +53,6 @@ def memory(s: Study) -> None:
                 judge(target, trace, ours, minus(0.02, above), number(above, 3)),
             ]
         )
-        if trace == MANY_STREAMS:
-            mark_many_streams(s, "idle, no limit", ours)
 
 
 def fit(s: Study) -> None:
@@ -165,15 +158,43 @@ def busy(s: Study) -> None:
                 shown_limit,
             ]
         )
-    if MANY_STREAMS in s.traces:
-        # A pool can go on growing after its first pass.
-        job = Job(s.traces[MANY_STREAMS], max(3, s.busy_passes), busy_us=BUSY_US)
-        run = s.runs.run(DEVPOOL, job)
-        mark_many_streams(s, "busy, no limit", run)
-        table.note += (
-            f" Over {job.passes} busy passes with no limit, {MANY_STREAMS} reserves "
-            f"{reserved(run)} of its peak live bytes."
+
+
+def overlap(s: Study) -> None:
+    if MANY_STREAMS not in s.traces:
+        return
+    # A pool can go on growing after its first pass.
+    job = Job(s.traces[MANY_STREAMS], max(3, s.busy_passes), busy_us=BUSY_US)
+    ours, raw = (s.runs.run(DEVPOOL, replace(job, raw=raw)) for raw in (False, True))
+    theirs = s.runs.run(EXPANDABLE, job)
+    table = s.report.table(
+        f"{MANY_STREAMS}, busy, with no limit",
+        f"Each allocation is followed by {BUSY_US} µs of kernel work, for {job.passes} passes.",
+        ["allocator", "warm pass, ms", "reserved over live", "stream waits"],
+    )
+    waits, quick, small = (
+        s.report.target(f"{MANY_STREAMS}, busy: {text}")
+        for text in (
+            "no stream waits",
+            f"at most {MANY_STREAMS_SLOWDOWN} times as long as expandable segments",
+            "reserves no more than expandable segments",
         )
+    )
+    for name, run in ((DEVPOOL, ours), ("devpool on raw handles", raw)):
+        slowdown = ratio(run.get("pass_ns"), theirs.get("pass_ns"))
+        spare = minus(theirs.reserved_ratio, run.reserved_ratio)
+        took = figure(run, "pass_ns", MS)
+        table.rows.append(
+            [
+                name,
+                judge(quick, name, run, minus(MANY_STREAMS_SLOWDOWN, slowdown), took),
+                judge(small, name, run, spare, reserved(run)),
+                judge(
+                    waits, name, run, minus(0, run.get("stream_waits")), figure(run, "stream_waits")
+                ),
+            ]
+        )
+    table.rows.append([EXPANDABLE, figure(theirs, "pass_ns", MS), reserved(theirs), ""])
 
 
 def tightest(s: Study) -> None:

@@ -24,7 +24,7 @@ SECTIONS: dict[str, Callable[[Study], None]] = {
     for section in (
         *(speed.pair, speed.threads, speed.speed, speed.cold, fit.fit, speed.pinned),
         *(speed.scaling, fit.memory, fit.limits, fit.sim, fit.verify, fit.busy),
-        *(speed.malloc, fit.tightest),
+        *(fit.overlap, speed.malloc, fit.tightest),
     )
 }
 

@@ -1,9 +1,9 @@
 /* Usage: scaling [--json] [DEVICE [ROUNDS]]
  *
  * Whether a call, and the metadata behind a block, cost the same when there is ten times as much:
- * live blocks, short-lived streams, short-lived threads. DEVICE is gpu:N or, by default, sim:0.
- * Each call is timed by itself, less the cost of reading the clock. The two sizes take turns.
- * Each row is printed once it is known; with --json, as an object on a line of its own. */
+ * live blocks, gaps between them, short-lived streams or threads. DEVICE is gpu:N or, by default,
+ * sim:0. Each call is timed by itself, less the cost of reading the clock. The two sizes take
+ * turns. Each row is printed once it is known; with --json, as an object on a line of its own. */
 #include "cli/json.h"
 #include "core/lock.h"
 #include "pool/pool.h"
@@ -15,6 +15,7 @@
 
 #define REPLACEMENTS 100000
 #define BLOCKS_PER_TASK 16
+#define ADDED_BLOCKS 4096
 #define RUN 32
 #define TASKS_PER_ROUND 1000
 
@@ -99,6 +100,68 @@ static void with_live_blocks(size_t count, samples *filling, samples *recent, sa
         note_metadata(s, count);
     }
     must(dp_pool_reset(pool));
+    must(devpool_pool_destroy(pool));
+    free(blocks);
+}
+
+/* A pool in which every second block of `size` has been freed on `stream`. */
+static void make_gaps(size_t count, size_t size, devpool_stream stream)
+{
+    void **blocks = must_have(calloc(2 * count, sizeof *blocks));
+    must(dp_pool_create(device, NULL, DP_POOL_OWNED, NULL, &pool));
+    for (size_t i = 0; i < 2 * count; i++)
+        must(devpool_pool_alloc(pool, size, stream, &blocks[i]));
+    for (size_t i = 0; i < 2 * count; i += 2)
+        must(devpool_pool_free(pool, blocks[i], stream));
+    free(blocks);
+}
+
+/* Adds blocks that no gap fits, on the streams in turn, and ends the pool. */
+static void add_blocks(samples *s, size_t size, const devpool_stream streams[2])
+{
+    for (int i = 0; i < ADDED_BLOCKS; i++) {
+        void *block;
+        uint64_t began = dp_now_ns();
+        must(devpool_pool_alloc(pool, size, streams[i % 2], &block));
+        note(s, began);
+    }
+    must(dp_pool_reset(pool));
+    must(devpool_pool_destroy(pool));
+}
+
+static void with_near_fits(size_t count, samples *s)
+{
+    make_gaps(count, 16 * DP_KIB, NULL);
+    note_metadata(s, count);
+    add_blocks(s, 16 * DP_KIB + 256, (devpool_stream[2]){NULL, NULL});
+}
+
+static void with_two_streams(size_t count, samples *s)
+{
+    devpool_stream streams[2];
+    for (int i = 0; i < 2; i++)
+        must(work->runtime->stream_create(false, &streams[i]));
+    make_gaps(count, 4 * DP_KIB, streams[0]);
+    note_metadata(s, count);
+    add_blocks(s, 512 * DP_KIB, streams);
+    for (int i = 0; i < 2; i++)
+        must(work->runtime->stream_destroy(streams[i]));
+}
+
+static void with_lowered_limit(size_t count, samples *s)
+{
+    void **blocks = must_have(calloc(count, sizeof *blocks));
+    must(dp_pool_create(device, NULL, DP_POOL_OWNED, NULL, &pool));
+    for (size_t i = 0; i < count; i++)
+        must(devpool_pool_alloc(pool, 64 * DP_KIB, NULL, &blocks[i]));
+    note_metadata(s, count);
+    must(devpool_limit_set(device->name, count * 32 * DP_KIB));
+    for (size_t left = count; left; left--) {
+        void **slot = &blocks[pick(left)];
+        timed_free(s, *slot, NULL);
+        *slot = blocks[left - 1];
+    }
+    must(devpool_limit_set(device->name, 0));
     must(devpool_pool_destroy(pool));
     free(blocks);
 }
@@ -199,6 +262,14 @@ static void compare_blocks(long rounds)
     print_row("100,000 and 1,000,000 blocks: replacing any", any);
 }
 
+static void compare(const char *name, void (*with)(size_t, samples *), size_t few, long rounds)
+{
+    samples pair[2] = {0};
+    for (int round = 0; round < 2 * rounds; round++)
+        with(round % 2 ? 10 * few : few, &pair[round % 2]);
+    print_row(name, pair);
+}
+
 static void compare_tasks(const char *name, bool on_threads, long rounds)
 {
     samples pair[2] = {0};
@@ -230,6 +301,9 @@ int main(int argc, char **argv)
                "Each has: few, many, their ratio", "median ns", "99.9th percentile ns",
                "metadata bytes a block");
     compare_blocks(rounds);
+    compare("6,500 and 65,000 gaps that nearly fit", with_near_fits, 6500, rounds);
+    compare("10,000 and 100,000 gaps, and two streams", with_two_streams, 10000, rounds);
+    compare("5,000 and 50,000 frees under a lowered limit", with_lowered_limit, 5000, rounds);
     compare_tasks("100 and 1,000 short-lived streams", false, rounds);
     compare_tasks("100 and 1,000 short-lived threads", true, rounds);
     return 0;

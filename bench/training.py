@@ -24,13 +24,15 @@ COMPARED = ("Step, ms", "Against default", "Same losses", "Peak reserved, GiB")
 
 
 class Worker:
-    def __init__(self, allocator: str, suffix: str = "") -> None:
+    def __init__(
+        self, allocator: str, suffix: str = "", script: str = "training_worker.py"
+    ) -> None:
         self.name = allocator + suffix
         variables = {k: v for k, v in os.environ.items() if not k.endswith("_ALLOC_CONF")}
         if SETTINGS[allocator]:
             variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
         self.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("training_worker.py"), allocator],
+            [sys.executable, Path(__file__).with_name(script), allocator],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

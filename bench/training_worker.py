@@ -15,15 +15,37 @@ LAYERS, WIDTH, HEADS, VOCABULARY = 8, 768, 12, 8192
 SHORTEST, LONGEST = 32, 256
 
 
-def block(layer: Any, x: Any) -> Any:
-    """Attention is written out, since the fused kernels' gradients differ from run to run."""
-    batch, length, _ = x.shape
-    heads = layer.qkv(layer.before(x)).view(batch, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
-    query, key, value = heads.unbind()
-    future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
-    scores = (query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5).masked_fill(future, -1e4)
-    x = x + layer.out((scores.softmax(-1) @ value).transpose(1, 2).reshape(x.shape))
-    return x + layer.down(functional.gelu(layer.up(layer.between(x))))
+class Block(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        nn = torch.nn
+        self.before, self.between = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x: Any) -> Any:
+        """Attention is written out, since the fused kernels' gradients differ from run to run."""
+        batch, length, _ = x.shape
+        heads = self.qkv(self.before(x)).view(batch, length, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+        query, key, value = heads.unbind()
+        future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+        scores = (query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5).masked_fill(future, -1e4)
+        x = x + self.out((scores.softmax(-1) @ value).transpose(1, 2).reshape(x.shape))
+        return x + self.down(functional.gelu(self.up(self.between(x))))
+
+
+class Decoder(torch.nn.Module):  # type: ignore[misc]
+    """GPT-style. It gives the loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = torch.nn.Embedding(VOCABULARY, WIDTH)
+        self.layers = torch.nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.head = torch.nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, tokens: Any) -> Any:
+        logits = self.head(self.layers(self.embed(tokens)))
+        return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
 
 def lengths(steps: int, seed: int) -> list[int]:
@@ -35,37 +57,18 @@ def lengths(steps: int, seed: int) -> list[int]:
 
 
 class Training:
-    """A GPT-style decoder under AdamW and bfloat16 autocast, on seeded batches."""
+    """The decoder under AdamW and bfloat16 autocast, on seeded batches."""
 
     def __init__(self) -> None:
-        nn = torch.nn
         torch.manual_seed(0)
         with torch.device("cuda"):
-            self.embed = nn.Embedding(VOCABULARY, WIDTH)
-            self.layers = nn.ModuleList(
-                nn.ModuleDict(
-                    {
-                        "before": nn.LayerNorm(WIDTH),
-                        "qkv": nn.Linear(WIDTH, 3 * WIDTH),
-                        "out": nn.Linear(WIDTH, WIDTH),
-                        "between": nn.LayerNorm(WIDTH),
-                        "up": nn.Linear(WIDTH, 4 * WIDTH),
-                        "down": nn.Linear(4 * WIDTH, WIDTH),
-                    }
-                )
-                for _ in range(LAYERS)
-            )
-            self.head = nn.Linear(WIDTH, VOCABULARY)
-        parameters = nn.ModuleList([self.embed, self.layers, self.head]).parameters()
-        self.optimizer = torch.optim.AdamW(parameters, lr=1e-4)
+            self.decoder = Decoder()
+        self.optimizer = torch.optim.AdamW(self.decoder.parameters(), lr=1e-4)
 
     def loss(self, batch: int, length: int) -> Any:
         tokens = torch.randint(VOCABULARY, (batch, length), device="cuda")
         with torch.autocast("cuda", torch.bfloat16):
-            x = self.embed(tokens)
-            for layer in self.layers:
-                x = block(layer, x)
-            return functional.cross_entropy(self.head(x).flatten(0, 1), tokens.flatten())
+            return self.decoder(tokens)
 
     def step(self, batch: int, length: int) -> Any:
         loss = self.loss(batch, length)
@@ -176,7 +179,7 @@ class Worker:
         return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
 
 
-def main() -> None:
+def serve(kind: type[Worker]) -> None:
     allocator = sys.argv[1]
     if not torch.cuda.device_count():
         raise SystemExit("PyTorch finds no GPU")
@@ -184,7 +187,7 @@ def main() -> None:
         import devpool.torch
 
         devpool.torch.install()
-    worker = Worker(allocator)
+    worker = kind(allocator)
     for line in sys.stdin:
         name, arguments = json.loads(line)
         call: Callable[..., Any] = getattr(worker, name)
@@ -192,4 +195,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(Worker)

@@ -11,6 +11,7 @@ devpool_status dp_backing_init(dp_backing *backing, const devpool_pool_options *
     DP_TRY(dp_device_total(backing->device, &backing->device_bytes));
     backing->device_bytes = dp_min(backing->device_bytes, LARGEST_DEVICE);
     backing->kind = &dp_segments;
+    backing->smallest_piece = backing->device_bytes;
     backing->granule = backing->alignment;
     if (smallest_page && options->policy == DEVPOOL_POLICY_SPLIT &&
         options->backing == DEVPOOL_BACKING_PAGES) {
@@ -38,6 +39,10 @@ devpool_status dp_span_open(dp_backing *backing, dp_need *need, dp_span **out)
         free(span);
         return status;
     }
+    for (size_t least = backing->smallest_piece;
+         span->granule < least &&
+         !atomic_compare_exchange_weak(&backing->smallest_piece, &least, span->granule);)
+        continue;
     *out = span;
     return dp_span_map_add(span, &need->overlapped) ? DEVPOOL_OK : dp_span_abandon(span);
 }

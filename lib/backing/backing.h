@@ -59,6 +59,7 @@ struct dp_backing {
     size_t alignment, granule, device_bytes;
     bool one_page_size;
     _Atomic size_t reserved, peak_reserved;
+    _Atomic size_t smallest_piece; /* that it has ever had */
     _Atomic uint64_t driver_calls, page_moves;
 
     dp_span *paged_spans;
@@ -72,10 +73,12 @@ struct dp_backing {
 typedef struct dp_need {
     size_t size;
     bool is_small;
-    bool is_exact; /* nothing beyond `size` would be used */
-    bool is_plain; /* it must be a segment */
-    bool is_first; /* its addresses are those where most of the pool will grow */
-    bool may_move; /* idle pages may make up for what cannot be charged */
+    bool is_exact;       /* nothing beyond `size` would be used */
+    bool is_plain;       /* it must be a segment */
+    bool is_first;       /* its addresses are those where most of the pool will grow */
+    bool may_move;       /* idle pages may make up for what cannot be charged */
+    bool looks_lasting;  /* the pool has freed little so far */
+    size_t trimmed_from; /* the most that the pool held when the program trimmed it */
     dp_source *source;
     void *source_arg;
 

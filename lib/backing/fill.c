@@ -3,7 +3,8 @@
 #include "backing/page.h"
 #include <stdlib.h>
 
-#define LARGEST_PAGE (32 * DP_MIB)
+#define LARGE_PAGE (32 * DP_MIB)
+#define HUGE_PAGE (128 * DP_MIB)
 
 typedef struct dp_placement {
     uintptr_t address;
@@ -11,20 +12,38 @@ typedef struct dp_placement {
     dp_page *page; /* NULL for a page that is yet to be made */
 } placement;
 
-/* Each page costs the same to map, and small ones strand little around live blocks. Under a limit,
- * large pages from before it are not passed on, but released and replaced. */
+/* Each page costs the same to map, but a large one strands more once other blocks lie on it. That
+ * matters only near the limit, and the pool cannot know whether it will get there. So it goes by
+ * what it has seen; docs/memory.md has this as a table. */
+static size_t largest_page(const dp_backing *backing, const dp_need *need, dp_room room)
+{
+    size_t capacity = room.limit ? room.limit : backing->device_bytes;
+    size_t large = dp_min(LARGE_PAGE, backing->device_bytes / 1024);
+    size_t huge = dp_min(dp_min(need->size / 2, HUGE_PAGE), capacity / 256);
+    bool regrows = backing->reserved < need->trimmed_from + need->trimmed_from / 4 &&
+                   need->trimmed_from <= capacity / 4 * 3;
+    if (room.room < room.limit / 4)
+        return 0;
+    if ((regrows || need->looks_lasting) && huge >= 2 * LARGE_PAGE)
+        return huge;
+    if (regrows)
+        return dp_min(large, capacity / 256);
+    if (need->looks_lasting || !room.limit)
+        return dp_min(large, capacity / 1024);
+    return room.room > room.limit / 4 * 3 ? dp_min(large, capacity / 2048) : 0;
+}
+
 static void choose_page_sizes(dp_fill *fill, size_t missing, size_t gpu_free)
 {
     const dp_backing *backing = fill->span->backing;
     size_t granule = backing->granule, half_block = dp_round_up(fill->need->size / 2, granule);
-    size_t most = dp_max(dp_min(LARGEST_PAGE, backing->device_bytes / 1024), granule);
-    bool limited = dp_counter_room(backing->counter).limit;
-    bool is_short = limited || dp_excess(gpu_free, missing) < backing->device_bytes / 8;
-    fill->is_fine = is_short && !backing->large_pages;
-    fill->largest_new = backing->one_page_size || is_short
-                            ? granule
-                            : dp_min((size_t)1 << dp_log2(most), half_block);
-    fill->largest_moved = limited || fill->need->is_small ? granule : half_block;
+    dp_room room = dp_counter_room(backing->counter);
+    bool is_full = dp_excess(gpu_free, missing) < backing->device_bytes / 8;
+    size_t most = is_full || backing->one_page_size ? 0 : largest_page(backing, fill->need, room);
+    fill->largest_new = dp_min((size_t)1 << dp_log2(dp_max(most, granule)), half_block);
+    /* Under a limit, large pages are not passed on, but released and replaced. */
+    fill->largest_moved = room.limit || fill->need->is_small ? granule : half_block;
+    fill->is_fine = room.limit ? most < 2 * granule : is_full && !backing->large_pages;
 }
 
 devpool_status dp_fill_begin(dp_fill *fill, dp_span *span, dp_need *need, size_t missing)
@@ -62,17 +81,9 @@ void dp_fill_plan_new(dp_fill *fill, uintptr_t *at, uintptr_t end)
     }
 }
 
-bool dp_fill_plan_move(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span *from,
-                       uintptr_t run[2])
+static bool plan_run(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span *from,
+                     uintptr_t first, uintptr_t last, uintptr_t run[2])
 {
-    uintptr_t first = run[0], last = run[1];
-    if (from->kind != &dp_pages)
-        return false;
-    /* The last pages go, so that the rest stays in one piece with the block before it. */
-    if (!from->backing->large_pages) {
-        size_t top = dp_round_down(last - from->start, from->granule);
-        first = dp_max(first, from->start + dp_excess(top, end - *at));
-    }
     run[1] = 0;
     DP_EACH_PIECE (page, from, first, last) {
         bool fits = page.size <= dp_min(fill->largest_moved, end - *at);
@@ -87,6 +98,20 @@ bool dp_fill_plan_move(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_spa
         run[1] = page.start + page.size;
     }
     return run[1] != 0;
+}
+
+bool dp_fill_plan_move(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span *from,
+                       uintptr_t run[2])
+{
+    uintptr_t first = run[0], last = run[1];
+    if (from->kind != &dp_pages)
+        return false;
+    /* The last pages go if they can, so that the rest stays in one piece with the block before. */
+    size_t top = dp_round_down(last - from->start, from->granule);
+    uintptr_t tail = dp_max(first, from->start + dp_excess(top, end - *at));
+    return ((fill->is_fine || !from->backing->large_pages) &&
+            plan_run(fill, at, end, from, tail, last, run)) ||
+           plan_run(fill, at, end, from, first, last, run);
 }
 
 static devpool_status make_page(dp_fill *fill, size_t size, dp_page **out)

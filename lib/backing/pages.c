@@ -1,16 +1,35 @@
 /* Spans of reserved addresses, and the pages that are mapped in them. */
 #include "backing/page.h"
 #include <stdlib.h>
+#include <sys/resource.h>
 
 /* Moves leave holes and vacated addresses behind, so large blocks get room to spare. */
-#define ADDRESSES_PER_BYTE 4
+#define DEVICES_PER_SPAN 4
 #define MOST_SLOTS ((size_t)1 << 20)
+/* An eighth of what a process has. */
+#define PLENTY_OF_ADDRESSES ((size_t)1 << 44)
+#define LEAST_GRANULES 16
+
+static _Atomic size_t addresses_held; /* by all pools */
+
+/* Free ranges cannot merge across spans, so a job that is split over several needs more memory. A
+ * span therefore covers the whole device, unless addresses are scarce. */
+static size_t addresses_wanted(const dp_backing *backing, const dp_need *need)
+{
+    struct rlimit limit;
+    size_t most = backing->device_bytes * (need->is_first ? DEVICES_PER_SPAN : 1);
+    if (addresses_held < PLENTY_OF_ADDRESSES &&
+        (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY))
+        return most;
+    return dp_min(most,
+                  dp_max(2 * (backing->reserved + need->size), LEAST_GRANULES * backing->granule));
+}
 
 static devpool_status reserve_addresses(dp_span *span, dp_need *need)
 {
     dp_backing *backing = span->backing;
     size_t granule = backing->granule, least = dp_round_up(need->size, granule);
-    size_t size = backing->device_bytes * (need->is_first ? ADDRESSES_PER_BYTE : 1);
+    size_t size = addresses_wanted(backing, need);
     void *address;
     for (size = dp_min(size, MOST_SLOTS * granule);; size /= 4) {
         size = dp_max(least, dp_round_down(size, granule));
@@ -26,6 +45,7 @@ static devpool_status reserve_addresses(dp_span *span, dp_need *need)
     }
     span->start = (uintptr_t)address;
     span->size = size;
+    addresses_held += size;
     span->granule = granule;
     span->next_paged = backing->paged_spans;
     backing->paged_spans = span;
@@ -35,6 +55,7 @@ static devpool_status reserve_addresses(dp_span *span, dp_need *need)
 static devpool_status free_addresses(dp_span *span)
 {
     DP_TRY(DP_MEMORY_CALL(span->backing, address_free, (void *)span->start, span->size));
+    addresses_held -= span->size;
     dp_span **link = &span->backing->paged_spans;
     while (*link != span)
         link = &(*link)->next_paged;

@@ -125,7 +125,7 @@ static bool wait_for_memory(dp_shortage *s)
 static const struct {
     dp_step *run; /* NULL for one of the pool's own */
     dp_own_step own;
-    bool always;      /* it never blocks, and comes again after each later one */
+    bool always;      /* it waits for no event, and comes again after each later one */
     bool starts_over; /* after it, every step may help again */
 } steps[] = {
     /* 1 */ {.own = DP_TAKE_FITTING, .always = true},

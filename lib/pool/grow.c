@@ -78,14 +78,24 @@ static unsigned arena_of(devpool_pool *pool, const dp_request *request)
     return lane->arena;
 }
 
+static bool hole_suits(const growth *g, const dp_range *hole)
+{
+    return hole->size >= g->request->need.size && (!g->arena || hole->span->arena == g->arena);
+}
+
+/* One that fits closely, or else one of the largest, among which are the spans' unused ends. */
 static dp_range *find_hole(const growth *g)
 {
     const dp_buckets *holes = &g->holes->buckets[g->request->tier];
-    dp_range *hole = dp_buckets_fit(holes, g->request->need.size, SIZE_MAX);
-    while (hole && g->arena &&
-           (hole->span->arena != g->arena || hole->size < g->request->need.size))
-        hole = dp_buckets_next(holes, hole);
-    return hole;
+    size_t size = g->request->need.size;
+    dp_range *hole = dp_buckets_first(holes, size);
+    for (int n = 0; hole && n < DP_RANGES_PER_MISS; n++, hole = dp_buckets_next(holes, hole))
+        if (hole_suits(g, hole))
+            return hole;
+    for (int n = 0; n < DP_RANGES_PER_MISS; n++)
+        if (!(hole = dp_buckets_descend(holes, n ? hole : NULL, size)) || hole_suits(g, hole))
+            return hole;
+    return NULL;
 }
 
 static window find_window(const growth *g)
@@ -160,7 +170,9 @@ static void claim_packed_donors(growth *g, uintptr_t *at, uintptr_t end)
     size_t granule = g->pool->backing.granule;
     for (int rank = 0; rank < 4; rank++) {
         dp_range *range = dp_buckets_descend(buckets, NULL, granule);
-        while (range && *at < end && dp_ranges_reserve(&g->pool->ranges, 2)) {
+        for (int n = 0;
+             range && n < DP_RANGES_PER_MISS && *at < end && dp_ranges_reserve(&g->pool->ranges, 2);
+             n++) {
             dp_range *next = dp_buckets_descend(buckets, range, granule);
             if (2 * (range->before->state == DP_LIVE) + (range->after->state == DP_LIVE) <= rank)
                 claim_run(g, range, at, end);
@@ -178,8 +190,7 @@ static devpool_status plan(growth *g)
         dp_fill_plan_new(&g->fill, &at, end);
         if (g->fill.is_fine)
             claim_packed_donors(g, &at, end);
-        else
-            claim_donors(g, DP_LARGE, &at, end);
+        claim_donors(g, DP_LARGE, &at, end);
         claim_donors(g, DP_SMALL, &at, end);
         if (at < end)
             return DEVPOOL_ERROR_OUT_OF_MEMORY;
@@ -212,7 +223,7 @@ static dp_range *commit(growth *g)
     }
     /* Among larger pages, packing would put small blocks on them, and strand more. */
     if (g->fill.is_fine)
-        dp_pack_begin(pool);
+        dp_pack_begin(pool, DP_LARGE);
 
     dp_range *merged = NULL;
     for (int i = 0; i < g->part_count; i++)
@@ -263,6 +274,15 @@ static devpool_status fill_window(growth *g, window w, dp_range **range)
     return status;
 }
 
+/* As while a model loads. The tallies give the bytes freed to within a half. */
+static bool has_freed_little(const devpool_pool *pool)
+{
+    double freed = 0;
+    for (int i = DP_LARGE_SHIFT; i < DEVPOOL_BUCKET_COUNT; i++)
+        freed += (double)pool->counts.tallies[i].frees * (double)((size_t)1 << i);
+    return freed * 64 <= (double)pool->counts.live;
+}
+
 devpool_status dp_grow(dp_request *request, dp_range **range)
 {
     devpool_pool *pool = request->pool;
@@ -270,6 +290,8 @@ devpool_status dp_grow(dp_request *request, dp_range **range)
     DP_NEEDS_BOTH(pool);
     growth g = {pool, request, &request->home->free, &pool->ranges.holes,
                 .arena = need->may_move ? 0 : arena_of(pool, request)};
+    need->looks_lasting = has_freed_little(pool);
+    need->trimmed_from = pool->growth.trimmed_from;
     window w = need->is_exact || need->is_plain ? (window){0} : find_window(&g);
     if (!w.first) {
         dp_range *added;

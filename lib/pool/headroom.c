@@ -6,9 +6,6 @@
 /* A job that fills the card at every step would pay for this at every step, so after the first few
  * times the pool rests for ever longer. */
 #define TIMES_WITHOUT_REST 3
-/* How long the frees of one such time may wait, in all, for the work on their blocks. */
-#define PATIENCE_US 500000
-#define POLL_US 200
 
 static size_t headroom_of(const devpool_pool *pool)
 {
@@ -26,7 +23,7 @@ bool dp_headroom_taken(devpool_pool *pool, size_t gpu_free)
         if (extra && dp_now_us() - growth->headroom_given_at < (uint64_t)1000000 << extra)
             return false;
         growth->headroom_times++;
-        growth->headroom_given_at = growth->headroom_waited_us = 0;
+        growth->headroom_given_at = 0;
     }
     return true;
 }
@@ -38,16 +35,9 @@ void dp_headroom_restore(devpool_pool *pool)
     if (DP_CONTEXT(pool, memory_info, &free_bytes, &total_bytes) != DEVPOOL_OK ||
         free_bytes >= headroom_of(pool))
         return;
+    if (!growth->headroom_given_at) /* all the frees of one such time share it */
+        growth->headroom_patience_us = DP_PATIENCE_US;
     growth->headroom_given_at = dp_now_us();
-    dp_fence_device(pool);
-    /* A free must end even if a stream never does, so this polls where a trim would wait. */
-    for (dp_lane_poll(pool, &pool->order.device_wide);
-         pool->order.device_wide.fence_count && growth->headroom_waited_us < PATIENCE_US;
-         growth->headroom_waited_us += POLL_US) {
-        dp_pool_leave(pool);
-        dp_sleep_us(POLL_US);
-        dp_pool_enter(pool);
-        dp_lane_poll(pool, &pool->order.device_wide);
-    }
+    dp_await_device(pool, &growth->headroom_patience_us);
     dp_pool_trim(pool, headroom_of(pool) - free_bytes, DP_EFFORT_READY, false);
 }

@@ -6,7 +6,7 @@
 #include "observe/publish.h"
 #include <stdlib.h>
 
-/* Streams keep their own memory until the pool would pass its live peak by a fifth, or by this. */
+/* A pool may always pass its live peak by this, before streams give up their own memory. */
 #define FREE_GROWTH (16 * DP_MIB)
 /* Memory that no fence covers is left alone until there is this much, and a quarter of the peak. */
 #define UNFENCED_FLOOR (256 * DP_MIB)
@@ -103,6 +103,9 @@ static devpool_status serve(dp_request *request, void **ptr)
         dp_pool_follow_limit(pool, DP_EFFORT_WAIT);
     }
     dp_stream_caches_review(pool, request->need.size);
+    request->useful = (dp_selection){request->tier, 0, DP_RANGES_PER_MISS,
+                                     dp_lanes_for_miss(pool, request->caller)};
+    dp_pack_prepare(request);
     do
         status = find_range(request, &range);
     while (status == DEVPOOL_ERROR_OUT_OF_MEMORY && dp_request_relieve(request));
@@ -124,7 +127,7 @@ static devpool_status serve(dp_request *request, void **ptr)
     return status;
 }
 
-/* One try, which never blocks. */
+/* One try. */
 static devpool_status find_range(dp_request *request, dp_range **range)
 {
     devpool_pool *pool = request->pool;
@@ -141,21 +144,33 @@ static dp_range *at_hand(const dp_request *request)
 {
     dp_range *range = NULL;
     for (int other = 0; other <= request->takes_any_tier && !range; other++)
-        if (!(range = dp_pack_find(request, request->lane, request->tier ^ other)))
-            range = dp_pack_find(request, &request->pool->order.idle, request->tier ^ other);
+        range = dp_pack_find_at_hand(request, request->tier ^ other);
     return range;
+}
+
+/* Whether growing would take the pool past its live peak by more than one part in `parts`. */
+static bool is_past_peak(const dp_request *request, size_t parts)
+{
+    size_t peak = dp_peak_with(request->pool, request->size);
+    return dp_reserved(request->pool) + request->need.size >
+           peak + dp_max(peak / parts, FREE_GROWTH);
 }
 
 static dp_range *completed(dp_request *request)
 {
     devpool_pool *pool = request->pool;
-    int tier = request->need.may_move ? DP_ALL_TIERS : request->tier;
-    dp_lanes_collect(pool, request->lane, tier, !request->is_short);
-    dp_range *range = at_hand(request);
+    dp_selection which = request->useful;
+    /* Streams keep their small gaps while they can, or their smallest blocks would split larger
+     * ones. */
+    if (request->need.is_small && !request->is_short && !is_past_peak(request, 2))
+        which.least = pool->backing.granule;
+    dp_lanes_collect(pool, request->lane, which, !request->is_short);
+    /* Among many lanes nothing is left idle: the next stream must miss, to get among the first. */
+    dp_range *range = which.lanes == SIZE_MAX ? at_hand(request) : NULL;
     if (range)
         return range;
     /* Idle ranges and the stream's own may be neighbours that only fit together. */
-    dp_lane_transfer(pool, &pool->order.idle, request->home, 0, tier);
+    dp_lane_transfer(pool, &pool->order.idle, request->home, 0, request->useful);
     return at_hand(request);
 }
 
@@ -166,9 +181,9 @@ static dp_range *inherit(const dp_request *request)
     dp_lane *heir = request->lane;
     if (heir->kind != DP_LANE_STREAM || dp_stream_is_default(heir->stream))
         return NULL;
-    DP_EACH_LANE (lane, request->pool)
+    DP_FIRST_LANES (lane, request->pool, request->useful.lanes)
         if (lane->kind == DP_LANE_STREAM && lane->stream == heir->stream)
-            dp_lane_transfer(request->pool, lane, heir, lane->done, DP_ALL_TIERS);
+            dp_lane_transfer(request->pool, lane, heir, lane->done, DP_EVERY_RANGE);
     return at_hand(request);
 }
 
@@ -177,7 +192,7 @@ static bool poll_briefly(const dp_request *request)
 {
     devpool_pool *pool = request->pool;
     bool polled = false;
-    DP_EACH_LANE (lane, pool) {
+    DP_FIRST_LANES (lane, pool, request->useful.lanes) {
         if (lane == request->lane || !lane->free.buckets[request->tier].rows)
             continue;
         if (!lane->found_busy) {
@@ -196,24 +211,21 @@ static bool poll_briefly(const dp_request *request)
 static dp_range *from_other_streams(dp_request *request)
 {
     devpool_pool *pool = request->pool;
-    const dp_counts *counts = &pool->counts;
-    size_t peak =
-        dp_max(dp_max(counts->peak_live, counts->earlier_peak_live), counts->live + request->size);
     if (pool->order.confined)
         return inherit(request);
-    if (dp_reserved(pool) + request->need.size <= peak + dp_max(peak / 5, FREE_GROWTH))
+    if (!is_past_peak(request, 5))
         return NULL;
     dp_range *range = poll_briefly(request) ? completed(request) : NULL;
     if (range)
         return range;
     /* Streams that never came back would otherwise make the pool grow without end. */
     size_t stuck = 0;
-    DP_EACH_LANE (lane, pool)
+    DP_FIRST_LANES (lane, pool, request->useful.lanes)
         if (lane->kind == DP_LANE_DEVICE_WIDE ||
             (lane->kind == DP_LANE_STREAM && !lane->binds &&
              lane->free.newest + DP_LONG_SILENCE < pool->order.clock))
             stuck += lane->unfenced;
-    if (stuck > dp_max(UNFENCED_FLOOR, peak / 4))
+    if (stuck > dp_max(UNFENCED_FLOOR, dp_peak_with(pool, request->size) / 4))
         dp_fence_device(pool);
     return NULL;
 }
@@ -227,6 +239,8 @@ static devpool_status grow(dp_request *request, dp_range **range)
         DP_CONTEXT(pool, memory_info, &free_bytes, &total_bytes) == DEVPOOL_OK &&
         dp_excess(free_bytes, need->size) < total_bytes / 100 * pool->options.reserve_percent)
         dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_WAIT, false);
+    if (!request->is_short)
+        dp_shed_segments(pool, request->home, request->size);
     /* A GPU may give less than it said it had. Moved pages then make up for more. */
     devpool_status status;
     for (need->gpu_room = room; (status = dp_grow(request, range)) == DEVPOOL_ERROR_OUT_OF_MEMORY &&

@@ -4,11 +4,15 @@
 
 #include "pool/block.h"
 
+/* How many of a lane's free ranges a miss looks at, until pages have to move. */
+#define DP_RANGES_PER_MISS 256
+
 typedef struct dp_request {
     devpool_pool *pool;
     size_t asked, size, alignment;
     size_t pad; /* room for guard bytes before the block */
     int tier;
+    dp_selection useful; /* of what other lanes have */
     devpool_stream stream;
     dp_lane *caller;  /* the lane of `stream`, if that is in hand and not capturing */
     dp_lane *lane;    /* reused at once: a stream's, a branch or the idle one */
@@ -31,11 +35,15 @@ typedef struct dp_request {
 /* grow.c. Gives a free range on the request's home lane that has the size it needs. */
 devpool_status dp_grow(dp_request *request, dp_range **range);
 
-/* pack.c. These keep the lock. */
-void dp_pack_begin(devpool_pool *pool);
+/* pack.c. All but dp_pack_prepare keep the lock. */
+void dp_pack_begin(devpool_pool *pool, int tier);
 void dp_pack_end(devpool_pool *pool);
+/* Comes before a request's first try. */
+void dp_pack_prepare(const dp_request *request);
 /* A range on the lane that suits the request: the best fit, or while packing a low one. */
 dp_range *dp_pack_find(const dp_request *request, const dp_lane *lane, int tier);
+/* The same on the request's own lane, or else on the idle one. */
+dp_range *dp_pack_find_at_hand(const dp_request *request, int tier);
 /* Where in `range` the request is to begin. Counts the block as placed. */
 uintptr_t dp_pack_start(const dp_request *request, const dp_range *range);
 

@@ -42,10 +42,11 @@ typedef struct dp_counts {
 /* grow.c, pack.c, trim.c and headroom.c */
 typedef struct dp_growth {
     unsigned streams_grown;
-    unsigned packed_blocks_left;
+    unsigned packed_blocks_left[DP_TIERS];
+    size_t trimmed_from;     /* see dp_need */
     dp_range *retired;       /* vacated, and ready to be unmapped */
     unsigned headroom_times; /* that it was given back and taken again */
-    uint64_t headroom_given_at, headroom_waited_us;
+    uint64_t headroom_given_at, headroom_patience_us;
 } dp_growth;
 
 #define DP_WHOLE_CHAIN_BITS 8
@@ -151,6 +152,13 @@ DP_INLINE size_t dp_reserved(const devpool_pool *pool)
     return atomic_load_explicit(&pool->backing.reserved, memory_order_relaxed);
 }
 
+/* The most that was ever live, once `size` more is. */
+static inline size_t dp_peak_with(const devpool_pool *pool, size_t size)
+{
+    const dp_counts *counts = &pool->counts;
+    return dp_max(dp_max(counts->peak_live, counts->earlier_peak_live), counts->live + size);
+}
+
 /* Frees a claimed range on a lane, and returns it merged. */
 static inline dp_range *dp_lane_put(devpool_pool *pool, dp_lane *lane, dp_range *range,
                                     uint64_t stamp)
@@ -195,6 +203,9 @@ devpool_status dp_pool_flush(devpool_pool *pool);
 devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, bool unmovable);
 /* Also drops `slow` while it waits. */
 devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, bool unmovable);
+/* Before a growth by `size`: gives back the empty segments if they have piled up, here or on
+ * `lane`. Also drops `slow` while it waits, which is never for long. */
+void dp_shed_segments(devpool_pool *pool, const dp_lane *lane, size_t size);
 /* Does what a changed limit has left to do. */
 void dp_pool_follow_limit(devpool_pool *pool, dp_effort effort);
 /* Fails with DRIVER if the GPU has failed for good, which explains why no wait ends. */

@@ -157,7 +157,7 @@ static devpool_status give_back_the_rest(devpool_pool *pool)
             lane->done = UINT64_MAX;
     }
     dp_fences_destroy(pool);
-    dp_lanes_prune(pool, true);
+    dp_lanes_prune(pool, SIZE_MAX, true);
     return DEVPOOL_OK;
 }
 

@@ -22,18 +22,19 @@ static bool take_fitting(dp_shortage *shortage)
     const dp_range *best = NULL;
     if (!may_wait(r))
         return false;
-    DP_EACH_LANE (lane, r->pool) {
+    DP_FIRST_LANES (lane, r->pool, r->useful.lanes) {
         const dp_range *range =
             lane != r->lane && lane->kind != DP_LANE_BRANCH ? dp_pack_find(r, lane, r->tier) : NULL;
         best = range && (!best || range->size < best->size) ? range : best;
     }
-    return best && dp_lane_take(r->pool, r->lane, r->stream, dp_lane_of(best), r->tier);
+    return best && dp_lane_take(r->pool, r->lane, r->stream, dp_lane_of(best), r->useful);
 }
 
 static bool move_pages(dp_shortage *shortage)
 {
-    dp_need *need = &request_of(shortage)->need;
-    return !need->may_move && (need->may_move = true);
+    dp_request *r = request_of(shortage);
+    r->useful = DP_EVERY_RANGE;
+    return !r->need.may_move && (r->need.may_move = true);
 }
 
 /* Other streams are waited for one at a time, and only while what is at hand is not enough. */
@@ -41,7 +42,7 @@ static bool take_any(dp_shortage *shortage)
 {
     dp_request *r = request_of(shortage);
     DP_EACH_LANE (lane, r->pool)
-        if (may_wait(r) && dp_lane_take(r->pool, r->lane, r->stream, lane, DP_ALL_TIERS))
+        if (may_wait(r) && dp_lane_take(r->pool, r->lane, r->stream, lane, r->useful))
             return true;
     return false;
 }
@@ -53,7 +54,7 @@ static bool release_unmovable(dp_shortage *shortage)
     dp_request *r = request_of(shortage);
     devpool_pool *pool = r->pool;
     size_t before = dp_reserved(pool);
-    dp_lanes_collect(pool, NULL, DP_ALL_TIERS, false);
+    dp_lanes_collect(pool, NULL, DP_EVERY_RANGE, false);
     shortage->has_failed =
         dp_release_idle(pool, r->need.size, r->has_window) == DEVPOOL_ERROR_DRIVER;
     return !shortage->has_failed &&

@@ -25,7 +25,7 @@ static void blame_device(devpool_pool *pool, size_t asked, char *reason, size_t 
 static void describe_holdings(const devpool_pool *pool, const devpool_pool_stats *s, char *text,
                               size_t capacity)
 {
-    char live[64] = "", stranded[64] = "", cached[128] = "", pending[72] = "", parts[264];
+    char live[64] = "", stranded[64] = "", cached[160] = "", pending[72] = "", parts[296];
     if (s->live_blocks)
         snprintf(live, sizeof live, ", %s live in %zu block%s", dp_size_format(s->live_bytes).text,
                  (size_t)s->live_blocks, s->live_blocks == 1 ? "" : "s");

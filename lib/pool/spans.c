@@ -14,7 +14,7 @@ devpool_status dp_pool_open_span(devpool_pool *pool, dp_need *need, unsigned are
     span->arena = arena;
     *whole = dp_ranges_add_span(&pool->ranges, span, span->start, span->size, !need->is_small);
     dp_shadow_span(pool, span, true);
-    if (need->is_small && !span->backed && !pool->index.small_size) {
+    if (need->is_small && !span->backed && span->size > pool->index.small_size) {
         pool->index.small_start = span->start;
         pool->index.small_size = span->size;
     }

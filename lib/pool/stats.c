@@ -1,17 +1,29 @@
 /* Statistics. The fast path keeps the few that it must; the rest are worked out when asked for. */
 #include "pool/block.h"
 
-static void measure_free(const dp_range *range, devpool_pool_stats *stats)
+static bool is_cached(const devpool_pool *pool, const dp_range *range)
+{
+    return range->set && range->set != &pool->ranges.holes &&
+           dp_lane_of(range)->kind != DP_LANE_BRANCH;
+}
+
+/* Neighbours on different lanes strand nothing between them, so the first counts their pieces. */
+static void measure_free(const devpool_pool *pool, const dp_range *range, devpool_pool_stats *stats)
 {
     stats->free_bytes += range->size;
     stats->stranded_bytes += range->size;
-    DP_EACH_PIECE (piece, range->span, range->start, dp_range_end(range))
-        stats->stranded_bytes -= piece.size;
+    if (!range->set || !is_cached(pool, range->before)) {
+        const dp_range *last = range;
+        while (range->set && is_cached(pool, last->after))
+            last = last->after;
+        DP_EACH_PIECE (piece, range->span, range->start, dp_range_end(last))
+            stats->stranded_bytes -= piece.size;
+    }
     stats->largest_free_bytes = dp_max(stats->largest_free_bytes, range->size);
     stats->bucket_free_ranges[dp_log2(range->size)]++;
 }
 
-static void measure_lane(const dp_lane *lane, devpool_pool_stats *stats)
+static void measure_lane(const devpool_pool *pool, const dp_lane *lane, devpool_pool_stats *stats)
 {
     for (int tier = 0; tier < DP_TIERS; tier++) {
         DP_EACH_FREE (range, &lane->free, tier) {
@@ -19,7 +31,7 @@ static void measure_lane(const dp_lane *lane, devpool_pool_stats *stats)
                 stats->pending_bytes += range->size;
                 continue;
             }
-            measure_free(range, stats);
+            measure_free(pool, range, stats);
         }
     }
 }
@@ -39,7 +51,7 @@ static void count(const devpool_pool *pool, devpool_pool_stats *stats)
         .device_events = pool->order.device_events,
         .stream_waits = pool->order.stream_waits,
         .host_waits = pool->order.host_waits,
-        .pageable = pool->device->kind == DP_DEVICE_PINNED && !pool->device->runtime,
+        .pageable = pool->device->extras.is_pageable,
     };
     for (int i = 0; i < DEVPOOL_BUCKET_COUNT; i++) {
         dp_tally tally = pool->counts.tallies[i];
@@ -59,16 +71,16 @@ static void count(const devpool_pool *pool, devpool_pool_stats *stats)
 
 static void walk_free(const devpool_pool *pool, devpool_pool_stats *stats)
 {
-    measure_lane(&pool->order.idle, stats);
+    measure_lane(pool, &pool->order.idle, stats);
     DP_EACH_LANE (lane, pool)
-        measure_lane(lane, stats);
+        measure_lane(pool, lane, stats);
     const dp_range *cached;
     TAILQ_FOREACH (cached, &pool->wholes.by_age, by_age)
-        measure_free(cached, stats);
+        measure_free(pool, cached, stats);
     DP_EACH_STREAM_CACHE (cache, pool)
         for (const dp_entry *entry = cache->entries; entry < cache->entries + cache->used; entry++)
             if (entry->block && !entry->asked)
-                measure_free(entry->block, stats);
+                measure_free(pool, entry->block, stats);
 }
 
 void dp_pool_count(const devpool_pool *pool, bool walks_free, devpool_pool_stats *stats)

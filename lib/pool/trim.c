@@ -1,22 +1,35 @@
 /* Giving memory back. */
 #include "pool/parts.h"
 
+/* Neighbouring pages are unmapped in one call, but not so many that whoever waits for the memory
+ * sees none arrive. */
+#define MOST_PIECES_AT_ONCE 64
+/* Empty segments stay while the pool is within twice its live peak, and this. */
+#define SEGMENTS_ALLOWANCE (32 * DP_MIB)
+
 /* Retires pieces of a free range. Returns how many bytes they hold. */
 static size_t retire_pieces(devpool_pool *pool, dp_range *range, size_t bytes, bool unmovable)
 {
     const dp_span *span = range->span;
     uintptr_t end = dp_range_end(range);
     size_t taken = 0;
-    DP_EACH_PIECE (piece, span, range->start, end) {
-        if (unmovable && piece.suits_any)
-            continue;
-        if (taken >= bytes || !dp_ranges_reserve(&pool->ranges, 2))
+    for (dp_interval run = {.end = range->start}; taken < bytes && run.end < end;) {
+        int count = 0;
+        DP_EACH_PIECE (piece, span, run.end, end) {
+            if (count && (piece.start != run.end || (unmovable && piece.suits_any)))
+                break;
+            if (unmovable && piece.suits_any)
+                continue;
+            run = (dp_interval){count ? run.start : piece.start, piece.start + piece.size};
+            if (++count == MOST_PIECES_AT_ONCE || taken + dp_interval_size(run) >= bytes)
+                break;
+        }
+        if (!count || !dp_ranges_reserve(&pool->ranges, 2))
             break;
-        dp_range *part =
-            dp_range_claim_part(&pool->ranges, range, piece.start, piece.start + piece.size);
+        dp_range *part = dp_range_claim_part(&pool->ranges, range, run.start, run.end);
         range = part->after;
         dp_range_retire(pool, part);
-        taken += piece.size;
+        taken += dp_interval_size(run);
     }
     return taken;
 }
@@ -30,8 +43,8 @@ devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, bool unmovable)
     size_t taken = dp_excess(before, dp_reserved(pool));
     for (int tier = DP_TIERS; tier--;) {
         const dp_buckets *buckets = &pool->order.idle.free.buckets[tier];
-        for (dp_range *range = dp_buckets_first(buckets, 0), *next; range && taken < bytes;
-             range = next) {
+        for (dp_range *range = dp_buckets_first(buckets, pool->backing.smallest_piece), *next;
+             range && taken < bytes; range = next) {
             next = dp_buckets_next(buckets, range);
             taken += retire_pieces(pool, range, bytes - taken, unmovable);
         }
@@ -54,7 +67,7 @@ static devpool_status release_down_to(devpool_pool *pool, size_t goal, bool unmo
     /* A page that has moved goes only with its last mapping, so one round may not be enough. */
     do {
         before = dp_reserved(pool);
-        dp_lanes_collect(pool, NULL, DP_ALL_TIERS, false);
+        dp_lanes_collect(pool, NULL, DP_EVERY_RANGE, false);
         status = dp_release_idle(pool, dp_excess(dp_reserved(pool), goal), unmovable);
     } while (status == DEVPOOL_OK && dp_reserved(pool) > goal && dp_reserved(pool) < before);
     return status;
@@ -94,6 +107,7 @@ devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes)
 {
     DP_TRY(dp_pool_usable(pool));
     dp_pool_enter(pool);
+    pool->growth.trimmed_from = dp_max(pool->growth.trimmed_from, dp_reserved(pool));
     devpool_status status =
         dp_pool_trim(pool, dp_excess(dp_reserved(pool), keep_bytes), DP_EFFORT_ALL, false);
     if (status == DEVPOOL_OK && dp_reserved(pool) > keep_bytes)
@@ -114,6 +128,32 @@ static size_t trim_for_others(dp_trimmable *trimmable, size_t bytes, dp_effort e
     size_t given = dp_excess(before, dp_reserved(pool));
     dp_pool_leave(pool);
     return given;
+}
+
+static size_t empty_segments(const devpool_pool *pool, const dp_lane *lane)
+{
+    const dp_buckets *buckets = &lane->free.buckets[DP_LARGE];
+    size_t bytes = 0;
+    for (const dp_range *range = dp_buckets_first(buckets, pool->backing.smallest_piece); range;
+         range = dp_buckets_next(buckets, range))
+        bytes += range->size == range->span->size ? range->size : 0;
+    return bytes;
+}
+
+/* A buffer that keeps growing fits none of the segments that it leaves behind. */
+void dp_shed_segments(devpool_pool *pool, const dp_lane *lane, size_t size)
+{
+    dp_stream_order *order = &pool->order;
+    size_t peak = dp_peak_with(pool, size);
+    if (pool->backing.kind != &dp_segments || pool->options.policy != DEVPOOL_POLICY_SPLIT ||
+        order->confined || dp_reserved(pool) + size <= 2 * peak + SEGMENTS_ALLOWANCE)
+        return;
+    size_t empty = empty_segments(pool, &order->idle) +
+                   (lane == &order->idle ? 0 : empty_segments(pool, lane));
+    /* The driver's free waits for the whole device, which may be waiting for the caller. */
+    uint64_t patience_us = order->device_wide.fence_count ? 0 : DP_PATIENCE_US;
+    if (empty > peak / 2 && (!order->has_streams || dp_await_device(pool, &patience_us)))
+        dp_pool_trim(pool, empty, DP_EFFORT_READY, false);
 }
 
 void dp_pool_follow_limit(devpool_pool *pool, dp_effort effort)

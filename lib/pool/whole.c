@@ -86,7 +86,7 @@ static devpool_status obtain(devpool_pool *pool, const dp_whole_block *block, dp
     if (pool->order.pending) { /* blocks that were freed on streams may be idle by now */
         dp_pool_unlock(pool);
         dp_pool_enter(pool);
-        dp_lanes_collect(pool, NULL, DP_LARGE, true);
+        dp_lanes_collect(pool, NULL, (dp_selection){.lanes = dp_lanes_for_miss(pool, NULL)}, true);
         dp_pool_leave(pool);
         dp_pool_lock(pool);
         if ((*range = take_cached(pool, block)))

@@ -1,6 +1,8 @@
 /* Mapping and moving pages. */
 #include "ctx/device/device.h"
 #include "support.h"
+#include <stdio.h>
+#include <sys/resource.h>
 
 START_TEST(a_move_does_not_wait_for_a_stalled_stream)
 {
@@ -250,6 +252,74 @@ START_TEST(refused_addresses_are_no_failure)
     ck_assert_int_eq(dp_sim_read(0).objects, 0);
 }
 
+static size_t addresses_in_use(void)
+{
+    size_t pages = 0;
+    char line[128];
+    FILE *file = fopen("/proc/self/statm", "r");
+    EXPECT(file && fgets(line, sizeof line, file) && (pages = strtoul(line, NULL, 10)));
+    fclose(file);
+    return pages * 4 * KIB;
+}
+
+/* ggml-org/llama.cpp#29142 */
+START_TEST(under_ulimit_addresses_go_with_the_bytes)
+{
+    devpool_pool *pool = gpu_pool(0);
+    new_stream();
+    size_t before = addresses_in_use();
+    struct rlimit limit = {before + 104 * GIB, before + 104 * GIB};
+    EXPECT(!setrlimit(RLIMIT_AS, &limit));
+    for (size_t live = 0; live < 4 * GIB; live += 64 * MIB) {
+        alloc(pool, KIB, NULL);
+        alloc(pool, 64 * MIB, NULL);
+        ck_assert_uint_le(addresses_in_use(), before + 4 * live + 512 * MIB);
+    }
+    check_pool(pool);
+}
+
+START_TEST(a_thousand_pools_all_have_pages)
+{
+    for (int i = 0; i < 1000; i++) {
+        devpool_pool *pool = new_pool(gpu, (devpool_pool_options){0});
+        alloc(pool, KIB, NULL);
+        OK(devpool_pool_free(pool, alloc(pool, 6 * MIB, NULL), NULL));
+        alloc(pool, 8 * MIB, NULL);
+        ck_assert_uint_eq(stats_of(pool).reserved_bytes, 10 * MIB);
+    }
+}
+
+/* Blocks as a model's are, with and without a limit. Each takes two pages and five calls. */
+START_TEST(lasting_blocks_get_huge_pages)
+{
+    devpool_pool *pool = gpu_pool(_i ? 60 * GIB : 0);
+    for (int i = 0; i < 160; i++)
+        alloc(pool, 256 * MIB, NULL);
+    ck_assert_uint_le(stats_of(pool).driver_calls, 160 * 5 + 1);
+    check_pool(pool);
+}
+
+/* The first step cannot know how far it will go. */
+START_TEST(a_job_that_trims_at_every_step_regrows_in_large_pages)
+{
+    devpool_pool *pool = gpu_pool(60 * GIB);
+    uint64_t calls = 0;
+    for (int step = 0; step < 2; step++) {
+        void *blocks[480];
+        calls = stats_of(pool).driver_calls;
+        for (size_t i = 0; i < COUNT(blocks); i++) {
+            OK(devpool_pool_free(pool, alloc(pool, 64 * MIB, NULL), NULL));
+            blocks[i] = alloc(pool, 64 * MIB, NULL);
+        }
+        for (size_t i = 0; i < COUNT(blocks); i++)
+            OK(devpool_pool_free(pool, blocks[i], NULL));
+        OK(devpool_pool_trim(pool, 0));
+        ck_assert_uint_eq(limit_of(gpu).held_bytes, 0);
+    }
+    ck_assert_uint_le(stats_of(pool).driver_calls - calls, 480 * 8);
+    finish(pool, gpu);
+}
+
 /* NVIDIA/cuda-python#771 */
 START_TEST(a_repeated_round_grows_the_pool_once)
 {
@@ -284,29 +354,29 @@ static size_t unmapped_bytes;
 
 static devpool_status unmap_after_release(void *state, void *address, size_t size)
 {
-    EXPECT(limit_of(gpu).held_bytes == 64 * MIB - unmapped_bytes);
+    EXPECT(limit_of(gpu).held_bytes == 512 * MIB - unmapped_bytes && size <= 128 * MIB);
     unmapped_bytes += size;
     return real_unmap(state, address, size);
 }
 
 /* A group's member that shows no progress for a second is taken to be silent. */
-START_TEST(a_trim_gives_each_page_back_before_it_unmaps_the_next)
+START_TEST(a_trim_gives_pages_back_before_it_unmaps_the_next_ones)
 {
     dp_device *device;
-    devpool_pool *pool = gpu_pool(GIB);
-    OK(devpool_pool_free(pool, alloc(pool, 64 * MIB, NULL), NULL));
+    devpool_pool *pool = gpu_pool(512 * MIB);
+    OK(devpool_pool_free(pool, alloc(pool, 512 * MIB, NULL), NULL));
     OK(dp_device_get(gpu, &device));
     real_unmap = device->context.page_unmap;
     device->context.page_unmap = unmap_after_release;
     OK(devpool_pool_trim(pool, 0));
-    ck_assert_uint_eq(unmapped_bytes, 64 * MIB);
+    ck_assert_uint_eq(unmapped_bytes, 512 * MIB);
     finish(pool, gpu);
 }
 
 int main(void)
 {
     const test_case cases[] = {
-        {a_trim_gives_each_page_back_before_it_unmaps_the_next, ANYWHERE, 0},
+        {a_trim_gives_pages_back_before_it_unmaps_the_next_ones, ANYWHERE, 0},
         {a_move_does_not_wait_for_a_stalled_stream, ANYWHERE, 2},
         {medium_blocks_strand_nothing_near_the_limit, ANYWHERE, 4},
         {a_full_gpu_moves_pages_of_every_size, SIM_ONLY, 0},
@@ -321,6 +391,10 @@ int main(void)
         {a_medium_block_grows_the_pool_by_two_pages, SIM_ONLY, 0},
         {a_range_between_two_bucket_sizes_fits_exactly, SIM_ONLY, 0},
         {refused_addresses_are_no_failure, SIM_ONLY, 2},
+        {under_ulimit_addresses_go_with_the_bytes, SIM_ONLY, 0},
+        {a_thousand_pools_all_have_pages, SIM_ONLY, 0},
+        {lasting_blocks_get_huge_pages, SIM_ONLY, 2},
+        {a_job_that_trims_at_every_step_regrows_in_large_pages, SIM_ONLY, 0},
         {a_repeated_round_grows_the_pool_once, ANYWHERE, 0},
         {a_peer_reaches_present_and_future_memory, SIM_ONLY, 2},
     };

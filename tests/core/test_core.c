@@ -194,7 +194,7 @@ START_TEST(buckets_find_a_fit_whenever_there_is_one)
         range->size = range->size ? 0 : size;
         if (range->size) {
             dp_buckets_insert(&buckets, range, dp_bucket_of(size));
-            EXPECT(dp_buckets_exact(&buckets, size)->size == size);
+            EXPECT(dp_buckets_exact(&buckets, size, SIZE_MAX)->size == size);
         }
         size += random_below(&seed, 2);
         size_t best = SIZE_MAX;

@@ -32,6 +32,7 @@ typedef struct dp_context_extras {
                                   bool allow);
     devpool_status (*page_export)(const dp_device *device, uint64_t page, int *fd);
     devpool_status (*ipc_export)(const dp_device *device, void *ptr, dp_ipc_handle *handle);
+    bool is_pageable; /* it stands in for pinned memory, for lack of a GPU */
 } dp_context_extras;
 
 typedef enum dp_transfer_kind {

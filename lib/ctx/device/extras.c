@@ -75,11 +75,11 @@ static devpool_status ipc_export(const dp_device *device, void *ptr, dp_ipc_hand
 dp_context_extras dp_extras_of(const dp_device *device)
 {
     if (!device->runtime)
-        return (dp_context_extras){0};
+        return (dp_context_extras){.is_pageable = device->kind == DP_DEVICE_PINNED};
     size_t alignment = device->runtime->alignment;
     if (device->kind == DP_DEVICE_PINNED)
         return (dp_context_extras){
             .alignment = alignment, .probe = probe, .admit_peer = admit_peer};
-    return (dp_context_extras){alignment,   probe,       fill,        read_back, admit_peer,
-                               enable_peer, page_access, page_export, ipc_export};
+    return (dp_context_extras){alignment,   probe,       fill,        read_back,  admit_peer,
+                               enable_peer, page_access, page_export, ipc_export, false};
 }

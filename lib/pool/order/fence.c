@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define POLL_US 200
+
 static bool takes_fences(const dp_lane *lane)
 {
     return lane->kind == DP_LANE_STREAM || lane->kind == DP_LANE_DEVICE_WIDE;
@@ -183,6 +185,20 @@ void dp_lane_poll(devpool_pool *pool, dp_lane *lane)
         return;
     while (lane->fence_count > 1 && query(pool, lane, lane->fences[0]))
         continue;
+}
+
+bool dp_await_device(devpool_pool *pool, uint64_t *patience_us)
+{
+    dp_lane *lane = &pool->order.device_wide;
+    uint64_t tick = lane->free.newest = pool->order.clock;
+    dp_fence_device(pool);
+    for (dp_lane_poll(pool, lane); lane->fence_count && *patience_us; dp_lane_poll(pool, lane)) {
+        *patience_us = dp_excess(*patience_us, POLL_US);
+        dp_pool_leave(pool);
+        dp_sleep_us(POLL_US);
+        dp_pool_enter(pool);
+    }
+    return lane->done >= tick;
 }
 
 bool dp_wait_for_a_lane(devpool_pool *pool, uint64_t horizon)

@@ -7,6 +7,20 @@
 #define MANY_LANES 64
 /* The same in a confined pool, where a stream that does come back would have to grow again. */
 #define MANY_CONFINED_LANES 1024
+#define LANES_PER_MISS 128
+
+static void put_first(devpool_pool *pool, dp_lane *lane)
+{
+    if ((lane->next = pool->order.lanes))
+        lane->next->link = &lane->next;
+    *(lane->link = &pool->order.lanes) = lane;
+}
+
+static void take_out(const dp_lane *lane)
+{
+    if ((*lane->link = lane->next))
+        lane->next->link = lane->link;
+}
 
 static void init_lane(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind)
 {
@@ -15,8 +29,7 @@ static void init_lane(devpool_pool *pool, dp_lane *lane, dp_lane_kind kind)
     lane->serial = ++pool->order.lanes_made;
     if (kind == DP_LANE_IDLE)
         return;
-    lane->next = pool->order.lanes;
-    pool->order.lanes = lane;
+    put_first(pool, lane);
     pool->order.lane_count++;
 }
 
@@ -167,8 +180,8 @@ devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_l
     }
     /* Programs that make a stream for every task may never miss in the buckets. */
     if (pool->order.lane_count > pool->order.prune_at && dp_pool_try_slow(pool)) {
-        dp_lanes_collect(pool, NULL, DP_ALL_TIERS, false);
-        pool->order.prune_at = pool->order.lane_count + MANY_LANES;
+        dp_lanes_collect(pool, NULL, DP_EVERY_RANGE, false);
+        pool->order.prune_at = pool->order.lane_count / 4 * 5 + MANY_LANES;
         dp_pool_drop_slow(pool);
     }
     *out = lane;
@@ -188,12 +201,9 @@ static bool is_spent(const dp_lane *lane, bool crowded)
 static void delete_lane(devpool_pool *pool, dp_lane *lane)
 {
     const dp_device *device = pool->device;
-    dp_lane **link = &pool->order.lanes;
-    while (*link != lane)
-        link = &(*link)->next;
-    *link = lane->next;
+    take_out(lane);
     pool->order.lane_count--;
-    link = &pool->order.by_id[dp_lane_slot(lane->id)];
+    dp_lane **link = &pool->order.by_id[dp_lane_slot(lane->id)];
     while (*link && *link != lane)
         link = &(*link)->next_by_id;
     if (*link)
@@ -214,23 +224,35 @@ static bool is_empty(const dp_lane *lane)
     return !lane->free.buckets[DP_SMALL].rows && !lane->free.buckets[DP_LARGE].rows;
 }
 
-void dp_lanes_prune(devpool_pool *pool, bool all)
+void dp_lanes_prune(devpool_pool *pool, size_t count, bool all)
 {
     DP_NEEDS_BOTH(pool);
     /* A branch is newer than its graph, so it goes first. A lane that has freed nothing for a
      * long time is taken to be gone; if its stream does come back, it gets a new one. */
     bool crowded =
         all || pool->order.lane_count > (pool->order.confined ? MANY_CONFINED_LANES : MANY_LANES);
-    for (dp_lane *lane = pool->order.lanes, *next; lane; lane = next) {
+    for (dp_lane *lane = pool->order.lanes, *next; lane && count--; lane = next) {
         next = lane->next;
         bool quiet = all || lane->free.newest + DP_LONG_SILENCE / 4 < pool->order.clock;
         if (!is_spent(lane, crowded && quiet))
             continue;
-        dp_lane_transfer(pool, lane, &pool->order.idle,
-                         lane->graph ? UINT64_MAX : dp_lane_settled(&pool->order, lane),
-                         DP_ALL_TIERS);
-        dp_lane_transfer(pool, lane, &pool->order.device_wide, UINT64_MAX, DP_ALL_TIERS);
+        uint64_t settled = lane->graph ? UINT64_MAX : dp_lane_settled(&pool->order, lane);
+        dp_lane_transfer(pool, lane, &pool->order.idle, settled, DP_EVERY_RANGE);
+        dp_lane_transfer(pool, lane, &pool->order.device_wide, UINT64_MAX, DP_EVERY_RANGE);
         if (is_empty(lane))
             delete_lane(pool, lane);
     }
+}
+
+size_t dp_lanes_for_miss(devpool_pool *pool, dp_lane *lane)
+{
+    DP_NEEDS_BOTH(pool);
+    dp_stream_order *order = &pool->order;
+    if (order->lane_count <= LANES_PER_MISS)
+        return SIZE_MAX;
+    if (lane) {
+        take_out(lane);
+        put_first(pool, lane);
+    }
+    return ++order->crowded_misses % (order->lane_count / 8) ? LANES_PER_MISS : order->lane_count;
 }

@@ -25,8 +25,7 @@ typedef enum dp_lane_kind {
 } dp_lane_kind;
 
 #define DP_LANE_FENCES 8
-#define DP_LANE_TABLE_BITS 8
-#define DP_ALL_TIERS (-1)
+#define DP_LANE_TABLE_BITS 10
 
 /* Ids that no driver gives a stream. */
 #define DP_NO_LANE_ID UINT64_MAX
@@ -37,7 +36,8 @@ typedef enum dp_lane_kind {
 
 /* Free ranges that become safe together. */
 typedef struct dp_lane {
-    struct dp_lane *next; /* among the pool's lanes, newest first */
+    struct dp_lane *next,
+        **link; /* among the pool's lanes; the latest to be made or to miss is first */
     dp_lane_kind kind;
     unsigned arena; /* where it grows, from 1; 0 until it has grown */
     uint64_t serial;
@@ -91,6 +91,7 @@ typedef struct dp_stream_order {
 
     dp_lane *lanes; /* all but `idle` */
     size_t lane_count, prune_at;
+    uint64_t crowded_misses; /* see dp_lanes_for_miss */
     uint64_t lanes_made;
     uint64_t last_stream; /* the serial of the last one on the slow path */
     dp_fence *spare_fences;
@@ -98,9 +99,13 @@ typedef struct dp_stream_order {
     dp_lane idle, device_wide;
 } dp_stream_order;
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): `lane` is being declared */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `lane` is being declared */
 #define DP_EACH_LANE(lane, pool)                                                                   \
     for (dp_lane *lane = (pool)->order.lanes; lane; (lane) = (lane)->next)
+#define DP_FIRST_LANES(lane, pool, count)                                                          \
+    for (size_t left_ = (count); left_; left_ = 0)                                                 \
+        for (dp_lane *lane = (pool)->order.lanes; (lane) && left_--; (lane) = (lane)->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The lane of a free range that is no hole. */
 DP_INLINE dp_lane *dp_lane_of(const dp_range *range)
@@ -201,8 +206,11 @@ void dp_lane_unbind(devpool_pool *pool, dp_lane *lane);
 /* The lane of a stream that is in hand, or its branch if it is capturing; the idle lane if there is
  * no stream. The caller must not hold `slow`, and lowers the lane's `holders` later. */
 devpool_status dp_lane_of_stream(devpool_pool *pool, devpool_stream stream, dp_lane **out);
-/* Deletes lanes that are of no more use. */
-void dp_lanes_prune(devpool_pool *pool, bool all);
+/* Of the first `count` lanes, deletes those that are of no more use. */
+void dp_lanes_prune(devpool_pool *pool, size_t count, bool all);
+/* Notes a miss on `lane`, which may be NULL, and tells how many lanes to look at: SIZE_MAX while
+ * there are few, and else all of them only as often as leaves the mean time flat. */
+size_t dp_lanes_for_miss(devpool_pool *pool, dp_lane *lane);
 
 /* fence.c */
 devpool_status dp_lane_fence(devpool_pool *pool, dp_lane *lane, devpool_stream stream);
@@ -216,6 +224,10 @@ void dp_fence_drop(devpool_pool *pool, dp_fence *fence);
 void dp_lane_poll(devpool_pool *pool, dp_lane *lane);
 /* Waits for the whole device. Gives the tick that is complete by then. */
 devpool_status dp_wait_for_device(devpool_pool *pool, uint64_t *tick);
+/* Polls an event over the whole device, with both locks dropped, and takes the time off
+ * `patience_us`. For calls that must end even if a stream never does. True if it completed. */
+#define DP_PATIENCE_US 500000
+bool dp_await_device(devpool_pool *pool, uint64_t *patience_us);
 /* Waits, with both locks dropped, for the lane whose fences end first, if they began before
  * `horizon`. False if there is none, or the wait fails. */
 bool dp_wait_for_a_lane(devpool_pool *pool, uint64_t horizon);
@@ -234,13 +246,24 @@ void dp_lane_advance_held(devpool_pool *pool, dp_lane *lane);
 bool dp_lane_take_held(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick);
 
 /* transfer.c */
+/* Which free ranges a call looks at: on each of the first `lanes`, the `count` largest of a tier,
+ * from `least` up. */
+typedef struct dp_selection {
+    int tier;
+    size_t least, count, lanes;
+} dp_selection;
+#define DP_ALL_TIERS (-1)
+#define DP_EVERY_RANGE ((dp_selection){DP_ALL_TIERS, 0, SIZE_MAX, SIZE_MAX})
+
 /* Moves what is covered up to `tick` from one lane to another. True if any. Keeps the lock. */
-bool dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier);
+bool dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick,
+                      dp_selection which);
 /* Makes idle what has completed, except on the lane `taker`, which may be NULL. With `has_room` it
  * also leaves alone the streams that work side by side. Never blocks. */
-void dp_lanes_collect(devpool_pool *pool, const dp_lane *taker, int tier, bool has_room);
+void dp_lanes_collect(devpool_pool *pool, const dp_lane *taker, dp_selection which, bool has_room);
 /* Gives `to`, whose stream is in hand, another lane's memory behind an event wait. True if any. */
-bool dp_lane_take(devpool_pool *pool, dp_lane *to, devpool_stream stream, dp_lane *from, int tier);
+bool dp_lane_take(devpool_pool *pool, dp_lane *to, devpool_stream stream, dp_lane *from,
+                  dp_selection which);
 /* Gives the driver a moment to report graphs that have just been destroyed. */
 void dp_await_graphs(devpool_pool *pool);
 

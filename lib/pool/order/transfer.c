@@ -33,24 +33,27 @@ static void hand_over(devpool_pool *pool, dp_range *range, const dp_lane *from, 
     dp_lane_put(pool, to, range, complete ? 0 : pool->order.clock);
 }
 
-/* Parts under `least` stay. True if any moved. */
+/* True if any moved. */
 static bool transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier,
-                          size_t least)
+                          dp_selection which)
 {
     /* What is left of a range goes to a bucket that may be met again, but has no covered part any
      * more. */
     bool any = false;
     const dp_buckets *buckets = &from->free.buckets[tier];
-    for (dp_range *range = dp_buckets_first(buckets, least), *next; range; range = next) {
+    for (dp_range *range = dp_buckets_descend(buckets, NULL, which.least), *next;
+         range && which.count--; range = next) {
         dp_interval parts[2];
-        next = dp_buckets_next(buckets, range);
+        next = dp_buckets_descend(buckets, range, which.least);
         int count = covered_parts(range, tick, parts);
         if (count && dp_interval_size(parts[0]) < range->size &&
-            !dp_ranges_reserve(&pool->ranges, 2))
+            !dp_ranges_reserve(&pool->ranges, 2)) {
+            from->free.swept = 0;
             continue;
+        }
         /* The upper part comes first, so `range` is still the record of what lies below it. */
         for (int i = 0; i < count; i++) {
-            if (dp_interval_size(parts[i]) < least)
+            if (dp_interval_size(parts[i]) < which.least)
                 continue;
             hand_over(pool, dp_range_claim_part(&pool->ranges, range, parts[i].start, parts[i].end),
                       from, to);
@@ -60,14 +63,18 @@ static bool transfer_tier(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64
     return any;
 }
 
-bool dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick, int tier)
+bool dp_lane_transfer(devpool_pool *pool, dp_lane *from, dp_lane *to, uint64_t tick,
+                      dp_selection which)
 {
     DP_NEEDS_LOCK(pool);
-    bool any = false;
-    for (int t = 0; t < DP_TIERS && from != to; t++)
-        if (tier == DP_ALL_TIERS || tier == t)
-            any |= transfer_tier(pool, from, to, tick, t, 0);
-    return any;
+    if (from == to || tick < from->free.swept)
+        return false;
+    if (which.tier != DP_ALL_TIERS)
+        return transfer_tier(pool, from, to, tick, which.tier, which);
+    /* Later frees are stamped from the clock. */
+    from->free.swept = tick < pool->order.clock && !which.least ? tick + 1 : 0;
+    bool any = transfer_tier(pool, from, to, tick, DP_SMALL, which);
+    return transfer_tier(pool, from, to, tick, DP_LARGE, which) || any;
 }
 
 static void poll_graph(devpool_pool *pool, dp_lane *graph)
@@ -90,33 +97,31 @@ static bool works_beside_others(const devpool_pool *pool, const dp_lane *lane)
                             lane->free.newest + 16 * DP_LONG_SILENCE > pool->order.clock));
 }
 
-void dp_lanes_collect(devpool_pool *pool, const dp_lane *taker, int tier, bool has_room)
+void dp_lanes_collect(devpool_pool *pool, const dp_lane *taker, dp_selection which, bool has_room)
 {
     DP_NEEDS_BOTH(pool);
     dp_guard_drain(pool);
-    DP_EACH_LANE (lane, pool) {
+    DP_FIRST_LANES (lane, pool, which.lanes) {
         if (lane->kind == DP_LANE_GRAPH)
             poll_graph(pool, lane);
         if (lane->held || lane->due)
             dp_lane_fence_late(pool, lane);
         dp_lane_poll(pool, lane);
     }
-    DP_EACH_LANE (lane, pool)
+    DP_FIRST_LANES (lane, pool, which.lanes)
         dp_lane_advance_held(pool, lane);
-    /* The rest of a stream's last page is of little use to others, and would split its addresses.
-     */
-    bool spares_rests = has_room && tier == DP_LARGE;
-    DP_EACH_LANE (lane, pool) {
+    DP_FIRST_LANES (lane, pool, which.lanes) {
         uint64_t settled = dp_lane_settled(&pool->order, lane);
         if (lane == taker || lane->kind == DP_LANE_BRANCH ||
             (has_room && works_beside_others(pool, lane)))
             continue;
-        if (spares_rests && !settled)
-            transfer_tier(pool, lane, &pool->order.idle, 0, tier, pool->backing.granule);
-        else
-            dp_lane_transfer(pool, lane, &pool->order.idle, settled, tier);
+        dp_selection own = which;
+        /* The rest of a stream's last page is of little use to others, and splits its addresses. */
+        if (has_room && !settled && which.tier == DP_LARGE)
+            own.least = dp_max(which.least, pool->backing.granule);
+        dp_lane_transfer(pool, lane, &pool->order.idle, settled, own);
     }
-    dp_lanes_prune(pool, false);
+    dp_lanes_prune(pool, which.lanes, false);
     dp_pool_flush(pool);
 }
 
@@ -182,12 +187,14 @@ static bool has_something(const devpool_pool *pool, const dp_lane *from, int tie
     return false;
 }
 
-bool dp_lane_take(devpool_pool *pool, dp_lane *to, devpool_stream stream, dp_lane *from, int tier)
+bool dp_lane_take(devpool_pool *pool, dp_lane *to, devpool_stream stream, dp_lane *from,
+                  dp_selection which)
 {
     DP_NEEDS_BOTH(pool);
     uint64_t tick;
-    if (from == to || !has_something(pool, from, tier) || !wait_for(pool, to, stream, from, &tick))
+    if (from == to || !has_something(pool, from, which.tier) ||
+        !wait_for(pool, to, stream, from, &tick))
         return false;
     bool any = pool->order.pending && dp_lane_take_held(pool, from, to, tick);
-    return dp_lane_transfer(pool, from, to, tick, tier) || any;
+    return dp_lane_transfer(pool, from, to, tick, which) || any;
 }

@@ -109,12 +109,12 @@ DP_INLINE dp_range *dp_buckets_fit(const dp_buckets *buckets, size_t size, size_
     return dp_likely(range && range->size >= size) ? range : dp_list_fit(range, size, look);
 }
 
-static inline dp_range *dp_buckets_exact(const dp_buckets *buckets, size_t size)
+static inline dp_range *dp_buckets_exact(const dp_buckets *buckets, size_t size, size_t look)
 {
-    dp_range *range = buckets->lists[dp_bucket_of(size)];
-    while (range && range->size != size)
-        range = range->next;
-    return range;
+    for (dp_range *range = buckets->lists[dp_bucket_of(size)]; range && look--; range = range->next)
+        if (range->size == size)
+            return range;
+    return NULL;
 }
 
 /* Walk the ranges of about `size` and more, smaller ones first. */

@@ -137,6 +137,7 @@ dp_range *dp_range_restore(dp_ranges *ranges, dp_free_set *set, dp_range *range)
     dp_interval recent = dp_range_recent(range, set);
     range->recent_start = recent.start;
     range->recent_end = recent.end;
+    set->swept = dp_min(set->swept, range->stamp);
     if (range->before->set == set)
         join(ranges, range, range->before);
     if (range->after->set == set)

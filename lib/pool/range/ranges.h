@@ -9,6 +9,7 @@
 typedef struct dp_free_set {
     uint64_t newest; /* the latest stamp that it has had */
     uint64_t fenced; /* stamps up to here no longer count as recent */
+    uint64_t swept;  /* it has nothing left with a stamp below this; 0 if that is not known */
     dp_buckets buckets[DP_TIERS];
 } dp_free_set;
 
