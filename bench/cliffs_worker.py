@@ -83,7 +83,8 @@ def driver_free_bytes() -> int:
 
 def lightning_job(folder: str) -> tuple[Any, Any]:
     import lightning
-    from lightning.pytorch import plugins, tuner
+    from lightning.pytorch.plugins.environments import LightningEnvironment
+    from lightning.pytorch.tuner import Tuner
 
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -111,9 +112,9 @@ def lightning_job(folder: str) -> tuple[Any, Any]:
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
-        plugins=[plugins.environments.LightningEnvironment()],  # or it would start MPI
+        plugins=[LightningEnvironment()],  # or it would start MPI
     )
-    return tuner.Tuner(trainer), Module()
+    return Tuner(trainer), Module()
 
 
 def sharded_steps() -> float:
