@@ -151,6 +151,9 @@ def main() -> None:
         "One of 8 of 32 MiB": [32 * MIB] * 8,
     }.items():
         row(case, *(f"{pair.measure_drop(sizes):.2f}" for pair in pairs.values()))
+    for pair in pairs.values():
+        for side in pair.orders:
+            side.send(None)
 
 
 if __name__ == "__main__":

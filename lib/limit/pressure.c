@@ -14,14 +14,9 @@
 
 static atomic_uint waiting;
 
-static void forget_waiting(void)
+DP_IN_FORKED_CHILD(forget_waiting, DP_LAYER_LIMIT)
 {
     waiting = 0;
-}
-
-__attribute__((constructor(DP_LAYER_LIMIT))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, forget_waiting);
 }
 
 unsigned dp_requests_waiting(void)

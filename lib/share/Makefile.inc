@@ -1,6 +1,7 @@
 pkginclude_HEADERS += include/devpool/share.h
 
 lib_libinternal_la_SOURCES += \
+	lib/share/addresses.c \
 	lib/share/export.c \
 	lib/share/import.c \
 	lib/share/mapped.c \

@@ -14,18 +14,13 @@ static struct {
     uint64_t name, secret[2];
 } identity;
 
-static void forget_listener(void)
+DP_IN_FORKED_CHILD(forget_listener, DP_LAYER_ABOVE_POOL)
 {
     if (listener >= 0)
         close(listener);
     if (frees_file >= 0)
         close(frees_file);
     listener = frees_file = -1;
-}
-
-__attribute__((constructor(DP_LAYER_ABOVE_POOL))) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, forget_listener);
 }
 
 static void answer(int client)

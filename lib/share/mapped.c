@@ -126,12 +126,12 @@ static void use_pages(const dp_share_view *view)
 devpool_status dp_view_map(dp_share_view *view, const dp_ticket *ticket, const dp_share_part *last)
 {
     const dp_runtime *runtime = view->device->runtime;
-    void *base;
+    void *base = NULL;
     int gpus;
     DP_TRY(dp_runtime_start(runtime, &gpus));
-    DP_TRY(view->page_count ? runtime->address_reserve(view->size, &base)
-                            : runtime->ipc_open(&last->segment, &base));
-    view->base = base;
+    DP_TRY(view->page_count ? dp_view_place(view) : runtime->ipc_open(&last->segment, &base));
+    if (!view->page_count)
+        view->base = base;
     for (size_t i = 0; i < view->page_count; i++) {
         const dp_mapped_page *page = view->pages[i];
         DP_TRY(runtime->page_map(view->base + view->mapped_bytes, page->size, page->handle));
@@ -163,8 +163,7 @@ devpool_status dp_view_end(dp_share_view *view)
         DP_TRY(runtime->page_unmap(view->base, view->mapped_bytes));
     view->mapped_bytes = 0;
     if (view->base)
-        DP_TRY(view->page_count ? runtime->address_free(view->base, view->size)
-                                : runtime->ipc_close(view->base));
+        DP_TRY(view->page_count ? dp_view_unplace(view) : runtime->ipc_close(view->base));
     for (size_t i = 0; i < view->page_count; i++)
         dp_mapped_page_drop(runtime, view->pages[i]);
     drop_frees(view->frees);

@@ -34,10 +34,13 @@ typedef struct dp_mapped_frees {
     _Atomic uint32_t *counts;
 } dp_mapped_frees;
 
+typedef struct dp_reservation dp_reservation;
+
 typedef struct dp_share_view {
     dp_mapped mapped;
     const dp_device *device;
     char *base;
+    dp_reservation *reservation; /* that has its addresses; none for a segment */
     size_t size, mapped_bytes;
     uint64_t peers; /* a bit for each other card that may use it */
     _Atomic(dp_mapped_frees *) frees;
@@ -58,6 +61,9 @@ devpool_status dp_view_add_page(dp_share_view *view, const dp_ticket *ticket,
 /* Maps the pages or, if there are none, opens the part's segment. The caller then holds the view.
  */
 devpool_status dp_view_map(dp_share_view *view, const dp_ticket *ticket, const dp_share_part *last);
+/* addresses.c: gives a view of pages its `base`, and takes that back. */
+devpool_status dp_view_place(dp_share_view *view);
+devpool_status dp_view_unplace(dp_share_view *view);
 /* Frees a view that nobody holds or uses. After a failure it can be repeated. */
 devpool_status dp_view_end(dp_share_view *view);
 

@@ -6,8 +6,8 @@
  *
  * The first release ends its tickets before `extent`, sends them as its requests, and names no
  * pieces. What it leaves out reads as 0 here, and it ignores what it does not know. */
-#ifndef DP_POOL_SHARE_H
-#define DP_POOL_SHARE_H
+#ifndef DP_SHARE_SHARE_H
+#define DP_SHARE_SHARE_H
 
 #include "pool/pool.h"
 #include <devpool/share.h>
