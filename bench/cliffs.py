@@ -27,7 +27,7 @@ def medians(answers: dict[str, list[Any]], key: str, scale: float = 1) -> list[s
 
 def fill(workers: list[Worker], rounds: int) -> None:
     header("Filling 40 GiB, ms: tensors of", "Limit", *SETTINGS)
-    for size in (GIB, 256 * MIB, 64 * MIB):
+    for size in (GIB, 256 * MIB, 64 * MIB, 4 * MIB):
         for limit in (None, WIDE_LIMIT):
             answers = in_turns(workers, rounds, "fill", 40 * GIB, size, limit)
             row(f"{size // MIB} MiB", "60 GiB" if limit else "none", *medians(answers, "ms"))
@@ -42,7 +42,7 @@ def trim(workers: list[Worker], rounds: int) -> None:
 
 
 def search(workers: list[Worker], rounds: int) -> None:
-    ask_all(workers, "search_batch", GIB)  # loads the libraries
+    ask_all(workers, "load_lightning")
     answers = in_turns(workers, rounds, "search_batch", 6 * GIB)
     header("Lightning's search for a batch size under 6 GiB", *SETTINGS)
     row("Seconds", *medians(answers, "ms", 1e-3))

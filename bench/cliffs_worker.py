@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import logging
 import os
 import sys
@@ -51,6 +52,10 @@ class Cliffs(Worker):
         peak, free = torch.cuda.max_memory_reserved(), driver_free_bytes()
         self.reset()
         return {"ms": took, "peak_reserved": peak, "held": driver_free_bytes() - free}
+
+    def load_lightning(self) -> None:
+        importlib.import_module("lightning")
+        self.train(2, 1, 0)
 
     def search_batch(self, limit: int) -> dict[str, Any]:
         self.reset(limit)

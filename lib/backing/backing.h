@@ -77,8 +77,9 @@ typedef struct dp_need {
     bool is_plain;       /* it must be a segment */
     bool is_first;       /* its addresses are those where most of the pool will grow */
     bool may_move;       /* idle pages may make up for what cannot be charged */
-    bool looks_lasting;  /* the pool has freed little so far */
+    bool looks_lasting;  /* the pool has freed little since it was made or trimmed */
     size_t trimmed_from; /* the most that the pool held when the program trimmed it */
+    size_t shared_page;  /* if not 0, the size of the pages that it shares with later blocks */
     dp_source *source;
     void *source_arg;
 
@@ -178,6 +179,8 @@ typedef struct dp_fill {
     size_t placement_count;
 } dp_fill;
 
+/* The size of the pages that this block is to share with later ones, or 0 if it gets its own. */
+size_t dp_shared_page_size(const dp_backing *backing, const dp_need *need);
 /* Charges for as many of the missing bytes as the limits and the GPU have room for. */
 devpool_status dp_fill_begin(dp_fill *fill, dp_span *span, dp_need *need, size_t missing);
 /* Both plan pages from `*at` towards `end`, and advance `*at`; they call no driver. The second

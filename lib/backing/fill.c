@@ -5,6 +5,8 @@
 
 #define LARGE_PAGE (32 * DP_MIB)
 #define HUGE_PAGE (128 * DP_MIB)
+/* As in PyTorch, so that blocks that share one never strand more than they do there. */
+#define SHARED_PAGE (20 * DP_MIB)
 
 typedef struct dp_placement {
     uintptr_t address;
@@ -12,37 +14,68 @@ typedef struct dp_placement {
     dp_page *page; /* NULL for a page that is yet to be made */
 } placement;
 
+static size_t capacity_of(const dp_backing *backing, dp_room room)
+{
+    return room.limit ? room.limit : backing->device_bytes;
+}
+
+/* Whether the pool is going back to about a size that it has had, well clear of its capacity. */
+static bool regrows(const dp_backing *backing, const dp_need *need, dp_room room)
+{
+    return backing->reserved < need->trimmed_from + need->trimmed_from / 4 &&
+           need->trimmed_from <= capacity_of(backing, room) / 4 * 3;
+}
+
 /* Each page costs the same to map, but a large one strands more once other blocks lie on it. That
  * matters only near the limit, and the pool cannot know whether it will get there. So it goes by
  * what it has seen; docs/memory.md has this as a table. */
 static size_t largest_page(const dp_backing *backing, const dp_need *need, dp_room room)
 {
-    size_t capacity = room.limit ? room.limit : backing->device_bytes;
+    size_t capacity = capacity_of(backing, room);
     size_t large = dp_min(LARGE_PAGE, backing->device_bytes / 1024);
-    size_t huge = dp_min(dp_min(need->size / 2, HUGE_PAGE), capacity / 256);
-    bool regrows = backing->reserved < need->trimmed_from + need->trimmed_from / 4 &&
-                   need->trimmed_from <= capacity / 4 * 3;
-    if (room.room < room.limit / 4)
+    size_t huge = dp_min(dp_min(need->size, HUGE_PAGE), capacity / 256);
+    if (backing->one_page_size || room.room < room.limit / 4)
         return 0;
-    if ((regrows || need->looks_lasting) && huge >= 2 * LARGE_PAGE)
+    if (regrows(backing, need, room))
+        return dp_max(huge, dp_min(large, capacity / 256));
+    huge = dp_min(huge, capacity / 640);
+    if (need->looks_lasting && huge >= 2 * LARGE_PAGE)
         return huge;
-    if (regrows)
-        return dp_min(large, capacity / 256);
     if (need->looks_lasting || !room.limit)
         return dp_min(large, capacity / 1024);
     return room.room > room.limit / 4 * 3 ? dp_min(large, capacity / 2048) : 0;
 }
 
+/* The last of them is partly unused, so they go with what the pool holds. */
+size_t dp_shared_page_size(const dp_backing *backing, const dp_need *need)
+{
+    dp_room room = dp_counter_room(backing->counter);
+    if (need->is_small || !(need->looks_lasting || regrows(backing, need, room)))
+        return 0;
+    size_t size =
+        dp_min(dp_min(SHARED_PAGE, backing->reserved / 32), largest_page(backing, need, room));
+    if (room.limit && !regrows(backing, need, room))
+        size = dp_min(size, room.limit / 2048);
+    size = dp_round_down(size, backing->granule);
+    return size > need->size && size >= 4 * backing->granule ? size : 0;
+}
+
 static void choose_page_sizes(dp_fill *fill, size_t missing, size_t gpu_free)
 {
     const dp_backing *backing = fill->span->backing;
-    size_t granule = backing->granule, half_block = dp_round_up(fill->need->size / 2, granule);
+    const dp_need *need = fill->need;
+    size_t granule = backing->granule, half_block = dp_round_up(need->size / 2, granule);
     dp_room room = dp_counter_room(backing->counter);
     bool is_full = dp_excess(gpu_free, missing) < backing->device_bytes / 8;
-    size_t most = is_full || backing->one_page_size ? 0 : largest_page(backing, fill->need, room);
-    fill->largest_new = dp_min((size_t)1 << dp_log2(dp_max(most, granule)), half_block);
+    size_t most = dp_max(is_full ? 0 : largest_page(backing, need, room), granule);
+    if (need->shared_page && !is_full)
+        fill->largest_new = need->shared_page;
+    else if (need->looks_lasting || regrows(backing, need, room))
+        fill->largest_new = dp_round_down(most, granule);
+    else /* halves can move to where another block needs them */
+        fill->largest_new = dp_min((size_t)1 << dp_log2(most), half_block);
     /* Under a limit, large pages are not passed on, but released and replaced. */
-    fill->largest_moved = room.limit || fill->need->is_small ? granule : half_block;
+    fill->largest_moved = room.limit || need->is_small ? granule : half_block;
     fill->is_fine = room.limit ? most < 2 * granule : is_full && !backing->large_pages;
 }
 

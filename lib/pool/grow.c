@@ -11,6 +11,8 @@
 #define MOST_PARTS 16
 /* Further streams share these. */
 #define ARENAS 32
+/* Blocks look lasting, as while a model loads, until this share of the live bytes is freed. */
+#define LASTING_SHARE 64
 
 typedef struct growth {
     devpool_pool *pool;
@@ -124,9 +126,11 @@ static void claim_window(growth *g, window w)
     for (dp_range *range = w.first; range->start < end; range = range->after) {
         bool is_hole = range->set == g->holes;
         size_t unit = is_hole ? pool->backing.granule : 1;
-        range =
-            dp_range_claim_part(&pool->ranges, range, base + dp_round_down(w.start - base, unit),
-                                base + dp_round_up(end - base, unit));
+        uintptr_t from = dp_max(range->start, base + dp_round_down(w.start - base, unit));
+        uintptr_t to = base + dp_round_up(end - base, unit);
+        if (is_hole) /* the block is smaller than a page that it shares */
+            to = dp_max(to, from + g->request->need.shared_page);
+        range = dp_range_claim_part(&pool->ranges, range, from, to);
         g->is_hole[g->part_count] = is_hole;
         g->parts[g->part_count++] = range;
         g->missing += is_hole ? range->size : 0;
@@ -274,13 +278,30 @@ static devpool_status fill_window(growth *g, window w, dp_range **range)
     return status;
 }
 
-/* As while a model loads. The tallies give the bytes freed to within a half. */
-static bool has_freed_little(const devpool_pool *pool)
+/* The tallies give this to within a half. */
+static double large_bytes_freed(const devpool_pool *pool)
 {
     double freed = 0;
     for (int i = DP_LARGE_SHIFT; i < DEVPOOL_BUCKET_COUNT; i++)
         freed += (double)pool->counts.tallies[i].frees * (double)((size_t)1 << i);
-    return freed * 64 <= (double)pool->counts.live;
+    return freed;
+}
+
+void dp_growth_note_trim(devpool_pool *pool)
+{
+    pool->growth.trimmed_from = dp_max(pool->growth.trimmed_from, dp_reserved(pool));
+    pool->growth.freed_before_trim = large_bytes_freed(pool);
+}
+
+/* Tells the backing what the job has been like, for its choice of pages. */
+static void add_history(devpool_pool *pool, dp_request *request)
+{
+    dp_need *need = &request->need;
+    double freed = large_bytes_freed(pool) - pool->growth.freed_before_trim;
+    need->looks_lasting = freed * LASTING_SHARE <= (double)pool->counts.live;
+    need->trimmed_from = pool->growth.trimmed_from;
+    bool is_exact = request->is_short || request->wants_fresh;
+    need->shared_page = is_exact ? 0 : dp_shared_page_size(&pool->backing, need);
 }
 
 devpool_status dp_grow(dp_request *request, dp_range **range)
@@ -290,8 +311,7 @@ devpool_status dp_grow(dp_request *request, dp_range **range)
     DP_NEEDS_BOTH(pool);
     growth g = {pool, request, &request->home->free, &pool->ranges.holes,
                 .arena = need->may_move ? 0 : arena_of(pool, request)};
-    need->looks_lasting = has_freed_little(pool);
-    need->trimmed_from = pool->growth.trimmed_from;
+    add_history(pool, request);
     window w = need->is_exact || need->is_plain ? (window){0} : find_window(&g);
     if (!w.first) {
         dp_range *added;

@@ -43,7 +43,8 @@ typedef struct dp_counts {
 typedef struct dp_growth {
     unsigned streams_grown;
     unsigned packed_blocks_left[DP_TIERS];
-    size_t trimmed_from;     /* see dp_need */
+    size_t trimmed_from; /* see dp_need */
+    double freed_before_trim;
     dp_range *retired;       /* vacated, and ready to be unmapped */
     unsigned headroom_times; /* that it was given back and taken again */
     uint64_t headroom_given_at, headroom_patience_us;
@@ -197,6 +198,9 @@ devpool_status dp_range_vacate(devpool_pool *pool, const dp_range *range);
 void dp_range_retire(devpool_pool *pool, dp_range *range);
 /* Takes the memory from the retired ranges. What fails stays for the next time. */
 devpool_status dp_pool_flush(devpool_pool *pool);
+
+/* grow.c. The program is about to trim the pool. Keeps the lock. */
+void dp_growth_note_trim(devpool_pool *pool);
 
 /* trim.c */
 /* Releases about `bytes` of what is idle; with `unmovable`, only what does not suit every need. */

@@ -107,7 +107,7 @@ devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes)
 {
     DP_TRY(dp_pool_usable(pool));
     dp_pool_enter(pool);
-    pool->growth.trimmed_from = dp_max(pool->growth.trimmed_from, dp_reserved(pool));
+    dp_growth_note_trim(pool);
     devpool_status status =
         dp_pool_trim(pool, dp_excess(dp_reserved(pool), keep_bytes), DP_EFFORT_ALL, false);
     if (status == DEVPOOL_OK && dp_reserved(pool) > keep_bytes)

@@ -210,6 +210,8 @@ START_TEST(packing_costs_a_raw_stream_no_events)
 START_TEST(a_medium_block_grows_the_pool_by_two_pages)
 {
     devpool_pool *pool = gpu_pool(0);
+    for (int i = 0; i < 100; i++) /* or the blocks would look lasting */
+        OK(devpool_pool_free(pool, alloc(pool, 2 * MIB, NULL), NULL));
     alloc(pool, 2 * MIB, NULL);
     for (size_t size = 4 * MIB; size <= 64 * MIB; size += 2 * MIB) {
         devpool_pool_stats before = stats_of(pool);
@@ -289,13 +291,24 @@ START_TEST(a_thousand_pools_all_have_pages)
     }
 }
 
-/* Blocks as a model's are, with and without a limit. Each takes two pages and five calls. */
+/* Blocks as a model's are. Each takes three pages at most, and so seven calls. */
 START_TEST(lasting_blocks_get_huge_pages)
 {
     devpool_pool *pool = gpu_pool(_i ? 60 * GIB : 0);
     for (int i = 0; i < 160; i++)
         alloc(pool, 256 * MIB, NULL);
-    ck_assert_uint_le(stats_of(pool).driver_calls, 160 * 5 + 1);
+    ck_assert_uint_le(stats_of(pool).driver_calls, 160 * 7 + 1);
+    check_pool(pool);
+}
+
+START_TEST(many_lasting_blocks_share_large_pages)
+{
+    devpool_pool *pool = gpu_pool(_i ? 60 * GIB : 0);
+    for (size_t live = 3 * MIB; live < 40 * GIB; live += 3 * MIB) {
+        alloc(pool, 3 * MIB, NULL);
+        EXPECT(limit_of(gpu).held_bytes <= live + dp_min(live / 32 + 2 * MIB, 20 * MIB));
+    }
+    ck_assert_uint_le(stats_of(pool).driver_calls, 7000);
     check_pool(pool);
 }
 
@@ -394,6 +407,7 @@ int main(void)
         {under_ulimit_addresses_go_with_the_bytes, SIM_ONLY, 0},
         {a_thousand_pools_all_have_pages, SIM_ONLY, 0},
         {lasting_blocks_get_huge_pages, SIM_ONLY, 2},
+        {many_lasting_blocks_share_large_pages, SIM_ONLY, 2},
         {a_job_that_trims_at_every_step_regrows_in_large_pages, SIM_ONLY, 0},
         {a_repeated_round_grows_the_pool_once, ANYWHERE, 0},
         {a_peer_reaches_present_and_future_memory, SIM_ONLY, 2},

@@ -4,8 +4,8 @@ pool_tests = tests/pool/test_confined tests/pool/test_faults tests/pool/test_fre
 	tests/pool/test_whole
 check_PROGRAMS += $(pool_tests)
 TESTS += $(pool_tests)
-gpu_test_programs += tests/pool/test_confined tests/pool/test_frees tests/pool/test_graphs tests/pool/test_growth \
-	tests/pool/test_guard tests/pool/test_streams tests/pool/test_stress \
+gpu_test_programs += tests/pool/test_confined tests/pool/test_frees tests/pool/test_graphs \
+	tests/pool/test_growth tests/pool/test_guard tests/pool/test_streams tests/pool/test_stress \
 	tests/pool/test_threads tests/pool/test_whole
 
 tests_pool_test_confined_CPPFLAGS = $(test_cppflags)
