@@ -90,13 +90,13 @@ DP_INLINE dp_lane *lock_lane_quickly(devpool_pool *pool, devpool_stream stream)
 static DP_NOINLINE devpool_status alloc_on(devpool_pool *pool, size_t asked, devpool_stream stream,
                                            void **ptr, dp_lane *lane)
 {
-    dp_range *block = dp_block_carve(pool, lane, dp_round_up(asked, pool->alignment));
+    dp_range *block = dp_block_carve(pool, lane, dp_round_up(asked, pool->alignment), asked);
     if (dp_unlikely(!block)) {
         dp_pool_unlock(pool);
         return dp_alloc_slow(pool, asked, 1, stream, ptr);
     }
     *ptr = (void *)block->start;
-    dp_block_begin(pool, block, asked, lane->id);
+    dp_tally_allocation(pool->counts.tallies, asked);
     dp_pool_unlock(pool);
     return DEVPOOL_OK;
 }

@@ -32,25 +32,6 @@ static inline size_t dp_block_usable(const devpool_pool *pool, const dp_range *b
     return pool->detour & (DP_DETOUR_GUARD | DP_DETOUR_SHADOWED) ? block->asked : block->size;
 }
 
-/* Cuts `size` bytes from what the lane can use at once. NULL if there is no such range, if the
- * pool has run out of records, or if the lane must be fenced first. */
-DP_INLINE dp_range *dp_block_carve(devpool_pool *pool, dp_lane *lane, size_t size)
-{
-    size_t tier = size >= DP_LARGE_SIZE;
-    dp_buckets *buckets = dp_buckets_in(&lane->free, tier);
-    dp_range *range = dp_buckets_fit(buckets, size, DP_QUICK_LOOK);
-    if (dp_unlikely(!range))
-        range = dp_buckets_fit(buckets = &pool->order.idle.free.buckets[tier], size, DP_QUICK_LOOK);
-    if (dp_unlikely(!range || !pool->ranges.spare || pool->index.count == pool->index.capacity))
-        return NULL;
-    if (!lane->binds) {
-        if (dp_unlikely(lane->due))
-            return NULL;
-        dp_lane_note_reuse(lane, range, range->start, size);
-    }
-    return dp_range_carve(&pool->ranges, buckets, range, size);
-}
-
 /* Makes a block live, but leaves it out of the tallies. */
 DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner)
 {
@@ -63,6 +44,37 @@ DP_INLINE void dp_block_enter(devpool_pool *pool, dp_range *block, size_t asked,
     block->owner = owner;
     pool->counts.live += asked;
     pool->counts.peak_live = dp_max(pool->counts.peak_live, pool->counts.live);
+}
+
+/* Enters a block of `size` bytes, cut from what the lane can use at once. NULL if there is no such
+ * range, if the pool has run out of records, or if the lane must be fenced first. */
+DP_INLINE dp_range *dp_block_carve(devpool_pool *pool, dp_lane *lane, size_t size, size_t asked)
+{
+    /* A branch, so that the search need not wait for the size. */
+    size_t tier = size >= DP_LARGE_SIZE;
+    dp_buckets *buckets =
+        tier ? dp_buckets_in(&lane->free, DP_LARGE) : dp_buckets_in(&lane->free, DP_SMALL);
+    dp_range *range = dp_buckets_fit(buckets, size, DP_QUICK_LOOK);
+    if (dp_unlikely(!range))
+        range = dp_buckets_fit(buckets = &pool->order.idle.free.buckets[tier], size, DP_QUICK_LOOK);
+    if (dp_unlikely(!range || !pool->ranges.spare || pool->index.count == pool->index.capacity))
+        return NULL;
+    if (!lane->binds) {
+        if (dp_unlikely(lane->due))
+            return NULL;
+        dp_lane_note_reuse(lane, range, range->start, size);
+    }
+    if (range->size == size) {
+        dp_buckets_remove(buckets, range);
+        dp_block_enter(pool, range, asked, lane->id);
+        return range;
+    }
+    dp_range *block = dp_range_carve(&pool->ranges, range, size);
+    dp_block_enter(pool, block, asked, lane->id);
+    /* Last, when few values are still in use, since it takes most of the registers. */
+    if (range->bucket != DP_LAST_RESORT)
+        dp_buckets_move(buckets, range, dp_bucket_of(range->size));
+    return block;
 }
 
 DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner)

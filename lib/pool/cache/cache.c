@@ -90,10 +90,9 @@ static dp_entry *adopt(devpool_pool *pool, dp_stream_cache *cache, size_t size)
     }
     if (!cache->spare && cache->used == DP_STREAM_CACHE_ENTRIES)
         dp_stream_cache_empty(pool, cache);
-    dp_range *block = dp_block_carve(pool, lane, size);
+    dp_range *block = dp_block_carve(pool, lane, size, size);
     if (!block)
         return NULL;
-    dp_block_enter(pool, block, size, lane->id);
     block->flags = DP_IN_STREAM_CACHE;
     block->cache = cache;
 

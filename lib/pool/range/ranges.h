@@ -83,15 +83,10 @@ DP_INLINE void dp_range_file(dp_ranges *ranges, dp_free_set *set, dp_range *rang
     range->state = DP_FREE;
 }
 
-/* Takes `size` bytes off the front of a range that is filed in `buckets`. Uses a record unless that
- * is all. */
-DP_INLINE dp_range *dp_range_carve(dp_ranges *ranges, dp_buckets *buckets, dp_range *range,
-                                   size_t size)
+/* Takes `size` bytes off the front of a larger free range, using a record. The caller must file the
+ * rest by its new size. */
+DP_INLINE dp_range *dp_range_carve(dp_ranges *ranges, dp_range *range, size_t size)
 {
-    if (range->size == size) {
-        dp_buckets_remove(buckets, range);
-        return range;
-    }
     dp_range *block = ranges->spare, *before = range->before;
     uintptr_t start = range->start;
     size_t rest = range->size - size;
@@ -104,8 +99,6 @@ DP_INLINE dp_range *dp_range_carve(dp_ranges *ranges, dp_buckets *buckets, dp_ra
     range->before = block;
     range->start = start + size;
     range->size = rest;
-    if (range->bucket != DP_LAST_RESORT)
-        dp_buckets_move(buckets, range, dp_bucket_of(rest));
     block->start = start;
     block->size = size;
     return block;
