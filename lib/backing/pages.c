@@ -1,7 +1,10 @@
 /* Spans of reserved addresses, and the pages that are mapped in them. */
 #include "backing/page.h"
+#include "core/lock.h"
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 /* Moves leave holes and vacated addresses behind, so large blocks get room to spare. */
 #define DEVICES_PER_SPAN 4
@@ -106,14 +109,31 @@ static dp_exported_piece name_page(dp_span *span, uintptr_t address)
                                .fd = -1};
 }
 
+/* NVIDIA's driver takes half a millisecond to open its only export, and as long to close it. So one
+ * export stays open. It holds its page's memory, and is closed before that page is released. */
+DP_FORK_SAFE_MUTEX(kept_lock, DP_LAYER_BACKING);
+static const dp_page *kept_page;
+static int kept_export;
+
+DP_IN_FORKED_CHILD(close_kept_export, DP_LAYER_BACKING)
+{
+    if (kept_page)
+        close(kept_export);
+    kept_page = NULL;
+}
+
 static devpool_status export_page(const dp_span *span, dp_exported_piece *piece)
 {
     const dp_device *device = span->backing->device;
-    devpool_status status =
-        device->extras.page_export(device, (*dp_page_slot(span, piece->start))->handle, &piece->fd);
-    return status == DEVPOOL_OK
-               ? status
-               : dp_fail(status, "%s; try DEVPOOL_GPU_BACKING=segments", devpool_last_error());
+    const dp_page *page = *dp_page_slot(span, piece->start);
+    devpool_status status = device->extras.page_export(device, page->handle, &piece->fd);
+    if (status != DEVPOOL_OK)
+        return dp_fail(status, "%s; try DEVPOOL_GPU_BACKING=segments", devpool_last_error());
+    pthread_mutex_lock(&kept_lock);
+    if (!kept_page && (kept_export = fcntl(piece->fd, F_DUPFD_CLOEXEC, 0)) >= 0)
+        kept_page = page;
+    pthread_mutex_unlock(&kept_lock);
+    return DEVPOOL_OK;
 }
 
 const dp_backing_kind dp_pages = {"pages",        reserve_addresses, find_page,  unmap,
@@ -123,6 +143,10 @@ devpool_status dp_pages_release_loose(dp_backing *backing)
 {
     while (backing->loose_pages) {
         dp_page *page = backing->loose_pages;
+        pthread_mutex_lock(&kept_lock);
+        if (page == kept_page)
+            close_kept_export();
+        pthread_mutex_unlock(&kept_lock);
         DP_TRY(DP_MEMORY_CALL(backing, page_release, page->handle));
         backing->loose_pages = page->next;
         backing->large_pages -= page->size > backing->granule;

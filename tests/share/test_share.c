@@ -1,6 +1,7 @@
 /* Sharing blocks with another process. */
 #include "ctx/device/device.h"
 #include "support.h"
+#include <glob.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -104,6 +105,44 @@ static void *import_of(devpool_pool *pool, const void *block)
     OK(devpool_share_export(pool, block, &handle));
     OK(devpool_share_import(&handle, &ptr, NULL));
     return ptr;
+}
+
+static int open_page_files(void)
+{
+    glob_t files;
+    int count = 0;
+    EXPECT(!glob("/proc/self/fd/*", 0, NULL, &files));
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        char target[64] = "";
+        count += readlink(files.gl_pathv[i], target, sizeof target - 1) > 0 &&
+                 strstr(target, "devpool-sim");
+    }
+    globfree(&files);
+    return count;
+}
+
+/* A simulated page has a file of its own once it has been exported. */
+START_TEST(one_export_stays_open_until_its_page_goes)
+{
+    int status = -1;
+    devpool_share_handle handle;
+    devpool_pool *pool = gpu_pool(0);
+    for (int round = 0; round < 2; round++) {
+        void *block = alloc(pool, 2 * MIB, NULL);
+        OK(devpool_share_export(pool, block, &handle));
+        if (round) /* only a span's first export opens a page by itself */
+            OK(devpool_share_close(import_of(pool, block)));
+        for (int waits = 0; waits < 1000 && open_page_files() > 2; waits++)
+            usleep(1000); /* the exporter's thread closes its copy after sending it */
+        ck_assert_int_eq(open_page_files(), 2);
+        pid_t child = fork();
+        if (!child)
+            _exit(open_page_files());
+        EXPECT(waitpid(child, &status, 0) == child && WEXITSTATUS(status) == 1);
+        OK(devpool_pool_free(pool, block, NULL));
+        OK(devpool_pool_trim(pool, 0));
+        ck_assert_int_eq(open_page_files(), 0);
+    }
 }
 
 /* Pages, or segments. */
@@ -302,6 +341,7 @@ int main(void)
     const test_case cases[] = {
         {another_process_sees_the_same_bytes, ANYWHERE, 2},
         {bad_handles_are_refused, SIM_ONLY, 0},
+        {one_export_stays_open_until_its_page_goes, SIM_ONLY, 0},
         {many_imports_need_few_addresses_and_calls, SIM_ONLY, 2},
         {a_page_is_sent_once_and_goes_with_its_last_import, SIM_ONLY, 0},
         {closing_waits_even_if_the_page_stays, SIM_ONLY, 0},
