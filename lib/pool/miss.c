@@ -187,24 +187,16 @@ static dp_range *inherit(const dp_request *request)
     return at_hand(request);
 }
 
-static bool has_memory_for(const dp_lane *lane, const dp_request *request)
-{
-    return lane != request->lane && lane->free.buckets[request->tier].rows;
-}
-
-/* Bound streams have no events until their memory is wanted. All get one first, so that the events
- * complete side by side. True if any had one to poll. */
+/* Bound streams have no events until their memory is wanted. True if any had one to poll. */
 static bool poll_briefly(const dp_request *request)
 {
     devpool_pool *pool = request->pool;
     bool polled = false;
-    DP_FIRST_LANES (lane, pool, request->useful.lanes)
-        if (has_memory_for(lane, request) && !lane->found_busy)
-            dp_lane_fence_late(pool, lane);
     DP_FIRST_LANES (lane, pool, request->useful.lanes) {
-        if (!has_memory_for(lane, request))
+        if (lane == request->lane || !lane->free.buckets[request->tier].rows)
             continue;
         if (!lane->found_busy) {
+            dp_lane_fence_late(pool, lane);
             for (int i = 0; i < BRIEF_POLLS && lane->fence_count; i++, polled = true)
                 dp_lane_poll(pool, lane);
             lane->found_busy = lane->fence_count ? pool->order.clock : 0;
