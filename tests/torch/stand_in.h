@@ -11,6 +11,7 @@
 #include <stdlib.h>
 
 #define EXPORT __attribute__((visibility("default")))
+#define ALIAS(name, other) EXPORT extern __typeof__(other)(name) __attribute__((alias(#other)))
 #define GPU_BYTES ((size_t)8 << 30)
 #define CUDA_ERROR_OUT_OF_MEMORY 2
 #define CUDA_ERROR_INVALID_VALUE 1

@@ -266,3 +266,26 @@ EXPORT int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *active)
 {
     return context_state(gpu, flags, active);
 }
+
+/* torch_memory_saver links to these, and its test asks what is mapped. */
+ALIAS(cuCtxGetDevice, give_zero);
+ALIAS(cuDeviceGetAttribute, give_one);
+ALIAS(cuGetErrorString, unsupported);
+ALIAS(cuMemGetAllocationGranularity, give_granularity);
+ALIAS(cuMemAddressReserve, reserve);
+ALIAS(cuMemAddressFree, succeed);
+ALIAS(cuMemCreate, page_create);
+ALIAS(cuMemRelease, page_release);
+ALIAS(cuMemMap, page_map);
+ALIAS(cuMemSetAccess, succeed);
+ALIAS(cuMemUnmap, page_unmap);
+
+EXPORT int cuMemRetainAllocationHandle(uint64_t *page, void *address)
+{
+    int fd = memfd_create("probe", MFD_CLOEXEC);
+    *page = (uint64_t)fd;
+    if (write(fd, address, 1) == 1)
+        return 0;
+    close(fd);
+    return CUDA_ERROR_INVALID_VALUE;
+}

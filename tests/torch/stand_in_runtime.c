@@ -5,8 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#define ALIAS(name, other) EXPORT extern __typeof__(other)(name) __attribute__((alias(#other)))
-
 static atomic_uint_fast64_t last_id = 2;
 static atomic_int open_captures;
 /* Stalls are numbered, and end in order when the host waits. */
@@ -148,6 +146,7 @@ EXPORT int cudaMalloc(void **ptr, size_t size)
 }
 
 ALIAS(cudaHostAlloc, cudaMalloc);
+ALIAS(cudaMallocHost, cudaMalloc);
 
 /* PyTorch asks only about host memory, and all of that counts as pinned here. */
 EXPORT int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes)
@@ -161,6 +160,7 @@ EXPORT int cudaMemcpyAsync(void *to, const void *from, size_t size)
     memmove(to, from, size);
     return 0;
 }
+ALIAS(cudaMemcpy, cudaMemcpyAsync);
 
 EXPORT int cudaMemsetAsync(void *to, int byte, size_t size)
 {

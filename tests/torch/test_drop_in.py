@@ -98,7 +98,6 @@ def test_the_fraction_leaves_the_size_of_the_card():
     assert sizes() == before
 
 
-@needs_card
 @pytest.mark.skipif(not find_spec("torch_memory_saver"), reason="torch_memory_saver is missing")
 @pytest.mark.parametrize("under", [(), (*UNDER_RUN, "--limit", "2G", "--")], ids=["call", "run"])
 def test_a_preloaded_memory_saver_pauses(under):
