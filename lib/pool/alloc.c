@@ -93,7 +93,7 @@ static DP_NOINLINE devpool_status alloc_on(devpool_pool *pool, size_t asked, dev
     dp_range *block = dp_block_carve(pool, lane, dp_round_up(asked, pool->alignment), asked);
     if (dp_unlikely(!block)) {
         dp_pool_unlock(pool);
-        return dp_alloc_slow(pool, asked, 1, stream, ptr);
+        return dp_alloc_slow(pool, asked, 1, stream, NULL, ptr);
     }
     *ptr = (void *)block->start;
     dp_tally_allocation(pool->counts.tallies, asked);
@@ -106,7 +106,7 @@ DP_NOINLINE devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devp
 {
     dp_lane *lane = lock_lane(pool, stream);
     return dp_likely(lane) ? alloc_on(pool, size, stream, ptr, lane)
-                           : dp_alloc_slow(pool, size, 1, stream, ptr);
+                           : dp_alloc_slow(pool, size, 1, stream, NULL, ptr);
 }
 
 DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr)
@@ -115,23 +115,24 @@ DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr)
            size - 1 < atomic_load_explicit(&pool->largest_fast, memory_order_relaxed);
 }
 
-/* Nobody else knows of a new block until this returns, so it is noted in a step of its own. */
+/* A block is noted before the lock is dropped, so that a trace has the pool's own order and peak. */
 static DP_NOINLINE devpool_status alloc_detour(devpool_pool *pool, size_t size, size_t alignment,
                                                devpool_stream stream, void **ptr)
 {
     DP_TRY(dp_pool_usable(pool));
     const dp_site *site = dp_pool_site(pool, __builtin_return_address(0), true);
-    DP_TRY(alignment == 1 && is_plain(pool, size, ptr) && is_only_observed(pool)
-               ? dp_alloc_shared(pool, size, stream, ptr)
-               : dp_alloc_slow(pool, size, alignment, stream, ptr));
-    if (size && pool->detour & DP_DETOUR_OBSERVED) {
-        dp_pool_lock(pool);
-        dp_range *block = *dp_block_at(pool, *ptr);
-        if (block) /* unless a stray free has hit it */
-            dp_block_observe(pool, block, site, stream);
-        dp_pool_unlock(pool);
+    bool may_hit = alignment == 1 && is_plain(pool, size, ptr) && is_only_observed(pool);
+    dp_lane *lane = may_hit ? lock_lane(pool, stream) : NULL;
+    dp_range *block =
+        lane ? dp_block_carve(pool, lane, dp_round_up(size, pool->alignment), size) : NULL;
+    if (block) {
+        *ptr = (void *)block->start;
+        dp_tally_allocation(pool->counts.tallies, size);
+        dp_block_observe(pool, block, site, stream);
     }
-    return DEVPOOL_OK;
+    if (lane)
+        dp_pool_unlock(pool);
+    return block ? DEVPOOL_OK : dp_alloc_slow(pool, size, alignment, stream, site, ptr);
 }
 
 devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_stream stream,

@@ -11,7 +11,7 @@ dp_range *dp_block_around(devpool_pool *pool, const void *ptr);
 void dp_explain_pointer(devpool_pool *pool, const void *ptr);
 #define dp_fail_pointer(pool, ptr) (dp_explain_pointer(pool, ptr), DEVPOOL_ERROR_BAD_POINTER)
 
-/* observed.c: notes a block that has just become live, or is about to end. */
+/* observed.c: notes a block that has just become live in an observed pool, or is about to end. */
 void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
                       devpool_stream stream);
 void dp_block_unobserve(devpool_pool *pool, dp_range *block, devpool_stream stream);

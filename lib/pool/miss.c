@@ -25,7 +25,7 @@ static devpool_status grow(dp_request *request, dp_range **range);
 static void *make_block(dp_request *request, dp_range *range);
 
 devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
-                             devpool_stream stream, void **ptr)
+                             devpool_stream stream, const dp_site *site, void **ptr)
 {
     DP_TRY(dp_pool_usable(pool));
     if (!ptr)
@@ -36,6 +36,7 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
     }
     dp_publish_start(); /* again, in a forked child */
     dp_request request = describe(pool, size, alignment, stream, dp_guard_wanted(pool, stream));
+    request.site = site;
     if (size > DP_SIZE_LIMIT ||
         (request.size > dp_reserved(pool) &&
          dp_can_never_fit(pool->backing.counter, request.size, &request.need.refuser)))
@@ -263,6 +264,7 @@ static void *make_block(dp_request *request, dp_range *range)
     }
     dp_block_begin(pool, block, request->asked,
                    request->caller ? request->caller->id : DP_NO_LANE_ID);
+    dp_block_observe(pool, block, request->site, request->stream);
     block->flags |= request->pad ? DP_PADDED : 0;
     dp_shadow_block(pool, block, true);
     pool->counts.misses += request->grew;

@@ -14,6 +14,7 @@ typedef struct dp_request {
     int tier;
     dp_selection useful; /* of what other lanes have */
     devpool_stream stream;
+    const dp_site *site;
     dp_lane *caller;  /* the lane of `stream`, if that is in hand and not capturing */
     dp_lane *lane;    /* reused at once: a stream's, a branch or the idle one */
     dp_lane *home;    /* where memory is gathered for it: `lane`, but idle for a branch */

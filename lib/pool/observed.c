@@ -47,6 +47,8 @@ void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
                       devpool_stream stream)
 {
     DP_NEEDS_LOCK(pool);
+    if (!(pool->detour & DP_DETOUR_OBSERVED))
+        return;
     take_site(pool, block, site);
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_ALLOCATE, block->start, block->asked, stream);

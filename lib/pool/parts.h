@@ -179,7 +179,7 @@ size_t dp_policy_round(const devpool_pool *pool, size_t size);
 devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream, void **ptr);
 devpool_status dp_free_shared(devpool_pool *pool, void *ptr, devpool_stream stream);
 devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
-                             devpool_stream stream, void **ptr);
+                             devpool_stream stream, const dp_site *site, void **ptr);
 devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream);
 
 /* whole.c. The first keeps the lock. The second releases what is too much for the cache. */

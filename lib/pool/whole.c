@@ -103,8 +103,7 @@ static devpool_status begin(devpool_pool *pool, dp_range *range, const dp_whole_
     if (!dp_index_reserve(&pool->index))
         return dp_fail_metadata();
     dp_block_begin(pool, range, block->asked, DP_NO_LANE_ID);
-    if (pool->detour & DP_DETOUR_OBSERVED)
-        dp_block_observe(pool, range, block->site, block->stream);
+    dp_block_observe(pool, range, block->site, block->stream);
     range->flags |= DP_WHOLE | (block->is_reusable ? 0 : DP_NOT_REUSABLE);
     dp_shadow_block(pool, range, true);
     return DEVPOOL_OK;
@@ -154,7 +153,7 @@ devpool_status dp_whole_alloc(devpool_pool *pool, const dp_whole_block *block, v
 devpool_status devpool_pool_alloc_whole(devpool_pool *pool, size_t size, void **ptr)
 {
     if (dp_pool_usable(pool) != DEVPOOL_OK || !ptr || !size) /* which are dealt with alike */
-        return dp_alloc_slow(pool, size, 1, DEVPOOL_NO_STREAM, ptr);
+        return dp_alloc_slow(pool, size, 1, DEVPOOL_NO_STREAM, NULL, ptr);
     dp_publish_start(); /* again, in a forked child */
     dp_whole_block block = {size, size,
                             .site = dp_pool_site(pool, __builtin_return_address(0), true),

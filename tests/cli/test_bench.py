@@ -61,7 +61,7 @@ def test_every_case_of_scaling_gets_a_verdict(tmp_path: Path) -> None:
     args = ("--device=sim:0", "--rounds=1", "--sections=scaling")
     results, _ = bench(tmp_path, SMALL_LOG, *args, status=None)
     verdicts = [met for target in results["targets"] for met in target["cases"].values()]
-    assert len(verdicts) == 10 and None not in verdicts
+    assert len(verdicts) == 16 and None not in verdicts
 
 
 def test_a_missed_target_is_marked(tmp_path: Path) -> None:

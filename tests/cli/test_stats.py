@@ -103,7 +103,7 @@ def test_limit_and_trim_a_group(host):
     host.run("limit", "--group", "Team.1", "5%")
     second.do(f"weights {3 << 30}")
     assert host.pool(first)["limit_bytes"] == 4 << 30
-    assert "stays" in host.start(**GROUP).finish()
+    assert "overrides the variable" in host.start(**GROUP).finish()
     assert "team" in host.run("trim", "--group", "team", status=2).err
 
 
