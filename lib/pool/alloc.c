@@ -115,7 +115,7 @@ DP_INLINE bool is_plain(const devpool_pool *pool, size_t size, void **ptr)
            size - 1 < atomic_load_explicit(&pool->largest_fast, memory_order_relaxed);
 }
 
-/* A block is noted before the lock is dropped, so that a trace has the pool's own order and peak. */
+/* A block is noted before the lock is dropped, so that a trace has the pool's order and peak. */
 static DP_NOINLINE devpool_status alloc_detour(devpool_pool *pool, size_t size, size_t alignment,
                                                devpool_stream stream, void **ptr)
 {

@@ -160,9 +160,10 @@ bool dp_queue_pin(devpool_queue *queue)
 {
     if (queue->state != DP_QUEUE_ALIVE)
         return false;
-    DP_LOCK_UNTIL_END(&queue->lock);
+    pthread_mutex_lock(&queue->lock);
     if (queue->state == DP_QUEUE_ALIVE)
         return true;
+    pthread_mutex_unlock(&queue->lock);
     return false;
 }
 
