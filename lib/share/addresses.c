@@ -1,5 +1,5 @@
-/* Addresses for views. Reserving some takes the driver far longer than mapping a page, so views
- * are placed one after another in reservations, which go with their last view. */
+/* Addresses for views. To save a driver call for each, views are placed one after another in
+ * reservations, which go with their last view. */
 #include "core/lock.h"
 #include "share/mapped.h"
 #include <stdlib.h>
