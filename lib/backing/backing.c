@@ -77,7 +77,7 @@ size_t dp_footprint(const dp_backing *backing, size_t size)
 
 void dp_backing_add(dp_backing *backing, size_t bytes)
 {
-    size_t now = backing->reserved += bytes, peak = backing->peak_reserved;
+    size_t now = atomic_fetch_add(&backing->reserved, bytes) + bytes, peak = backing->peak_reserved;
     while (now > peak && !atomic_compare_exchange_weak(&backing->peak_reserved, &peak, now))
         continue;
 }

@@ -100,6 +100,7 @@ devpool_status dp_fill_begin(dp_fill *fill, dp_span *span, dp_need *need, size_t
     need->gpu_left = fill->charged ? free_bytes - fill->charged : SIZE_MAX;
     fill->unplanned = fill->charged;
     choose_page_sizes(fill, missing, free_bytes);
+    /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): at least one page is missing */
     fill->placements = calloc(missing / granule, sizeof *fill->placements);
     return fill->placements ? DEVPOOL_OK : dp_fail_metadata();
 }

@@ -56,6 +56,7 @@ DP_INLINE void dp_index_insert(dp_index *index, dp_range *block)
 DP_INLINE dp_range *dp_index_remove(dp_index *index, dp_range **link)
 {
     dp_range *block = *link;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a live block is always found */
     *link = block->next;
     index->count--;
     return block;
