@@ -86,19 +86,24 @@ DP_INLINE dp_lane *lock_lane_quickly(devpool_pool *pool, devpool_stream stream)
 
 /* Allocating. */
 
-/* A hit. The pool is locked, and this unlocks it. */
+/* A hit, or NULL. Keeps the lock. */
+DP_INLINE dp_range *hit(devpool_pool *pool, dp_lane *lane, size_t asked, void **ptr)
+{
+    dp_range *block = dp_block_carve(pool, lane, dp_round_up(asked, pool->alignment), asked);
+    if (dp_unlikely(!block))
+        return NULL;
+    *ptr = (void *)block->start;
+    dp_tally_allocation(pool->counts.tallies, asked);
+    return block;
+}
+
+/* The pool is locked, and this unlocks it. */
 static DP_NOINLINE devpool_status alloc_on(devpool_pool *pool, size_t asked, devpool_stream stream,
                                            void **ptr, dp_lane *lane)
 {
-    dp_range *block = dp_block_carve(pool, lane, dp_round_up(asked, pool->alignment), asked);
-    if (dp_unlikely(!block)) {
-        dp_pool_unlock(pool);
-        return dp_alloc_slow(pool, asked, 1, stream, NULL, ptr);
-    }
-    *ptr = (void *)block->start;
-    dp_tally_allocation(pool->counts.tallies, asked);
+    dp_range *block = hit(pool, lane, asked, ptr);
     dp_pool_unlock(pool);
-    return DEVPOOL_OK;
+    return dp_likely(block) ? DEVPOOL_OK : dp_alloc_slow(pool, asked, 1, stream, NULL, ptr);
 }
 
 DP_NOINLINE devpool_status dp_alloc_shared(devpool_pool *pool, size_t size, devpool_stream stream,
@@ -123,16 +128,15 @@ static DP_NOINLINE devpool_status alloc_detour(devpool_pool *pool, size_t size, 
     const dp_site *site = dp_pool_site(pool, __builtin_return_address(0), true);
     bool may_hit = alignment == 1 && is_plain(pool, size, ptr) && is_only_observed(pool);
     dp_lane *lane = may_hit ? lock_lane(pool, stream) : NULL;
-    dp_range *block =
-        lane ? dp_block_carve(pool, lane, dp_round_up(size, pool->alignment), size) : NULL;
-    if (block) {
-        *ptr = (void *)block->start;
-        dp_tally_allocation(pool->counts.tallies, size);
-        dp_block_observe(pool, block, site, stream);
-    }
-    if (lane)
+    if (lane) {
+        dp_range *block = hit(pool, lane, size, ptr);
+        if (block)
+            dp_block_observe(pool, block, site, stream);
         dp_pool_unlock(pool);
-    return block ? DEVPOOL_OK : dp_alloc_slow(pool, size, alignment, stream, site, ptr);
+        if (block)
+            return DEVPOOL_OK;
+    }
+    return dp_alloc_slow(pool, size, alignment, stream, site, ptr);
 }
 
 devpool_status devpool_pool_alloc(devpool_pool *pool, size_t size, devpool_stream stream,

@@ -77,10 +77,12 @@ DP_INLINE dp_range *dp_block_carve(devpool_pool *pool, dp_lane *lane, size_t siz
     return block;
 }
 
-DP_INLINE void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner)
+static inline void dp_block_begin(devpool_pool *pool, dp_range *block, size_t asked, uint64_t owner,
+                                  const dp_site *site, devpool_stream stream)
 {
     dp_block_enter(pool, block, asked, owner);
     dp_tally_allocation(pool->counts.tallies, asked);
+    dp_block_observe(pool, block, site, stream);
 }
 
 /* Both give the block's range, which the caller must put somewhere. The first is for a block that

@@ -263,8 +263,8 @@ static void *make_block(dp_request *request, dp_range *range)
         block = dp_range_cut(&pool->ranges, block, start);
     }
     dp_block_begin(pool, block, request->asked,
-                   request->caller ? request->caller->id : DP_NO_LANE_ID);
-    dp_block_observe(pool, block, request->site, request->stream);
+                   request->caller ? request->caller->id : DP_NO_LANE_ID, request->site,
+                   request->stream);
     block->flags |= request->pad ? DP_PADDED : 0;
     dp_shadow_block(pool, block, true);
     pool->counts.misses += request->grew;

@@ -102,8 +102,7 @@ static devpool_status begin(devpool_pool *pool, dp_range *range, const dp_whole_
 {
     if (!dp_index_reserve(&pool->index))
         return dp_fail_metadata();
-    dp_block_begin(pool, range, block->asked, DP_NO_LANE_ID);
-    dp_block_observe(pool, range, block->site, block->stream);
+    dp_block_begin(pool, range, block->asked, DP_NO_LANE_ID, block->site, block->stream);
     range->flags |= DP_WHOLE | (block->is_reusable ? 0 : DP_NOT_REUSABLE);
     dp_shadow_block(pool, range, true);
     return DEVPOOL_OK;
