@@ -262,10 +262,7 @@ int cuGetProcAddress_v2(const char *name, void (**function)(void), int version, 
 }
 
 /* PyTorch links to this one. */
-EXPORT int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *active)
-{
-    return context_state(gpu, flags, active);
-}
+ALIAS(cuDevicePrimaryCtxGetState, context_state);
 
 /* torch_memory_saver links to these, and its test asks what is mapped. */
 ALIAS(cuCtxGetDevice, give_zero);
