@@ -8,6 +8,7 @@ pkginclude_HEADERS += \
 	include/devpool/devpool.h \
 	include/devpool/limit.h \
 	include/devpool/pool.h \
+	include/devpool/sleep.h \
 	include/devpool/status.h
 
 # The library is never unloaded: fork handlers and graph destructors point into it.

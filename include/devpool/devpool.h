@@ -14,6 +14,7 @@
 #include <devpool/queue.h>
 #include <devpool/runner.h>
 #include <devpool/share.h>
+#include <devpool/sleep.h>
 #include <devpool/status.h>
 #include <devpool/workspace.h>
 

@@ -163,6 +163,13 @@ typedef struct devpool_pool_stats {
     uint64_t bucket_live_bytes[DEVPOOL_BUCKET_COUNT];
     uint64_t bucket_free_ranges[DEVPOOL_BUCKET_COUNT];
     uint64_t shortages; /* allocations that needed the pressure steps, whether or not they failed */
+
+    /* See <devpool/sleep.h>. None of this is in `reserved_bytes`. */
+    size_t asleep_bytes;    /* pages of live blocks that sleep, or are swapped out */
+    size_t host_bytes;      /* pages in host memory, offloaded or overflowed */
+    size_t host_copy_bytes; /* pinned for what sleeps, or kept for the next time */
+    size_t overflow_bytes;  /* the part of `host_bytes` that has overflowed */
+    size_t peak_overflow_bytes;
 } devpool_pool_stats;
 
 /* Takes time in proportion to the number of free ranges, unless `struct_size` is only

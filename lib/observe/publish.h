@@ -21,7 +21,9 @@
 typedef enum dp_order_kind {
     DP_ORDER_LIMIT = 1,
     DP_ORDER_TRIM,
-    DP_ORDER_SNAPSHOT
+    DP_ORDER_SNAPSHOT,
+    DP_ORDER_SLEEP, /* until the next order to wake or, if `bytes` is 1, until its next call */
+    DP_ORDER_WAKE
 } dp_order_kind;
 
 /* The statistics then hold an "answer" with this id. */
