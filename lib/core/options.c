@@ -144,6 +144,21 @@ static const char *parse_time(dp_option *option, const char *text)
     return dp_duration_parse(none ? "0" : text, &option->number);
 }
 
+static const char *parse_turn(dp_option *option, const char *text)
+{
+    return parse_time(option, strcmp(text, "auto") ? text : "0");
+}
+
+static const char *parse_overflow(dp_option *option, const char *text)
+{
+    return parse_limit(option, position("off|no|false", text) >= 0 ? "0" : text);
+}
+
+static const char *parse_swap(dp_option *option, const char *text)
+{
+    return parse_switch(option, text) ? parse_choice(option, text) : NULL;
+}
+
 static const char *parse_context(dp_option *option, const char *text)
 {
     option->size = (dp_size){0, 0};
@@ -284,6 +299,13 @@ static entry table[DP_OPTION_COUNT] = {
         parse_context, "Count the process's CUDA context against the limits of each card it uses."),
     [DP_OPTION_WAIT] = OPTION("WAIT", "0", "time, such as 500ms or 30s", parse_time,
         "How long an allocation waits for memory before it fails."),
+    [DP_OPTION_OVERFLOW] = OPTION("OVERFLOW", "off", "off, size or percent", parse_overflow,
+        "How much host memory GPU blocks may take that would otherwise be refused. A percentage is "
+        "of the host's memory."),
+    [DP_OPTION_SWAP] = OPTION("SWAP", "off", "off|on|exempt", parse_swap,
+        "Set by devpool run --swap. An exempt process makes others leave the card, but stays itself."),
+    [DP_OPTION_SWAP_TURN] = OPTION("SWAP_TURN", "auto", "auto or time, such as 30s", parse_turn,
+        "How long a busy process under --swap keeps the card while others wait."),
     [DP_OPTION_DIR] = OPTION("DIR", "/dev/shm", "directory", parse_path,
         "Where groups and published statistics are kept."),
     [DP_OPTION_UNIX_GROUP] = OPTION("UNIX_GROUP", "none", "name or number", parse_unix_group,

@@ -23,6 +23,12 @@ enum {
     DP_CONTEXT_OPTIONS
 };
 
+typedef enum dp_swap_mode {
+    DP_SWAP_OFF,
+    DP_SWAP_ON,
+    DP_SWAP_EXEMPT
+} dp_swap_mode;
+
 typedef enum dp_option_id {
     DP_OPTION_GPU_LIMIT,
     DP_OPTION_ONE_GPU_LIMIT, /* one value for each card: see dp_option_of_gpu */
@@ -39,6 +45,9 @@ typedef enum dp_option_id {
     DP_OPTION_OUTER_GROUPS,   /* see core/outer.h */
     DP_OPTION_CONTEXT_CHARGE, /* `number` is 1 if the context is to be measured */
     DP_OPTION_WAIT,
+    DP_OPTION_OVERFLOW,
+    DP_OPTION_SWAP,      /* `number` is a dp_swap_mode */
+    DP_OPTION_SWAP_TURN, /* 0 for auto */
     DP_OPTION_DIR,
     DP_OPTION_UNIX_GROUP, /* `number` is its id */
     DP_OPTION_PUBLISH,
