@@ -107,7 +107,7 @@ DEVPOOL_API devpool_status devpool_pool_find(devpool_pool *pool, const void *ptr
 DEVPOOL_API devpool_status devpool_pool_grow(devpool_pool *pool, size_t bytes);
 
 /* Gives idle memory back until the pool holds at most `keep_bytes`, or only what is in use. Waits
- * for the work on free blocks. */
+ * for the work on free blocks. With 0 it also gives up the host copies kept for the next sleep. */
 DEVPOOL_API devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes);
 
 /* Lets the card `peer` read and write the pool's memory, present and future. Peer access is

@@ -70,6 +70,10 @@ DEVPOOL_API devpool_status devpool_region_get_stats(const char *name, devpool_re
  * may be NULL. Does not block. Errors: CONFIG. */
 DEVPOOL_API devpool_status devpool_overflow_set(size_t bytes, size_t *previous);
 
+/* While it is hidden, this thread's allocations fail rather than overflow. For code that tries
+ * sizes until one fits. */
+DEVPOOL_API void devpool_overflow_hide(bool hidden);
+
 #ifdef __cplusplus
 }
 #endif

@@ -22,6 +22,8 @@ devpool_status dp_backing_init(dp_backing *backing, const devpool_pool_options *
         backing->granule = dp_max(smallest_page, options->page_size ? options->page_size : coarse);
         backing->one_page_size = options->page_size;
     }
+    backing->absent[0] = (dp_page){.size = backing->granule, .place = DP_PLACE_ASLEEP};
+    backing->absent[1] = (dp_page){.size = backing->granule, .place = DP_PLACE_SWAPPED};
     return dp_counter_of_device(backing->device, &backing->counter);
 }
 
@@ -75,15 +77,21 @@ size_t dp_footprint(const dp_backing *backing, size_t size)
                                      : size;
 }
 
-void dp_backing_add(dp_backing *backing, size_t bytes)
+void dp_backing_add(dp_backing *backing, dp_place place, size_t bytes)
 {
-    size_t now = atomic_fetch_add(&backing->reserved, bytes) + bytes, peak = backing->peak_reserved;
-    while (now > peak && !atomic_compare_exchange_weak(&backing->peak_reserved, &peak, now))
+    dp_backing *family = backing->family;
+    backing->held[place] += bytes;
+    size_t now = family->totals[place] += bytes, peak = family->peaks[place];
+    while (now > peak && !atomic_compare_exchange_weak(&family->peaks[place], &peak, now))
         continue;
 }
 
-void dp_backing_subtract(dp_backing *backing, size_t bytes)
+void dp_backing_subtract(dp_backing *backing, dp_place place, size_t bytes)
 {
-    backing->reserved -= bytes;
-    dp_counter_release(backing->counter, bytes);
+    backing->held[place] -= bytes;
+    backing->family->totals[place] -= bytes;
+    if (place == DP_PLACE_OVERFLOWED)
+        dp_overflow_release(backing, bytes);
+    else if (dp_place_is_mapped(place))
+        dp_counter_release(dp_counter_of_place(backing, place), bytes);
 }

@@ -15,7 +15,31 @@
 
 typedef struct dp_backing dp_backing;
 typedef struct dp_backing_kind dp_backing_kind;
-typedef struct dp_page dp_page;
+
+/* Where the bytes behind an address are. */
+typedef enum dp_place {
+    DP_PLACE_DEVICE,
+    DP_PLACE_OFFLOADED,  /* on a page in host memory, as the program asked */
+    DP_PLACE_OVERFLOWED, /* the same, for lack of room */
+    DP_PLACE_ASLEEP,     /* nothing is mapped; there is a copy, unless they were discarded */
+    DP_PLACE_SWAPPED,    /* the same, to make room for another process */
+    DP_PLACES
+} dp_place;
+
+static inline bool dp_place_is_mapped(dp_place place)
+{
+    return place < DP_PLACE_ASLEEP;
+}
+
+/* Physical memory. It is released when its last mapping goes, and is charged until then. */
+typedef struct dp_page {
+    struct dp_page *next; /* among the loose or the spare ones */
+    uint64_t handle, name;
+    size_t size;
+    unsigned mappings;
+    dp_place place;
+    bool stays; /* only while a move is planned */
+} dp_page;
 
 /* Gives segments in place of the device's context. */
 typedef struct dp_source {
@@ -35,11 +59,12 @@ typedef struct dp_span {
     const dp_backing_kind *kind;
     atomic_bool in_map;
 
-    bool exports;      /* the driver has exported a piece of it */
-    uint64_t name;     /* of a segment: see dp_exported_piece */
-    size_t charged;    /* of a segment */
-    dp_source *source; /* of a segment, or NULL */
-    dp_page **slots;   /* for each granule, the page whose mapping starts there */
+    bool exports;            /* the driver has exported a piece of it */
+    uint64_t name;           /* of a segment: see dp_exported_piece */
+    size_t charged;          /* of a segment */
+    dp_source *source;       /* of a segment, or NULL */
+    dp_page **slots;         /* for each granule, the page whose mapping starts there */
+    struct dp_copy **copies; /* for each granule, or NULL: see copies.c */
     struct dp_span *next_paged;
 
     unsigned arena; /* the pool's: which streams grow here; 0 for a whole block */
@@ -58,7 +83,10 @@ struct dp_backing {
     dp_span_map *map;            /* or NULL */
     size_t alignment, granule, device_bytes;
     bool one_page_size;
-    _Atomic size_t reserved, peak_reserved;
+    _Atomic size_t held[DP_PLACES];
+    _Atomic size_t segment_bytes; /* of what the device holds */
+    dp_backing *family; /* itself or, for a region, the backing that has its totals and peaks */
+    _Atomic size_t totals[DP_PLACES], peaks[DP_PLACES];
     _Atomic size_t smallest_piece; /* that it has ever had */
     _Atomic uint64_t driver_calls, page_moves;
 
@@ -67,6 +95,14 @@ struct dp_backing {
     size_t large_pages;                    /* how many are larger than the granule */
     _Atomic uint64_t peers, enabled_peers; /* those that reach its pages, and its segments */
     atomic_bool has_had_segments;
+
+    _Atomic(dp_place) home;             /* where it grows: the device, or OFFLOADED */
+    _Atomic(dp_counter *) host_counter; /* pinned memory's; NULL until the host is first needed */
+    dp_page absent[2];                  /* fill the slots of granules that sleep or are swapped */
+    dp_page *spare_pages;               /* overflowed ones that are mapped nowhere */
+    _Atomic size_t spare_bytes, copy_bytes;
+    struct dp_chunk *chunks;
+    devpool_stream stream; /* of its moves' copies, or NULL */
 };
 
 /* What a block needs of the backing, and what came of asking. */
@@ -77,6 +113,7 @@ typedef struct dp_need {
     bool is_plain;       /* it must be a segment */
     bool is_first;       /* its addresses are those where most of the pool will grow */
     bool may_move;       /* idle pages may make up for what cannot be charged */
+    bool may_overflow;   /* and pages in host memory for the rest */
     bool looks_lasting;  /* the pool has freed little since it was made or trimmed */
     size_t trimmed_from; /* the most that the pool held when the program trimmed it */
     size_t shared_page;  /* if not 0, the size of the pages that it shares with later blocks */
@@ -137,8 +174,30 @@ uint64_t dp_piece_name(uint64_t *name);
 /* What a segment of this size is charged. */
 size_t dp_footprint(const dp_backing *backing, size_t size);
 /* The first counts bytes that the counter has been charged; the second releases that charge too. */
-void dp_backing_add(dp_backing *backing, size_t bytes);
-void dp_backing_subtract(dp_backing *backing, size_t bytes);
+void dp_backing_add(dp_backing *backing, dp_place place, size_t bytes);
+void dp_backing_subtract(dp_backing *backing, dp_place place, size_t bytes);
+
+/* What is charged for a page in a place that is mapped. */
+static inline dp_counter *dp_counter_of_place(const dp_backing *backing, dp_place place)
+{
+    return place == DP_PLACE_DEVICE ? backing->counter : backing->host_counter;
+}
+
+/* overflow.c: how much the process may overflow, and has. No lock is needed. */
+size_t dp_overflow_limit(void);
+size_t dp_overflow_held(void);
+/* That limit, or 0 if this thread's blocks cannot overflow in this backing. */
+size_t dp_overflow_most(const dp_backing *backing);
+/* What is left of it, spare pages included. */
+size_t dp_overflow_room(const dp_backing *backing);
+/* Charges that limit and the host's. */
+devpool_status dp_overflow_charge(dp_backing *backing, size_t bytes);
+void dp_overflow_release(dp_backing *backing, size_t bytes);
+
+/* copies.c. Gives up the copies of all that is mapped, and the host memory that no copy uses. */
+void dp_copies_trim(dp_backing *backing);
+/* Only the latter. */
+void dp_copies_tidy(dp_backing *backing);
 
 /* Calls a function of the context that takes, maps or returns memory. */
 #define DP_MEMORY_CALL(backing, ...)                                                               \
@@ -164,6 +223,10 @@ devpool_status dp_backing_enable_peers(dp_backing *backing, uint64_t peers);
 /* pages.c */
 /* Releases the pages that are mapped nowhere. What fails stays for the next time. */
 devpool_status dp_pages_release_loose(dp_backing *backing);
+/* The same for the spare ones. */
+devpool_status dp_pages_release_spare(dp_backing *backing);
+/* The place of the memory at `from`. Lowers `*end` to where that changes. */
+dp_place dp_place_of_run(const dp_span *span, uintptr_t from, uintptr_t *end);
 devpool_status dp_backing_grant_peer(dp_backing *backing, const dp_device *peer);
 /* The host memory that a span's records take. */
 size_t dp_span_metadata(const dp_span *span);
@@ -172,9 +235,10 @@ size_t dp_span_metadata(const dp_span *span);
 typedef struct dp_fill {
     dp_span *span;
     dp_need *need;
+    dp_place home;
     bool is_fine;   /* memory is short, and all pages have the smallest size */
     size_t charged; /* and not yet turned into pages */
-    size_t unplanned, largest_new, largest_moved;
+    size_t unplanned, largest_new, largest_moved, overflowing;
     struct dp_placement *placements;
     size_t placement_count;
 } dp_fill;
@@ -189,6 +253,8 @@ devpool_status dp_fill_begin(dp_fill *fill, dp_span *span, dp_need *need, size_t
 void dp_fill_plan_new(dp_fill *fill, uintptr_t *at, uintptr_t end);
 bool dp_fill_plan_move(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span *from,
                        uintptr_t run[2]);
+/* Plans pages in host memory up to `end`, if the need and the room for overflow allow. */
+void dp_fill_plan_overflow(dp_fill *fill, uintptr_t *at, uintptr_t end);
 /* A moved page is then mapped at both its addresses. After a failure, vacate the holes. */
 devpool_status dp_fill_map(dp_fill *fill);
 void dp_fill_end(dp_fill *fill);

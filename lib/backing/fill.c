@@ -12,6 +12,7 @@ typedef struct dp_placement {
     uintptr_t address;
     size_t size;
     dp_page *page; /* NULL for a page that is yet to be made */
+    dp_place place;
 } placement;
 
 static size_t capacity_of(const dp_backing *backing, dp_room room)
@@ -22,7 +23,7 @@ static size_t capacity_of(const dp_backing *backing, dp_room room)
 /* Whether the pool is going back to about a size that it has had, well clear of its capacity. */
 static bool regrows(const dp_backing *backing, const dp_need *need, dp_room room)
 {
-    return backing->reserved < need->trimmed_from + need->trimmed_from / 4 &&
+    return backing->held[DP_PLACE_DEVICE] < need->trimmed_from + need->trimmed_from / 4 &&
            need->trimmed_from <= capacity_of(backing, room) / 4 * 3;
 }
 
@@ -52,8 +53,8 @@ size_t dp_shared_page_size(const dp_backing *backing, const dp_need *need)
     dp_room room = dp_counter_room(backing->counter);
     if (need->is_small || !(need->looks_lasting || regrows(backing, need, room)))
         return 0;
-    size_t size =
-        dp_min(dp_min(SHARED_PAGE, backing->reserved / 32), largest_page(backing, need, room));
+    size_t size = dp_min(dp_min(SHARED_PAGE, backing->held[DP_PLACE_DEVICE] / 32),
+                         largest_page(backing, need, room));
     if (room.limit && !regrows(backing, need, room))
         size = dp_min(size, room.limit / 2048);
     size = dp_round_down(size, backing->granule);
@@ -79,19 +80,29 @@ static void choose_page_sizes(dp_fill *fill, size_t missing, size_t gpu_free)
     fill->is_fine = room.limit ? most < 2 * granule : is_full && !backing->large_pages;
 }
 
+static devpool_status ask_free(const dp_fill *fill, size_t *free_bytes)
+{
+    size_t total_bytes;
+    *free_bytes = SIZE_MAX; /* the host is asked page by page */
+    return fill->home == DP_PLACE_DEVICE
+               ? DP_CALL(fill->span->backing->device, memory_info, free_bytes, &total_bytes)
+               : DEVPOOL_OK;
+}
+
 devpool_status dp_fill_begin(dp_fill *fill, dp_span *span, dp_need *need, size_t missing)
 {
     dp_backing *backing = span->backing;
-    size_t granule = backing->granule, free_bytes = 0, total_bytes;
-    *fill = (dp_fill){.span = span, .need = need};
+    size_t granule = backing->granule, free_bytes = 0;
+    *fill = (dp_fill){.span = span, .need = need, .home = backing->home};
+    dp_counter *counter = dp_counter_of_place(backing, fill->home);
     need->refuser = NULL;
-    fill->charged = dp_counter_charge(backing->counter, missing, need->may_move ? granule : missing,
-                                      &need->refuser);
+    fill->charged =
+        dp_counter_charge(counter, missing, need->may_move ? granule : missing, &need->refuser);
     if (fill->charged)
-        DP_TRY(DP_CALL(backing->device, memory_info, &free_bytes, &total_bytes));
+        DP_TRY(ask_free(fill, &free_bytes));
     size_t room = dp_round_down(dp_min(free_bytes, need->gpu_room), granule);
     if (room < fill->charged) {
-        dp_counter_release(backing->counter, fill->charged - room);
+        dp_counter_release(counter, fill->charged - room);
         fill->charged = room;
         need->refuser = NULL;
     }
@@ -109,10 +120,23 @@ void dp_fill_plan_new(dp_fill *fill, uintptr_t *at, uintptr_t end)
 {
     while (*at < end && fill->unplanned) {
         size_t size = dp_min(fill->largest_new, dp_min(end - *at, fill->unplanned));
-        fill->placements[fill->placement_count++] = (placement){*at, size, NULL};
+        fill->placements[fill->placement_count++] = (placement){*at, size, NULL, fill->home};
         *at += size;
         fill->unplanned -= size;
     }
+}
+
+/* There are only a few sizes, so that a spare page usually fits. */
+void dp_fill_plan_overflow(dp_fill *fill, uintptr_t *at, uintptr_t end)
+{
+    const dp_backing *backing = fill->span->backing;
+    if (!fill->need->may_overflow || fill->overflowing + (end - *at) > dp_overflow_room(backing))
+        return;
+    fill->overflowing += end - *at;
+    for (size_t size = backing->one_page_size ? 0 : LARGE_PAGE; *at < end; size /= 4)
+        for (size = dp_max(size, backing->granule); end - *at >= size; *at += size)
+            fill->placements[fill->placement_count++] =
+                (placement){*at, size, NULL, DP_PLACE_OVERFLOWED};
 }
 
 static bool plan_run(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span *from,
@@ -126,7 +150,7 @@ static bool plan_run(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_span 
         if (!fits)
             continue;
         fill->placements[fill->placement_count++] =
-            (placement){*at, page.size, *dp_page_slot(from, page.start)};
+            (placement){*at, page.size, *dp_page_slot(from, page.start), fill->home};
         *at += page.size;
         run[0] = run[1] ? run[0] : page.start;
         run[1] = page.start + page.size;
@@ -148,22 +172,30 @@ bool dp_fill_plan_move(dp_fill *fill, uintptr_t *at, uintptr_t end, const dp_spa
            plan_run(fill, at, end, from, first, last, run);
 }
 
-static devpool_status make_page(dp_fill *fill, size_t size, dp_page **out)
+static devpool_status make_page(dp_fill *fill, size_t size, size_t made, dp_page **out)
 {
-    dp_backing *backing = fill->span->backing;
-    dp_page *page = calloc(1, sizeof *page);
-    devpool_status status =
-        page ? DP_MEMORY_CALL(backing, page_create, size, &page->handle) : dp_fail_metadata();
-    if (status != DEVPOOL_OK) {
-        free(page);
-        return status;
+    devpool_status status = dp_page_make(fill->span->backing, fill->home, size, out);
+    if (status == DEVPOOL_OK)
+        fill->charged -= size;
+    if (status == DEVPOOL_ERROR_OUT_OF_MEMORY) { /* the GPU had less than it said */
+        fill->need->gpu_room = made;
+        fill->need->refuser = NULL;
     }
-    page->size = size;
-    backing->large_pages += size > backing->granule;
-    dp_backing_add(backing, size);
-    fill->charged -= size;
-    *out = page;
-    return DEVPOOL_OK;
+    return status;
+}
+
+static devpool_status overflow(dp_backing *backing, size_t size, dp_page **out)
+{
+    if ((*out = dp_page_take_spare(backing, size)))
+        return DEVPOOL_OK;
+    if (dp_overflow_charge(backing, size) != DEVPOOL_OK) {
+        DP_TRY(dp_pages_release_spare(backing));
+        DP_TRY(dp_overflow_charge(backing, size));
+    }
+    devpool_status status = dp_page_make(backing, DP_PLACE_OVERFLOWED, size, out);
+    if (status != DEVPOOL_OK)
+        dp_overflow_release(backing, size);
+    return status;
 }
 
 static devpool_status map_page(const dp_span *span, uintptr_t address, dp_page *page)
@@ -179,16 +211,6 @@ static devpool_status map_page(const dp_span *span, uintptr_t address, dp_page *
     return status;
 }
 
-static devpool_status enable(dp_backing *backing, uintptr_t start, uintptr_t end)
-{
-    const dp_device *device = backing->device;
-    DP_TRY(DP_MEMORY_CALL(backing, page_enable, (void *)start, end - start));
-    for (uint64_t peers = backing->peers; peers; peers &= peers - 1)
-        DP_TRY(device->extras.page_access(device, (void *)start, end - start,
-                                          __builtin_ctzll(peers), true));
-    return DEVPOOL_OK;
-}
-
 devpool_status dp_fill_map(dp_fill *fill)
 {
     dp_backing *backing = fill->span->backing;
@@ -196,20 +218,19 @@ devpool_status dp_fill_map(dp_fill *fill)
     size_t made = 0, moves = 0;
     for (const placement *p = first; p < end; p++) {
         dp_page *page = p->page;
-        devpool_status status = page ? DEVPOOL_OK : make_page(fill, p->size, &page);
-        if (status == DEVPOOL_ERROR_OUT_OF_MEMORY) { /* the GPU had less than it said */
-            fill->need->gpu_room = made;
-            fill->need->refuser = NULL;
+        if (p->place == DP_PLACE_OVERFLOWED) {
+            DP_TRY(overflow(backing, p->size, &page));
+        } else if (!page) {
+            DP_TRY(make_page(fill, p->size, made, &page));
+            made += p->size;
         }
-        DP_TRY(status);
         DP_TRY(map_page(fill->span, p->address, page));
-        made += p->page ? 0 : p->size;
         moves += p->page != NULL;
     }
     for (const placement *p = first; p < end; p++) {
-        if (p + 1 < end && p[1].address == p->address + p->size)
+        if (p + 1 < end && p[1].address == p->address + p->size && p[1].place == p->place)
             continue;
-        DP_TRY(enable(backing, first->address, p->address + p->size));
+        DP_TRY(dp_pages_enable(backing, first->address, p->address + p->size - first->address));
         first = p + 1;
     }
     backing->page_moves += moves;
@@ -218,6 +239,6 @@ devpool_status dp_fill_map(dp_fill *fill)
 
 void dp_fill_end(dp_fill *fill)
 {
-    dp_counter_release(fill->span->backing->counter, fill->charged);
+    dp_counter_release(dp_counter_of_place(fill->span->backing, fill->home), fill->charged);
     free(fill->placements);
 }

@@ -24,8 +24,8 @@ static size_t addresses_wanted(const dp_backing *backing, const dp_need *need)
     if (addresses_held < PLENTY_OF_ADDRESSES &&
         (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY))
         return most;
-    return dp_min(most,
-                  dp_max(2 * (backing->reserved + need->size), LEAST_GRANULES * backing->granule));
+    return dp_min(most, dp_max(2 * (backing->held[DP_PLACE_DEVICE] + need->size),
+                               LEAST_GRANULES * backing->granule));
 }
 
 static devpool_status reserve_addresses(dp_span *span, dp_need *need)
@@ -64,6 +64,7 @@ static devpool_status free_addresses(dp_span *span)
         link = &(*link)->next_paged;
     *link = span->next_paged;
     free(span->slots);
+    free(span->copies);
     return DEVPOOL_OK;
 }
 
@@ -80,33 +81,54 @@ static bool find_page(const dp_span *span, uintptr_t from, uintptr_t end, dp_pie
     return false;
 }
 
-/* The addresses are mapped from their start, and only partly if filling them failed. */
-static devpool_status unmap(dp_span *span, uintptr_t start, size_t size)
+dp_place dp_place_of_run(const dp_span *span, uintptr_t from, uintptr_t *end)
 {
-    uintptr_t end = start;
-    while (end < start + size && *dp_page_slot(span, end))
-        end += (*dp_page_slot(span, end))->size;
-    if (end > start)
+    uintptr_t at = dp_page_start(span, from);
+    dp_place place = (*dp_page_slot(span, at))->place;
+    for (const dp_page *page;
+         at < *end && (page = *dp_page_slot(span, at)) && page->place == place;)
+        at += page->size;
+    *end = dp_min(*end, at);
+    return place;
+}
+
+static devpool_status unmap_run(dp_span *span, uintptr_t start, uintptr_t end, dp_place place)
+{
+    dp_copies_drop(span, start, end - start);
+    if (dp_place_is_mapped(place))
         DP_TRY(DP_MEMORY_CALL(span->backing, page_unmap, (void *)start, end - start));
+    else
+        dp_backing_subtract(span->backing, place, end - start);
     for (uintptr_t at = start; at < end;) {
         dp_page *page = *dp_page_slot(span, at);
         *dp_page_slot(span, at) = NULL;
         at += page->size;
-        if (--page->mappings == 0)
+        if (dp_place_is_mapped(place) && --page->mappings == 0)
             dp_page_loosen(span->backing, page);
+    }
+    return DEVPOOL_OK;
+}
+
+/* Some of the addresses have no page if filling them failed, or an earlier call did. */
+static devpool_status unmap(dp_span *span, uintptr_t start, size_t size)
+{
+    for (uintptr_t at = start, end; at < start + size; at = end) {
+        end = at + span->granule;
+        if (!*dp_page_slot(span, at))
+            continue;
+        end = start + size;
+        dp_place place = dp_place_of_run(span, at, &end);
+        DP_TRY(unmap_run(span, at, end, place));
     }
     return DEVPOOL_OK;
 }
 
 static dp_exported_piece name_page(dp_span *span, uintptr_t address)
 {
-    dp_page **slot = dp_page_slot(span, address);
-    while (!*slot)
-        slot--;
-    return (dp_exported_piece){.start = span->start + (size_t)(slot - span->slots) * span->granule,
-                               .size = (*slot)->size,
-                               .name = dp_piece_name(&(*slot)->name),
-                               .fd = -1};
+    uintptr_t start = dp_page_start(span, address);
+    dp_page *page = *dp_page_slot(span, start);
+    return (dp_exported_piece){
+        .start = start, .size = page->size, .name = dp_piece_name(&page->name), .fd = -1};
 }
 
 /* NVIDIA's driver takes half a millisecond to open its only export, and as long to close it. So one
@@ -139,6 +161,70 @@ static devpool_status export_page(const dp_span *span, dp_exported_piece *piece)
 const dp_backing_kind dp_pages = {"pages",        reserve_addresses, find_page,  unmap,
                                   free_addresses, name_page,         export_page};
 
+devpool_status dp_page_make(dp_backing *backing, dp_place place, size_t size, dp_page **out)
+{
+    const dp_device *device = backing->device;
+    dp_page *page = calloc(1, sizeof *page);
+    if (!page)
+        return dp_fail_metadata();
+    backing->driver_calls++;
+    devpool_status status = place == DP_PLACE_DEVICE
+                                ? DP_CALL(device, page_create, size, &page->handle)
+                                : device->extras.host_page_create(device, size, &page->handle);
+    if (status != DEVPOOL_OK) {
+        free(page);
+        return status;
+    }
+    page->size = size;
+    page->place = place;
+    backing->large_pages += size > backing->granule && place != DP_PLACE_OVERFLOWED;
+    dp_backing_add(backing, place, size);
+    *out = page;
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_pages_enable(dp_backing *backing, uintptr_t start, size_t size)
+{
+    const dp_device *device = backing->device;
+    DP_TRY(DP_MEMORY_CALL(backing, page_enable, (void *)start, size));
+    for (uint64_t peers = backing->peers; peers; peers &= peers - 1)
+        DP_TRY(
+            device->extras.page_access(device, (void *)start, size, __builtin_ctzll(peers), true));
+    return DEVPOOL_OK;
+}
+
+/* Host memory takes ten times as long to get as to map, so a spike uses the same pages again. */
+void dp_page_loosen(dp_backing *backing, dp_page *page)
+{
+    bool is_spare = page->place == DP_PLACE_OVERFLOWED;
+    dp_page **list = is_spare ? &backing->spare_pages : &backing->loose_pages;
+    backing->spare_bytes += is_spare ? page->size : 0;
+    page->next = *list;
+    *list = page;
+}
+
+dp_page *dp_page_take_spare(dp_backing *backing, size_t size)
+{
+    dp_page **link = &backing->spare_pages, *page;
+    while ((page = *link) && page->size != size)
+        link = &page->next;
+    if (page) {
+        *link = page->next;
+        backing->spare_bytes -= size;
+    }
+    return page;
+}
+
+devpool_status dp_pages_release_spare(dp_backing *backing)
+{
+    while (backing->spare_pages) {
+        dp_page *page = dp_page_take_spare(backing, backing->spare_pages->size);
+        page->next = backing->loose_pages;
+        backing->loose_pages = page;
+    }
+    return dp_pages_release_loose(backing);
+}
+
 devpool_status dp_pages_release_loose(dp_backing *backing)
 {
     while (backing->loose_pages) {
@@ -149,8 +235,8 @@ devpool_status dp_pages_release_loose(dp_backing *backing)
         pthread_mutex_unlock(&kept_lock);
         DP_TRY(DP_MEMORY_CALL(backing, page_release, page->handle));
         backing->loose_pages = page->next;
-        backing->large_pages -= page->size > backing->granule;
-        dp_backing_subtract(backing, page->size);
+        backing->large_pages -= page->size > backing->granule && page->place != DP_PLACE_OVERFLOWED;
+        dp_backing_subtract(backing, page->place, page->size);
         free(page);
     }
     return DEVPOOL_OK;
@@ -163,6 +249,8 @@ static devpool_status set_access_everywhere(const dp_backing *backing, int peer,
     devpool_status result = DEVPOOL_OK;
     for (const dp_span *span = backing->paged_spans; span; span = span->next_paged) {
         DP_EACH_PIECE (page, span, span->start, span->start + span->size) {
+            if (!dp_place_is_mapped((*dp_page_slot(span, page.start))->place))
+                continue;
             devpool_status status =
                 device->extras.page_access(device, (void *)page.start, page.size, peer, allow);
             result = status == DEVPOOL_OK ? result : status;

@@ -50,7 +50,8 @@ static devpool_status charge_and_take(dp_span *span, dp_need *need, size_t size)
     }
     span->start = (uintptr_t)ptr;
     span->backed = span->granule = size;
-    dp_backing_add(backing, span->charged = charge);
+    dp_backing_add(backing, DP_PLACE_DEVICE, span->charged = charge);
+    backing->segment_bytes += charge;
     return DEVPOOL_OK;
 }
 
@@ -62,7 +63,7 @@ static devpool_status open_segment(dp_span *span, dp_need *need)
     size_t least = need->size, size = least;
     if (!need->is_exact) {
         bool roomy = !need->is_small && !dp_counter_room(backing->counter).limit;
-        size_t spare = roomy ? dp_min(backing->reserved / 8, LARGEST_SPARE) : 0;
+        size_t spare = roomy ? dp_min(backing->held[DP_PLACE_DEVICE] / 8, LARGEST_SPARE) : 0;
         size = dp_round_up(dp_max(size, spare - spare % size),
                            dp_max(SEGMENT_UNIT, backing->alignment));
         if (backing->device->kind == DP_DEVICE_GPU)
@@ -100,7 +101,8 @@ static devpool_status free_segment(dp_span *span, uintptr_t start, size_t size)
 
 static devpool_status close_segment(dp_span *span)
 {
-    dp_backing_subtract(span->backing, span->charged);
+    dp_backing_subtract(span->backing, DP_PLACE_DEVICE, span->charged);
+    span->backing->segment_bytes -= span->charged;
     if (span->source && span->source->ended)
         span->source->ended(span->source, span->size);
     return DEVPOOL_OK;

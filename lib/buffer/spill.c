@@ -5,6 +5,7 @@
  * upload into the room that the one before it left. */
 #include "buffer/storage.h"
 #include "limit/counter.h"
+#include "pool/pool.h"
 
 /* How many allocations make their own room after the pool has had to ask for it. */
 #define SPILLS_AHEAD 64
@@ -210,6 +211,8 @@ devpool_status dp_spill_and_alloc(devpool_pool *pool, size_t size, devpool_queue
         spill_ahead(pool, size, queue->device);
     host_refused = false;
     devpool_status status = devpool_pool_alloc(pool, size, queue->stream, ptr);
+    if (status == DEVPOOL_OK) /* any thread may copy from it, to spill it */
+        dp_pool_keep_in_place(pool, *ptr);
     if (status == DEVPOOL_ERROR_OUT_OF_MEMORY && host_refused)
         dp_set_error("the host has no room to spill to, and %s", devpool_last_error());
     return status;

@@ -17,6 +17,8 @@ lib_libinternal_la_SOURCES += \
 	lib/ctx/queue/queue.h \
 	lib/ctx/runtime/capture.c \
 	lib/ctx/runtime/capture.h \
+	lib/ctx/runtime/gate.c \
+	lib/ctx/runtime/gate.h \
 	lib/ctx/runtime/gpu.c \
 	lib/ctx/runtime/runtime.h \
 	lib/ctx/runtime/sim/contents.c \

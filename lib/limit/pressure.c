@@ -106,7 +106,7 @@ static bool wait_for_memory(dp_shortage *s)
         s->began = now;
         s->deadline = now + dp_option_get(DP_OPTION_WAIT)->number * 1000;
     }
-    if (dp_is_reclaiming() || now >= s->deadline)
+    if (dp_is_reclaiming() || s->is_hasty || now >= s->deadline)
         return false;
     size_t pause = dp_min((now - s->began) / 4 + 500, LONGEST_PAUSE_US);
     waiting++;
@@ -136,6 +136,7 @@ static const struct {
     /* 11 */ {.run = ask_group, .starts_over = true},
     /* 12 */ {.run = call_reclaimers, .starts_over = true},
     /* 13 */ {.run = wait_for_memory, .starts_over = true},
+    /* 14 */ {.own = DP_OVERFLOW},
 };
 
 static bool take_step(dp_shortage *s, unsigned i)

@@ -15,6 +15,7 @@ typedef enum dp_own_step {
     DP_FENCE_DEVICE,
     DP_WAIT_FOR_DEVICE,
     DP_LAST_OWN,
+    DP_OVERFLOW,
     DP_OWN_STEPS
 } dp_own_step;
 
@@ -37,6 +38,7 @@ struct dp_shortage {
     dp_counter *refuser;      /* of the latest try; NULL if it was the device */
     const dp_own_steps *own;  /* NULL for a request that every cache treats alike */
     const dp_trimmable *self; /* with `own`: the cache that is not trimmed */
+    bool is_hasty;            /* others have waited in vain before it, and it too can overflow */
 
     /* These start at zero. */
     bool has_failed; /* set by an own step: nothing can help any more */

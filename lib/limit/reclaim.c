@@ -151,6 +151,13 @@ void dp_notify_in_background(const dp_counter *scope)
     background_users--;
 }
 
+void dp_in_background(void (*work)(void *arg), void *arg)
+{
+    if (enter_background())
+        work(arg);
+    background_users--;
+}
+
 dp_effort dp_most_effort(void)
 {
     return in_background ? DP_EFFORT_WAIT : DP_EFFORT_ALL;

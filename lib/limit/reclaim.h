@@ -43,6 +43,7 @@ unsigned dp_requests_waiting(void);
  * process has begun to exit. */
 size_t dp_trim_in_background(const dp_counter *scope, size_t bytes);
 void dp_notify_in_background(const dp_counter *scope);
+void dp_in_background(void (*work)(void *arg), void *arg);
 
 /* The most that a callback may do on this thread. */
 dp_effort dp_most_effort(void);

@@ -65,6 +65,22 @@ static void describe_tags(dp_json *json, const dp_view *view)
     dp_json_close(json, ']');
 }
 
+static void describe_region(const char *name, dp_region_state state,
+                            const devpool_region_stats *stats, void *json)
+{
+    dp_json_open(json, NULL, '{');
+    dp_json_text(json, "name", name);
+    dp_json_text(json, "state",
+                 state == DP_REGION_ASLEEP      ? "asleep"
+                 : state == DP_REGION_OFFLOADED ? "offloaded"
+                                                : "awake");
+    FIELD(json, stats, live_bytes);
+    FIELD(json, stats, reserved_bytes);
+    FIELD(json, stats, asleep_bytes);
+    FIELD(json, stats, host_bytes);
+    dp_json_close(json, '}');
+}
+
 void dp_describe_pool(dp_json *json, const dp_subject *subject, const dp_view *view)
 {
     const devpool_pool_stats *s = &view->stats;
@@ -89,9 +105,17 @@ void dp_describe_pool(dp_json *json, const dp_subject *subject, const dp_view *v
     FIELD(json, s, page_moves);
     FIELD(json, s, stream_waits);
     FIELD(json, s, host_waits);
+    FIELD(json, s, asleep_bytes);
+    FIELD(json, s, host_bytes);
+    FIELD(json, s, host_copy_bytes);
+    FIELD(json, s, overflow_bytes);
+    FIELD(json, s, peak_overflow_bytes);
     dp_json_number(json, "context_bytes", dp_counter_read(subject->counter).context);
     describe_buckets(json, s);
     describe_tags(json, view);
+    dp_json_open(json, "regions", '[');
+    subject->visit_regions(subject, describe_region, json);
+    dp_json_close(json, ']');
 }
 
 static void describe_transfers(dp_json *json, const dp_device *device)

@@ -81,7 +81,8 @@ typedef struct page {
 
 static void take_free_ranges(devpool_pool_stats *stats, const devpool_pool_stats *walked)
 {
-    size_t most = dp_excess(stats->reserved_bytes, stats->live_bytes);
+    size_t most = dp_excess(stats->reserved_bytes + stats->asleep_bytes + stats->host_bytes,
+                            stats->live_bytes);
     stats->free_bytes = dp_min(walked->free_bytes, most);
     stats->largest_free_bytes = dp_min(walked->largest_free_bytes, most);
     stats->stranded_bytes = dp_min(walked->stranded_bytes, most);
@@ -201,6 +202,7 @@ static void add_activity(dp_subject *subject, void *arg)
     const devpool_pool_stats *s = &view.stats;
     *sign = (*sign + s->allocations + s->failures) * 31 + s->live_bytes;
     *sign = (*sign * 31 + s->reserved_bytes) * 31 + s->limit_bytes + 1;
+    *sign = (*sign * 31 + s->host_bytes) * 31 + s->host_copy_bytes;
 }
 
 /* Whether the file, its readers or the pools have done anything since this last said so.

@@ -25,7 +25,8 @@ static atomic_uint site_count;
 static _Atomic(devpool_stack_hook) stack_hook;
 
 static _Thread_local struct {
-    uint16_t depth, tags[MAX_SCOPES];
+    uint16_t depth, tags[MAX_SCOPES], regions[MAX_SCOPES];
+    uint64_t of_regions; /* a bit for each scope that a region's call opened */
 } scopes;
 
 static uint64_t mix(uint64_t hash, uint64_t value)
@@ -84,22 +85,61 @@ const char *dp_tag_name(size_t tag)
     return tag < DP_MAX_TAGS ? tag_names[tag] : NULL;
 }
 
-devpool_status devpool_tag_push(const char *tag)
+uint16_t dp_tag_find(const char *text)
+{
+    size_t slot;
+    return find_tag(text, &slot);
+}
+
+uint16_t dp_scope_region(void)
+{
+    return scopes.depth ? scopes.regions[scopes.depth - 1] : 0;
+}
+
+static devpool_status push(uint16_t tag, uint16_t region, bool of_region)
 {
     if (scopes.depth == MAX_SCOPES)
         return dp_fail(DEVPOOL_ERROR_INVALID, "tags nest at most %d deep", MAX_SCOPES);
-    DP_TRY(dp_tag_intern(tag, &scopes.tags[scopes.depth]));
-    scopes.depth++;
+    scopes.tags[scopes.depth] = tag;
+    scopes.regions[scopes.depth] = region;
+    scopes.of_regions |= (uint64_t)of_region << scopes.depth++;
+    return DEVPOOL_OK;
+}
+
+static devpool_status pop(bool of_region)
+{
+    const char *kinds[] = {"tag", "region"};
+    if (!scopes.depth)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "this thread has no %s to pop", kinds[of_region]);
+    if ((scopes.of_regions >> (scopes.depth - 1) & 1) != of_region)
+        return dp_fail(DEVPOOL_ERROR_INVALID, "this thread's innermost scope is a %s, not a %s",
+                       kinds[!of_region], kinds[of_region]);
+    scopes.of_regions &= ~((uint64_t)1 << --scopes.depth);
+    return DEVPOOL_OK;
+}
+
+devpool_status devpool_tag_push(const char *tag)
+{
+    uint16_t number;
+    DP_TRY(dp_tag_intern(tag, &number));
+    DP_TRY(push(number, dp_scope_region(), false));
     dp_subjects_observe();
     return DEVPOOL_OK;
 }
 
 devpool_status devpool_tag_pop(void)
 {
-    if (!scopes.depth)
-        return dp_fail(DEVPOOL_ERROR_INVALID, "this thread has no tag to pop");
-    scopes.depth--;
-    return DEVPOOL_OK;
+    return pop(false);
+}
+
+devpool_status dp_scope_push_region(uint16_t region)
+{
+    return push(region, region, true);
+}
+
+devpool_status dp_scope_pop_region(void)
+{
+    return pop(true);
 }
 
 void devpool_set_stack_hook(devpool_stack_hook hook)

@@ -19,8 +19,15 @@ typedef struct dp_site {
 
 /* Errors: INVALID, OUT_OF_MEMORY. */
 devpool_status dp_tag_intern(const char *text, uint16_t *tag);
+/* 0 if there is none. */
+uint16_t dp_tag_find(const char *text);
 /* NULL for 0, and past the last one. */
 const char *dp_tag_name(size_t tag);
+
+/* This thread's scopes. A region is known by its tag, and 0 is none. */
+devpool_status dp_scope_push_region(uint16_t region);
+devpool_status dp_scope_pop_region(void);
+uint16_t dp_scope_region(void);
 
 /* The site of an allocation that this thread is making, with frames from `caller` outwards. NULL if
  * there is neither a tag nor a stack, or no memory. No lock may be held. */

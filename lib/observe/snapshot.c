@@ -57,6 +57,8 @@ static void print_stretches(snapshot *s, const char *key, const dp_view *view, d
         dp_json_number(&s->json, "size", e->size);
         if (kind == DP_STRETCH_LIVE)
             dp_json_number(&s->json, "requested", e->asked);
+        if (e->place)
+            dp_json_text(&s->json, "place", e->place);
         if (e->site && !s->places[e->site->number]) {
             s->sites[s->site_count++] = e->site;
             s->places[e->site->number] = s->site_count;

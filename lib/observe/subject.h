@@ -4,6 +4,7 @@
 
 #include "limit/counter.h"
 #include "observe/site.h"
+#include <devpool/sleep.h>
 
 typedef struct dp_tag_usage {
     size_t live_bytes, peak_live_bytes, live_blocks;
@@ -35,6 +36,7 @@ typedef struct dp_stretch {
     size_t size, asked;
     const dp_site *site; /* or NULL */
     dp_stretch_kind kind;
+    const char *place; /* of a live block: "asleep", "host", or NULL for the device */
 } dp_stretch;
 
 typedef enum dp_detail {
@@ -43,7 +45,7 @@ typedef enum dp_detail {
     DP_DETAIL_STRETCHES
 } dp_detail;
 
-/* A pool at one instant. The caller frees `stretches`. */
+/* A pool with its regions. The caller frees `stretches`. */
 typedef struct dp_view {
     devpool_pool_stats stats;
     dp_tag_usage *tags; /* given by the caller, with room for all; may be NULL */
@@ -63,6 +65,16 @@ typedef struct dp_history {
     } samples[DP_HISTORY];
 } dp_history;
 
+typedef enum dp_region_state {
+    DP_REGION_UNKNOWN,
+    DP_REGION_AWAKE,
+    DP_REGION_ASLEEP,
+    DP_REGION_OFFLOADED
+} dp_region_state;
+
+typedef void dp_region_visitor(const char *name, dp_region_state state,
+                               const devpool_region_stats *stats, void *arg);
+
 typedef struct dp_subject {
     struct dp_subject *next;
     uint64_t number; /* from 1, in the order of making */
@@ -70,6 +82,7 @@ typedef struct dp_subject {
     dp_counter *counter;
     /* False if there is no memory for the stretches. */
     bool (*measure)(struct dp_subject *subject, dp_detail detail, dp_view *view);
+    void (*visit_regions)(const struct dp_subject *subject, dp_region_visitor *visit, void *arg);
     /* From now on, the pool notes each allocation's site. */
     void (*observe)(struct dp_subject *subject);
 

@@ -1,5 +1,6 @@
 lib_libinternal_la_SOURCES += \
 	lib/pool/alloc.c \
+	lib/pool/away.c \
 	lib/pool/block.c \
 	lib/pool/block.h \
 	lib/pool/cache/cache.c \
@@ -9,6 +10,7 @@ lib_libinternal_la_SOURCES += \
 	lib/pool/debug/guard.c \
 	lib/pool/debug/nvtx.c \
 	lib/pool/debug/shadow.c \
+	lib/pool/errand.c \
 	lib/pool/export.c \
 	lib/pool/free.c \
 	lib/pool/grow.c \
@@ -22,6 +24,7 @@ lib_libinternal_la_SOURCES += \
 	lib/pool/order/order.h \
 	lib/pool/order/transfer.c \
 	lib/pool/order/uses.c \
+	lib/pool/overflow.c \
 	lib/pool/pack.c \
 	lib/pool/parts.h \
 	lib/pool/policy.c \
@@ -35,6 +38,8 @@ lib_libinternal_la_SOURCES += \
 	lib/pool/range/ranges.c \
 	lib/pool/range/ranges.h \
 	lib/pool/refusal.c \
+	lib/pool/regions.c \
+	lib/pool/sleep.c \
 	lib/pool/spans.c \
 	lib/pool/stats.c \
 	lib/pool/trim.c \

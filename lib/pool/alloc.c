@@ -18,12 +18,17 @@
 DP_INLINE unsigned detour_of(const devpool_pool *pool)
 {
     return atomic_load_explicit(&pool->detour, memory_order_relaxed) |
-           atomic_load_explicit(&dp_captures_announced, memory_order_relaxed) << 8;
+           atomic_load_explicit(&dp_captures_announced, memory_order_relaxed) << 16;
+}
+
+DP_INLINE unsigned detour_past_regions(const devpool_pool *pool)
+{
+    return detour_of(pool) & ~(unsigned)DP_DETOUR_REGIONS;
 }
 
 DP_INLINE bool is_only_observed(const devpool_pool *pool)
 {
-    return !(detour_of(pool) & ~(unsigned)(DP_DETOUR_OBSERVED | DP_DETOUR_STREAM_CACHES));
+    return !(detour_past_regions(pool) & ~(unsigned)(DP_DETOUR_OBSERVED | DP_DETOUR_STREAM_CACHES));
 }
 
 /* Finding the lane. These give it with the pool locked; or NULL, with it unlocked. */
@@ -125,8 +130,11 @@ static DP_NOINLINE devpool_status alloc_detour(devpool_pool *pool, size_t size, 
                                                devpool_stream stream, void **ptr)
 {
     DP_TRY(dp_pool_usable(pool));
+    DP_TRY(dp_pool_of_thread(&pool, stream));
     const dp_site *site = dp_pool_site(pool, __builtin_return_address(0), true);
     bool may_hit = alignment == 1 && is_plain(pool, size, ptr) && is_only_observed(pool);
+    if (may_hit && detour_past_regions(pool) == DP_DETOUR_STREAM_CACHES)
+        return dp_stream_cache_alloc(pool, size, stream, ptr);
     dp_lane *lane = may_hit ? lock_lane(pool, stream) : NULL;
     if (lane) {
         dp_range *block = hit(pool, lane, size, ptr);
@@ -277,7 +285,7 @@ static DP_NOINLINE devpool_status free_detour(devpool_pool *pool, void *ptr, dev
 
 devpool_status devpool_pool_free(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
-    unsigned detour = dp_likely(pool && ptr) ? detour_of(pool) : DP_DETOUR_POLICY;
+    unsigned detour = dp_likely(pool && ptr) ? detour_past_regions(pool) : DP_DETOUR_POLICY;
     if (dp_unlikely(detour))
         return detour == DP_DETOUR_STREAM_CACHES ? dp_stream_cache_free(pool, ptr, stream)
                                                  : free_detour(pool, ptr, stream);

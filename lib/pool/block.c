@@ -5,7 +5,7 @@ dp_range *dp_block_around(devpool_pool *pool, const void *ptr)
 {
     DP_NEEDS_LOCK(pool);
     /* No block is larger than the pool, whatever its policy and alignment added to the request. */
-    dp_range *block = dp_index_find_around(&pool->index, (uintptr_t)ptr, dp_reserved(pool));
+    dp_range *block = dp_index_find_around(&pool->index, (uintptr_t)ptr, dp_backed(pool));
     bool cached = block && block->flags & DP_IN_STREAM_CACHE;
     return cached && !dp_stream_cache_recall(pool, block) ? NULL : block;
 }
@@ -30,6 +30,7 @@ devpool_status devpool_pool_find(devpool_pool *pool, const void *ptr, void **sta
                                  size_t *usable_size)
 {
     DP_TRY(dp_pool_usable(pool));
+    pool = dp_pool_holding(pool, ptr);
     dp_pool_lock(pool);
     const dp_range *block = dp_block_around(pool, ptr);
     devpool_status status = block ? DEVPOOL_OK : dp_fail_pointer(pool, ptr);

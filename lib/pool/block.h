@@ -26,6 +26,14 @@ static inline const dp_site *dp_block_site(const dp_range *block)
     return block->flags & DP_OBSERVED ? block->site : NULL;
 }
 
+/* Gives a live block a flag that keeps its pages from moving. */
+static inline void dp_block_fix(devpool_pool *pool, dp_range *block, unsigned flag)
+{
+    if (!(block->flags & (DP_EXPORTED | DP_STAYS)) && !block->span->backed)
+        pool->away.staying += block->size;
+    block->flags |= (uint16_t)flag;
+}
+
 /* What the owner of a live block may touch. */
 static inline size_t dp_block_usable(const devpool_pool *pool, const dp_range *block)
 {
@@ -102,6 +110,8 @@ static inline dp_range *dp_block_end(devpool_pool *pool, dp_range **link, devpoo
         dp_block_unobserve(pool, block, stream);
     if (block->flags & DP_EXPORTED)
         dp_export_frees[block->export_id % DP_FREE_COUNTS]++;
+    if (block->flags & (DP_EXPORTED | DP_STAYS) && !block->span->backed)
+        pool->away.staying -= block->size;
     if (block->flags & DP_PADDED)
         dp_range_unpad(&pool->ranges, block);
     return block;

@@ -1,4 +1,5 @@
 /* Blocks that other processes may map. */
+#include "ctx/runtime/gate.h"
 #include "pool/block.h"
 #include <unistd.h>
 
@@ -21,7 +22,11 @@ static devpool_status export_piece(devpool_pool *pool, const dp_range *block,
 /* Exports one piece of each span for nothing, so that a GPU that cannot export says so now. */
 static devpool_status find_exportable(devpool_pool *pool, const void *ptr, dp_range **block)
 {
-    if ((*block = dp_block_around(pool, ptr)) && !(*block)->span->exports) {
+    if ((*block = dp_block_around(pool, ptr)) && dp_places_under(*block) & ~(1u << DP_PLACE_DEVICE))
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
+                       "%p cannot be exported while it is %s: wake it first", ptr,
+                       (*block)->flags & DP_ASLEEP ? "asleep" : "in host memory");
+    if (*block && !(*block)->span->exports) {
         dp_exported_piece piece = name_piece(*block, (uintptr_t)ptr);
         if (export_piece(pool, *block, &piece) != DEVPOOL_OK)
             return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s cannot export this memory: %s",
@@ -40,12 +45,14 @@ devpool_status dp_pool_export(devpool_pool *pool, const void *ptr, dp_export *na
                               dp_export_extent *extent)
 {
     dp_range *block;
+    DP_INSIDE_GATE();
+    pool = dp_pool_holding(pool, ptr);
     dp_pool_enter(pool);
     devpool_status status = find_exportable(pool, ptr, &block);
     if (status == DEVPOOL_OK) {
         if (!(block->flags & DP_EXPORTED))
             block->export_id = named->id;
-        block->flags |= DP_EXPORTED;
+        dp_block_fix(pool, block, DP_EXPORTED);
         uintptr_t end = block->start + dp_block_usable(pool, block);
         dp_exported_piece last = name_piece(block, end - 1);
         *named = (dp_export){pool->serial, block->start, block->export_id};

@@ -99,8 +99,10 @@ static devpool_status free_on_lane(devpool_pool *pool, void *ptr, dp_lane *lane,
     DP_TRY(find(pool, ptr, &link));
     if (lane->kind == DP_LANE_BRANCH)
         return free_in_capture(pool, link, lane, stream);
+    if ((*link)->flags & DP_ASLEEP)
+        return hold(pool, link, stream, NULL, NULL, pool->away.tick);
     size_t size = (*link)->size;
-    if ((*link)->uses || (*link)->flags & DP_WHOLE || !needs_no_hold(pool))
+    if ((*link)->uses || (*link)->flags & (DP_WHOLE | DP_DISPLACED) || !needs_no_hold(pool))
         DP_TRY(hold(pool, link, stream, lane, NULL, pool->order.clock));
     else
         dp_block_free_on(pool, lane, dp_block_end(pool, link, stream));
@@ -177,6 +179,13 @@ static void follow_up(devpool_pool *pool, unsigned flags)
     for (dp_lane *lane = pool->order.lanes; lane && pool->order.confined && flags & DP_HAS_USES;
          lane = lane->next)
         dp_lane_fence_late(pool, lane);
+    /* As under pressure, which is how the block got there. */
+    if (flags & DP_DISPLACED && pool->order.confined)
+        dp_fence_device(pool);
+    if (flags & DP_ASLEEP) {
+        dp_away_sort(pool);
+        dp_away_trim(pool, false);
+    }
     if (flags & DP_IN_HEADROOM)
         dp_headroom_restore(pool);
     if (pool->options.policy == DEVPOOL_POLICY_UNPOOLED)
@@ -188,7 +197,10 @@ static void follow_up(devpool_pool *pool, unsigned flags)
 devpool_status dp_free_slow(devpool_pool *pool, void *ptr, devpool_stream stream)
 {
     DP_TRY(dp_pool_usable(pool));
-    unsigned flags = 0, followed = DP_IN_HEADROOM;
+    devpool_pool *holder = dp_pool_holding(pool, ptr);
+    if (holder != pool)
+        return devpool_pool_free(holder, ptr, stream);
+    unsigned flags = 0, followed = DP_IN_HEADROOM | DP_AWAY;
     if (!(pool->detour & DP_DETOUR_GUARD) || !dp_guard_free(pool, ptr, stream)) {
         dp_pool_lock(pool);
         devpool_status status = free_block(pool, ptr, stream, &flags);

@@ -20,9 +20,9 @@ typedef struct growth {
     dp_free_set *home, *holes;
     unsigned arena; /* 0 if any addresses will do */
 
-    /* The window: neighbouring ranges, each a hole or free on the home lane. All are claimed. */
+    /* The window: neighbouring ranges, each a hole or free. All are claimed. */
     dp_range *parts[2 * MOST_PARTS + 1];
-    bool is_hole[2 * MOST_PARTS + 1];
+    dp_free_set *sets[2 * MOST_PARTS + 1]; /* that they came from */
     int part_count;
     size_t missing; /* the size of its holes */
 
@@ -39,7 +39,8 @@ typedef struct window {
 
 static bool can_join(const growth *g, const dp_range *range)
 {
-    return range->set == g->holes || (range->set == g->home && !g->request->wants_fresh);
+    return range->set == g->holes || (range->set == g->home && !g->request->wants_fresh) ||
+           (range->set == &g->pool->away.displaced.free && g->request->need.may_overflow);
 }
 
 /* Keeps in `best` the window over `anchor` if that needs fewer new mappings. */
@@ -130,8 +131,8 @@ static void claim_window(growth *g, window w)
         uintptr_t to = base + dp_round_up(end - base, unit);
         if (is_hole) /* the block is smaller than a page that it shares */
             to = dp_max(to, from + g->request->need.shared_page);
+        g->sets[g->part_count] = range->set;
         range = dp_range_claim_part(&pool->ranges, range, from, to);
-        g->is_hole[g->part_count] = is_hole;
         g->parts[g->part_count++] = range;
         g->missing += is_hole ? range->size : 0;
     }
@@ -188,7 +189,7 @@ static void claim_packed_donors(growth *g, uintptr_t *at, uintptr_t end)
 static devpool_status plan(growth *g)
 {
     for (int i = 0; i < g->part_count; i++) {
-        if (!g->is_hole[i])
+        if (g->sets[i] != g->holes)
             continue;
         uintptr_t at = g->parts[i]->start, end = dp_range_end(g->parts[i]);
         dp_fill_plan_new(&g->fill, &at, end);
@@ -196,6 +197,7 @@ static devpool_status plan(growth *g)
             claim_packed_donors(g, &at, end);
         claim_donors(g, DP_LARGE, &at, end);
         claim_donors(g, DP_SMALL, &at, end);
+        dp_fill_plan_overflow(&g->fill, &at, end);
         if (at < end)
             return DEVPOOL_ERROR_OUT_OF_MEMORY;
     }
@@ -231,8 +233,9 @@ static dp_range *commit(growth *g)
 
     dp_range *merged = NULL;
     for (int i = 0; i < g->part_count; i++)
-        merged = g->is_hole[i] ? dp_range_release(&pool->ranges, g->home, g->parts[i], stamp)
-                               : dp_range_restore(&pool->ranges, g->home, g->parts[i]);
+        merged = g->sets[i] == g->holes
+                     ? dp_range_release(&pool->ranges, g->home, g->parts[i], stamp)
+                     : dp_range_restore(&pool->ranges, g->home, g->parts[i]);
     return merged;
 }
 
@@ -248,10 +251,10 @@ static void roll_back(growth *g)
         free(use);
     }
     for (int i = 0; i < g->part_count; i++) {
-        if (g->is_hole[i])
+        if (g->sets[i] == g->holes)
             dp_range_retire(pool, g->parts[i]);
         else
-            dp_range_restore(&pool->ranges, g->home, g->parts[i]);
+            dp_range_restore(&pool->ranges, g->sets[i], g->parts[i]);
     }
     dp_pool_flush(pool);
 }

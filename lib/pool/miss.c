@@ -3,6 +3,7 @@
  * again. */
 #include "pool/miss.h"
 
+#include "ctx/runtime/gate.h"
 #include "observe/publish.h"
 #include <stdlib.h>
 
@@ -35,11 +36,15 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
         return DEVPOOL_OK;
     }
     dp_publish_start(); /* again, in a forked child */
+    /* A process that has been swapped out must not take back the room that it gave. */
+    DP_INSIDE_GATE_IF(pool->device->kind == DP_DEVICE_GPU);
     dp_request request = describe(pool, size, alignment, stream, dp_guard_wanted(pool, stream));
     request.site = site;
     if (size > DP_SIZE_LIMIT ||
         (request.size > dp_reserved(pool) &&
-         dp_can_never_fit(pool->backing.counter, request.size, &request.need.refuser)))
+         dp_can_never_fit(dp_home_counter(pool),
+                          dp_excess(request.size, dp_pool_overflow_most(pool)),
+                          &request.need.refuser)))
         return dp_pool_refuse(pool, size, stream, request.need.refuser);
 
     dp_lane *lane;
@@ -54,6 +59,8 @@ devpool_status dp_alloc_slow(devpool_pool *pool, size_t size, size_t alignment,
     lane->holders--;
     dp_pool_leave(pool);
     free(request.use);
+    if (request.need.may_overflow)
+        dp_overflow_follow_up(&request);
     return status == DEVPOOL_ERROR_OUT_OF_MEMORY && request.is_short
                ? dp_pool_refuse(pool, size, stream, request.need.refuser)
                : status;
@@ -136,9 +143,11 @@ static devpool_status find_range(dp_request *request, dp_range **range)
         !(*range = from_other_streams(request)))
         DP_TRY(grow(request, range));
     /* Not sooner: other threads use up records and index room whenever the lock is dropped. */
-    return dp_ranges_reserve(&pool->ranges, 3) && dp_index_reserve(&pool->index)
-               ? DEVPOOL_OK
-               : dp_fail_metadata();
+    if (dp_ranges_reserve(&pool->ranges, 3) && dp_index_reserve(&pool->index))
+        return DEVPOOL_OK;
+    if (request->need.may_overflow)
+        dp_overflow_note(pool, *range);
+    return dp_fail_metadata();
 }
 
 static dp_range *at_hand(const dp_request *request)
@@ -146,6 +155,8 @@ static dp_range *at_hand(const dp_request *request)
     dp_range *range = NULL;
     for (int other = 0; other <= request->takes_any_tier && !range; other++)
         range = dp_pack_find_at_hand(request, request->tier ^ other);
+    if (!range && request->need.may_overflow)
+        range = dp_pack_find(request, &request->pool->away.displaced, request->tier);
     return range;
 }
 
@@ -275,7 +286,9 @@ static void *make_block(dp_request *request, dp_range *range)
         block->flags |= DP_GRAPH_BORN;
         request->use = NULL;
     }
-    if (request->pad)
+    if (request->need.may_overflow)
+        dp_overflow_note(pool, block);
+    if (request->pad && !(block->flags & DP_AWAY))
         dp_guard_arm(pool, block, request->stream);
     return (void *)start;
 }
@@ -284,11 +297,13 @@ static void *make_block(dp_request *request, dp_range *range)
 devpool_status devpool_pool_grow(devpool_pool *pool, size_t bytes)
 {
     DP_TRY(dp_pool_usable(pool));
+    DP_TRY(dp_pool_of_thread(&pool, DEVPOOL_NO_STREAM));
+    DP_INSIDE_GATE_IF(pool->device->kind == DP_DEVICE_GPU);
     if (pool->options.policy != DEVPOOL_POLICY_SPLIT)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "only a pool that splits can grow ahead of time");
     dp_request request = {
         .pool = pool, .tier = DP_LARGE, .home = &pool->order.idle, .wants_fresh = true};
-    DP_SCOPED_SHORTAGE shortage = {.counter = pool->backing.counter, .self = &pool->trimmable};
+    DP_SCOPED_SHORTAGE shortage = {.counter = dp_home_counter(pool), .self = &pool->trimmable};
     dp_need *need = &request.need;
     if (bytes > DP_SIZE_LIMIT ||
         (bytes > dp_reserved(pool) && dp_can_never_fit(shortage.counter, bytes, &need->refuser)))

@@ -48,6 +48,12 @@ dp_range *dp_pack_find_at_hand(const dp_request *request, int tier);
 /* Where in `range` the request is to begin. Counts the block as placed. */
 uintptr_t dp_pack_start(const dp_request *request, const dp_range *range);
 
+/* overflow.c */
+/* The last pressure step. Drops `slow` too. */
+bool dp_request_overflow(dp_request *request);
+/* After a request that has taken that step, with no lock held. */
+void dp_overflow_follow_up(const dp_request *request);
+
 /* pressure.c. Takes the pressure steps until the request is worth another try; false if none is
  * left. Drops `slow` too. */
 bool dp_request_relieve(dp_request *request);

@@ -27,20 +27,46 @@ static bool make_room_for_tag(devpool_pool *pool, size_t tag)
     return true;
 }
 
+/* A region's blocks are counted by its parent, whose lock comes after the region's. */
+static devpool_pool *enter_family(devpool_pool *pool)
+{
+    if (!pool->parent)
+        return pool;
+    dp_counts *counts = &pool->parent->counts;
+    dp_pool_lock(pool->parent);
+    counts->peak_with_regions =
+        dp_max(counts->peak_with_regions, counts->peak_live + counts->live_in_regions);
+    counts->earlier_peak_live = dp_max(counts->earlier_peak_live, counts->peak_live);
+    counts->peak_live = counts->live;
+    return pool->parent;
+}
+
+static void leave_family(devpool_pool *pool, size_t added, size_t removed)
+{
+    if (!pool->parent)
+        return;
+    pool->parent->counts.live_in_regions += added - removed;
+    dp_pool_unlock(pool->parent);
+}
+
 static void drop_site(devpool_pool *pool, const dp_range *block)
 {
     const dp_site *site = dp_block_site(block);
+    devpool_pool *head = enter_family(pool);
     if (site)
-        dp_tag_usage_remove(&pool->counts.tags[site->tag], block->asked);
+        dp_tag_usage_remove(&head->counts.tags[site->tag], block->asked);
+    leave_family(pool, 0, block->asked);
 }
 
 /* Without memory for the count, the block has no site. */
 static void take_site(devpool_pool *pool, dp_range *block, const dp_site *site)
 {
+    devpool_pool *head = enter_family(pool);
     block->flags |= DP_OBSERVED;
-    block->site = site && make_room_for_tag(pool, site->tag) ? site : NULL;
+    block->site = site && make_room_for_tag(head, site->tag) ? site : NULL;
     if (block->site)
-        dp_tag_usage_add(&pool->counts.tags[site->tag], block->asked);
+        dp_tag_usage_add(&head->counts.tags[site->tag], block->asked);
+    leave_family(pool, block->asked, 0);
 }
 
 void dp_block_observe(devpool_pool *pool, dp_range *block, const dp_site *site,
@@ -69,7 +95,9 @@ static devpool_status retag(devpool_pool *pool, const void *ptr, uint16_t tag)
     if (!block)
         return dp_fail_pointer(pool, ptr);
     const dp_site *site = dp_site_retag(dp_block_site(block), tag);
-    if (!site || !make_room_for_tag(pool, tag))
+    bool has_room = make_room_for_tag(enter_family(pool), tag);
+    leave_family(pool, 0, 0);
+    if (!site || !has_room)
         return dp_fail_metadata();
     drop_site(pool, block);
     take_site(pool, block, site);
@@ -85,6 +113,7 @@ devpool_status devpool_pool_tag(devpool_pool *pool, const void *ptr, const char 
         DP_TRY(dp_tag_intern(tag, &number));
     if (!ptr)
         return DEVPOOL_OK;
+    pool = dp_pool_holding(pool, ptr);
     dp_pool_lock(pool);
     devpool_status status = retag(pool, ptr, number);
     dp_pool_unlock(pool);
@@ -110,6 +139,12 @@ devpool_status devpool_pool_get_tag_stats(devpool_pool *pool, size_t index,
     return dp_struct_write(stats, &ours, sizeof ours, "devpool_tag_stats");
 }
 
+static const char *place_of(const devpool_pool *pool, const dp_range *block)
+{
+    bool is_on_host = !(block->flags & DP_DISPLACED) == (pool->backing.home != DP_PLACE_DEVICE);
+    return block->flags & DP_ASLEEP ? "asleep" : is_on_host && !block->span->backed ? "host" : NULL;
+}
+
 /* Counts the stretches, and lists them if there is somewhere to. */
 static size_t list_stretches(const devpool_pool *pool, dp_stretch *stretches)
 {
@@ -118,7 +153,11 @@ static size_t list_stretches(const devpool_pool *pool, dp_stretch *stretches)
         dp_stretch e = {.start = r->start, .size = r->size, .kind = DP_STRETCH_PENDING};
         bool is_free = r->state == DP_FREE && r->set != &pool->ranges.holes;
         if (r->state == DP_LIVE)
-            e = (dp_stretch){r->start, r->size, r->asked, dp_block_site(r), DP_STRETCH_LIVE};
+            e = (dp_stretch){r->start,         r->size,         r->asked,
+                             dp_block_site(r), DP_STRETCH_LIVE, place_of(pool, r)};
+        else if (is_free &&
+                 (dp_lane_of(r)->kind == DP_LANE_AWAY || pool->backing.home != DP_PLACE_DEVICE))
+            continue;
         else if (r->state == DP_CACHED || (is_free && dp_lane_of(r)->kind != DP_LANE_BRANCH))
             e.kind = DP_STRETCH_FREE;
         else if (!is_free && r->state != DP_HELD)
@@ -136,24 +175,46 @@ static int lowest_first(const void *first, const void *second)
     return (a->start > b->start) - (a->start < b->start);
 }
 
+static bool add_stretches(devpool_pool *pool, dp_view *view)
+{
+    dp_pool_lock(pool);
+    dp_stream_caches_stop(pool);
+    size_t count = view->stretch_count + list_stretches(pool, NULL);
+    dp_stretch *stretches = reallocarray(view->stretches, count + 1, sizeof *stretches);
+    if (stretches) {
+        list_stretches(pool, stretches + view->stretch_count);
+        view->stretches = stretches;
+        view->stretch_count = count;
+    }
+    dp_pool_unlock(pool);
+    return stretches;
+}
+
 static bool measure(dp_subject *subject, dp_detail detail, dp_view *view)
 {
     devpool_pool *pool = DP_POOL_OF(subject, subject);
-    size_t limit = dp_counter_room(subject->counter).limit;
-    dp_pool_lock(pool);
-    if (detail == DP_DETAIL_STRETCHES)
-        dp_stream_caches_stop(pool);
-    dp_pool_count(pool, detail >= DP_DETAIL_FREE_RANGES, &view->stats);
-    if (view->tags && (view->tag_count = pool->counts.tag_count))
-        memcpy(view->tags, pool->counts.tags, pool->counts.tag_count * sizeof *pool->counts.tags);
-    if (detail == DP_DETAIL_STRETCHES &&
-        (view->stretches = malloc((list_stretches(pool, NULL) + 1) * sizeof *view->stretches)))
-        view->stretch_count = list_stretches(pool, view->stretches);
-    dp_pool_unlock(pool);
+    DP_EACH_OF_FAMILY (member, pool)
+        if (detail == DP_DETAIL_STRETCHES && !add_stretches(member, view))
+            return false;
     if (view->stretches)
         qsort(view->stretches, view->stretch_count, sizeof *view->stretches, lowest_first);
-    view->stats.limit_bytes = limit;
-    return detail != DP_DETAIL_STRETCHES || view->stretches;
+    dp_pool_count(pool, detail >= DP_DETAIL_FREE_RANGES, &view->stats);
+    dp_pool_lock(pool);
+    if (view->tags && (view->tag_count = pool->counts.tag_count))
+        memcpy(view->tags, pool->counts.tags, pool->counts.tag_count * sizeof *pool->counts.tags);
+    dp_pool_unlock(pool);
+    return true;
+}
+
+static void visit_regions(const dp_subject *subject, dp_region_visitor *visit, void *arg)
+{
+    DP_EACH_REGION (pool, DP_POOL_OF(subject, subject)) {
+        devpool_region_stats stats = {0};
+        dp_pool_lock(pool);
+        dp_region_count(pool, &stats);
+        dp_pool_unlock(pool);
+        visit(dp_tag_name(pool->region), dp_region_state_of(pool->region), &stats, arg);
+    }
 }
 
 static void observe(dp_subject *subject)
@@ -165,7 +226,13 @@ void dp_pool_show(devpool_pool *pool)
 {
     pool->subject.device = pool->device;
     pool->subject.counter = pool->backing.counter;
+    if (pool->parent) { /* which shows it */
+        pool->subject.trace = pool->parent->subject.trace;
+        observe(&pool->subject);
+        return;
+    }
     pool->subject.measure = measure;
+    pool->subject.visit_regions = visit_regions;
     pool->subject.observe = observe;
     dp_subject_add(&pool->subject);
 }

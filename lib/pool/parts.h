@@ -24,8 +24,9 @@ enum {
     DP_DETOUR_LARGE_PAGES = 8, /* a block on them was freed under a limit */
     DP_DETOUR_OBSERVED = 16,   /* alone, it leads back to the fast path once the site is known */
     DP_DETOUR_GUARD = 32,
-    DP_DETOUR_SHADOWED = 64,      /* a sanitizer is told of every block */
-    DP_DETOUR_STREAM_CACHES = 128 /* alone, it leads to cache/cache.c */
+    DP_DETOUR_SHADOWED = 64,       /* a sanitizer is told of every block */
+    DP_DETOUR_STREAM_CACHES = 128, /* alone, it leads to cache/cache.c */
+    DP_DETOUR_REGIONS = 256        /* an allocation asks whether its thread is in one */
 };
 
 /* stats.c and observed.c */
@@ -35,7 +36,9 @@ typedef struct dp_counts {
     size_t earlier_peak_live;
     uint64_t misses, failures;
     _Atomic uint64_t shortages;
-    dp_tag_usage *tags; /* by number */
+    size_t live_in_regions;
+    size_t peak_with_regions; /* up to the last change of that, which began a new `peak_live` */
+    dp_tag_usage *tags;       /* by number, with those of the regions */
     size_t tag_count;
 } dp_counts;
 
@@ -60,6 +63,18 @@ typedef struct dp_wholes {
     size_t peak_in_use; /* of what the pool held besides them */
 } dp_wholes;
 
+/* away.c, errand.c and overflow.c */
+typedef struct dp_away {
+    dp_lane unsorted, displaced, asleep;
+    dp_move move;   /* the one that is under way, or whose undo has failed */
+    uint64_t tick;  /* of the wait for the device before the latest */
+    size_t copied;  /* by it */
+    size_t staying; /* in live blocks that cannot move */
+    uint64_t overflowed_us;
+    dp_trimmable trimmable; /* of host memory */
+    devpool_pool *next_chosen;
+} dp_away;
+
 struct devpool_pool {
     /* A call that stays in its stream's cache reads these, and nothing that others keep writing. */
     atomic_uint detour;
@@ -79,6 +94,7 @@ struct devpool_pool {
     dp_growth growth;
     dp_wholes wholes;
     dp_debug debug;
+    dp_away away;
 
     pthread_mutex_t slow;
     _Atomic(void *) slow_holder; /* kept only in debug builds */
@@ -88,7 +104,20 @@ struct devpool_pool {
     devpool_pool_options options; /* with the defaults filled in */
     dp_trimmable trimmable;
     dp_subject subject;
+
+    /* These never change once they can be seen, but for a new first region. */
+    _Atomic(devpool_pool *) regions;
+    devpool_pool *parent, *next_region;
+    uint16_t region; /* its tag, or 0 */
 };
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): `pool` is being declared */
+#define DP_EACH_REGION(pool, parent)                                                               \
+    for (devpool_pool *pool = (parent)->regions; pool; (pool) = (pool)->next_region)
+#define DP_EACH_OF_FAMILY(pool, head)                                                              \
+    for (devpool_pool *pool = (head); pool;                                                        \
+         (pool) = (pool) == (head) ? (head)->regions : (pool)->next_region)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is a name */
 #define DP_POOL_OF(pointer, member)                                                                \
@@ -148,9 +177,26 @@ static inline devpool_status dp_relock(devpool_pool *pool, devpool_status status
 
 #define DP_CONTEXT(pool, ...) DP_UNLOCKED(pool, DP_CALL((pool)->device, __VA_ARGS__))
 
+/* The memory that the pool has grown by, and that a trim gives back. */
 DP_INLINE size_t dp_reserved(const devpool_pool *pool)
 {
-    return atomic_load_explicit(&pool->backing.reserved, memory_order_relaxed);
+    return atomic_load_explicit(&pool->backing.held[DP_PLACE_DEVICE], memory_order_relaxed) +
+           atomic_load_explicit(&pool->backing.held[DP_PLACE_OFFLOADED], memory_order_relaxed);
+}
+
+/* The same with what has overflowed or sleeps. */
+static inline size_t dp_backed(const devpool_pool *pool)
+{
+    size_t bytes = 0;
+    for (dp_place place = 0; place < DP_PLACES; place++)
+        bytes += pool->backing.held[place];
+    return bytes;
+}
+
+/* What its growth is charged to. */
+static inline dp_counter *dp_home_counter(const devpool_pool *pool)
+{
+    return dp_counter_of_place(&pool->backing, pool->backing.home);
 }
 
 /* The most that was ever live, once `size` more is. */
@@ -169,6 +215,51 @@ static inline dp_range *dp_lane_put(devpool_pool *pool, dp_lane *lane, dp_range 
 
 /* pool.c. No lock is held. Calls `visit` on every pool, with the list locked. */
 void dp_pools_visit(void (*visit)(devpool_pool *pool, void *arg), void *arg);
+/* Only dp_errands_lock is held. */
+devpool_status dp_pool_create_region(devpool_pool *parent, uint16_t region, devpool_pool **out);
+
+/* regions.c. No lock is held. */
+devpool_status dp_region_find(const char *name, uint16_t *region);
+dp_region_state dp_region_state_of(uint16_t region);
+/* Of one region, or with 0 of all. Needs dp_errands_lock. */
+void dp_regions_set_state(uint16_t region, dp_region_state state);
+/* Has a new pool look for regions, if it is to. */
+void dp_regions_watch(devpool_pool *pool);
+/* Replaces the pool by its region's, if the thread is in one. */
+devpool_status dp_pool_of_thread(devpool_pool **pool, devpool_stream stream);
+/* The pool of the region that has `ptr`, or else `pool`. */
+devpool_pool *dp_pool_holding(devpool_pool *pool, const void *ptr);
+/* A region binds a stream that its parent has bound when it first meets it, and unbinds it after.
+ */
+void dp_region_follow_binding(devpool_pool *pool, devpool_stream stream);
+void dp_regions_unbind(devpool_pool *parent, devpool_stream stream);
+
+/* away.c. All but the last two keep the lock. */
+/* A bit for each place that has some of a range, or of its pad. None for a segment's. */
+unsigned dp_places_under(const dp_range *range);
+unsigned dp_flags_of_places(const devpool_pool *pool, unsigned places);
+/* Replaces the DP_AWAY flags of a live or held range. */
+void dp_range_flag(dp_range *range, unsigned flags);
+/* If the range is free, takes the parts that are away from its lane. No work may use those. */
+void dp_away_take_from(devpool_pool *pool, dp_range *range);
+/* Puts the unsorted ranges on their lanes, and retires whole pages that are away. */
+void dp_away_sort(devpool_pool *pool);
+/* Gives back the host memory that nothing uses, and perhaps the copies kept for the next sleep. */
+devpool_status dp_away_trim(devpool_pool *pool, bool copies_too);
+/* Comes before the pool first takes host memory, with no pool's lock held. */
+devpool_status dp_pool_open_host(devpool_pool *pool);
+
+/* errand.c */
+/* Comes before the lists of pools. */
+extern pthread_mutex_t *const dp_errands_lock;
+bool dp_errand_concerns(const dp_errand *errand, const devpool_pool *pool);
+/* For a pool whose `away.move` has a backing. */
+devpool_status dp_errand_finish_undo(devpool_pool *pool);
+
+/* overflow.c. dp_overflow_most, for a request made now. No lock is needed. */
+size_t dp_pool_overflow_most(const devpool_pool *pool);
+/* After a request that was allowed to overflow: takes its block, or the range that it grew. */
+void dp_overflow_note(devpool_pool *pool, dp_range *range);
 
 /* policy.c. No lock is needed. */
 devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_options *given);
@@ -203,6 +294,8 @@ devpool_status dp_pool_flush(devpool_pool *pool);
 void dp_growth_note_trim(devpool_pool *pool);
 
 /* trim.c */
+/* Retires pieces of a free range, and returns how many bytes they hold. Keeps the lock. */
+size_t dp_retire_pieces(devpool_pool *pool, dp_range *range, size_t bytes, bool unmovable);
 /* Releases about `bytes` of what is idle; with `unmovable`, only what does not suit every need. */
 devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, bool unmovable);
 /* Also drops `slow` while it waits. */
@@ -222,8 +315,11 @@ bool dp_headroom_taken(devpool_pool *pool, size_t gpu_free);
 /* After the free of such a block. Also drops `slow` while it waits, which is never for long. */
 void dp_headroom_restore(devpool_pool *pool);
 
-/* stats.c. Keeps the lock, and leaves `limit_bytes` at 0. */
-void dp_pool_count(const devpool_pool *pool, bool walks_free, devpool_pool_stats *stats);
+/* stats.c */
+/* Counts a pool with its regions, or those of a region's parent. No lock is held. */
+void dp_pool_count(devpool_pool *pool, bool walks_free, devpool_pool_stats *stats);
+/* Adds the figures of one pool alone. Keeps the lock. */
+void dp_region_count(const devpool_pool *pool, devpool_region_stats *stats);
 
 /* observed.c. No lock is held. Registers the pool with the layer that observes it, and the reverse.
  */

@@ -62,8 +62,10 @@ devpool_status dp_policy_configure(devpool_pool *pool, const devpool_pool_option
     pool->is_host = context->flags & DEVPOOL_CONTEXT_HOST;
     fill_defaults(o, pool);
 
-    pool->alignment = dp_max(context->alignment,
-                             pool->role == DP_POOL_DEFAULT ? pool->device->extras.alignment : 0);
+    pool->alignment =
+        dp_max(context->alignment, pool->role == DP_POOL_OWNED || pool->role == DP_POOL_OF_SHIM
+                                       ? 0
+                                       : pool->device->extras.alignment);
     pool->index.alignment_shift = dp_log2(pool->alignment);
     dp_pack_end(pool);
     if (o->policy != DEVPOOL_POLICY_SPLIT)

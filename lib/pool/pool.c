@@ -97,7 +97,36 @@ static devpool_status set_up(devpool_pool *pool, const devpool_pool_options *opt
     if (pool->role == DP_POOL_OF_SHIM)
         return dp_counter_start(pool->backing.counter);
     dp_pool_init_trimmable(pool);
-    return dp_trimmable_add(&pool->trimmable);
+    DP_TRY(dp_trimmable_add(&pool->trimmable));
+    if (dp_region_state_of(pool->region) != DP_REGION_OFFLOADED ||
+        pool->backing.kind != &dp_pages || !pool->device->extras.host_page_create)
+        return DEVPOOL_OK;
+    devpool_status status = dp_pool_open_host(pool);
+    if (status == DEVPOOL_OK)
+        pool->backing.home = DP_PLACE_OFFLOADED;
+    else
+        dp_trimmable_remove(&pool->trimmable);
+    return status;
+}
+
+/* Frees the pool if it fails. */
+static devpool_status start(devpool_pool *pool, const devpool_pool_options *options)
+{
+    pool->backing.device = pool->device;
+    pool->backing.family = pool->parent ? &pool->parent->backing : &pool->backing;
+    pthread_mutex_init(&pool->slow, NULL);
+    devpool_status status = set_up(pool, options);
+    if (status != DEVPOOL_OK) {
+        dispose(pool);
+        return status;
+    }
+    dp_pool_show(pool);
+    DP_LOCK_UNTIL_END(&pools_lock);
+    dp_regions_watch(pool);
+    pool->serial = ++pools_made;
+    pool->next = pools;
+    pools = pool;
+    return DEVPOOL_OK;
 }
 
 devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *options,
@@ -108,21 +137,29 @@ devpool_status dp_pool_create(dp_device *device, const devpool_pool_options *opt
     devpool_pool *pool = calloc(1, sizeof *pool);
     if (!pool)
         return dp_fail_metadata();
-    pool->device = pool->backing.device = device;
+    pool->device = device;
     pool->backing.map = map;
     pool->role = role;
-    pthread_mutex_init(&pool->slow, NULL);
-    devpool_status status = set_up(pool, options);
-    if (status != DEVPOOL_OK) {
-        dispose(pool);
-        return status;
-    }
-    dp_pool_show(pool);
-    pthread_mutex_lock(&pools_lock);
-    pool->serial = ++pools_made;
-    pool->next = pools;
-    pools = pool;
-    pthread_mutex_unlock(&pools_lock);
+    DP_TRY(start(pool, options));
+    *out = pool;
+    return DEVPOOL_OK;
+}
+
+devpool_status dp_pool_create_region(devpool_pool *parent, uint16_t region, devpool_pool **out)
+{
+    devpool_pool_options options = parent->options;
+    options.struct_size = sizeof options;
+    options.policy = DEVPOOL_POLICY_SPLIT;
+    options.backing = DEVPOOL_BACKING_PAGES;
+    devpool_pool *pool = calloc(1, sizeof *pool);
+    if (!pool)
+        return dp_fail_metadata();
+    pool->device = parent->device;
+    pool->backing.map = parent->backing.map;
+    pool->role = DP_POOL_REGION;
+    pool->parent = parent;
+    pool->region = region;
+    DP_TRY(start(pool, &options));
     *out = pool;
     return DEVPOOL_OK;
 }
@@ -140,6 +177,7 @@ devpool_status devpool_pool_create(const char *name, const devpool_pool_options 
 /* For a pool with no memory: gives back its addresses, events and lanes. */
 static devpool_status give_back_the_rest(devpool_pool *pool)
 {
+    DP_TRY(DP_UNLOCKED(pool, dp_backing_drop_stream(&pool->backing)));
     while (pool->ranges.spans) {
         dp_range *whole = pool->ranges.spans->after;
         dp_range_claim(whole);
@@ -168,12 +206,14 @@ static devpool_status empty(devpool_pool *pool)
                        pool->device->name, pool->index.count,
                        dp_size_format(pool->counts.live).text);
     DP_TRY(dp_pool_trim(pool, SIZE_MAX, DP_EFFORT_ALL, false));
-    if (dp_reserved(pool))
+    DP_TRY(dp_away_trim(pool, true));
+    size_t left = dp_backed(pool) + pool->backing.copy_bytes;
+    if (left)
         DP_TRY(dp_pool_probe(pool));
-    if (dp_reserved(pool))
+    if (left)
         return dp_fail(DEVPOOL_ERROR_BUSY,
                        "%s of the %s pool belongs to a graph, or cannot be waited for now",
-                       dp_size_format(dp_reserved(pool)).text, pool->device->name);
+                       dp_size_format(left).text, pool->device->name);
     return give_back_the_rest(pool);
 }
 
@@ -190,14 +230,17 @@ devpool_status devpool_pool_destroy(devpool_pool *pool)
     dp_pool_leave(pool);
     DP_TRY(status);
 
-    dp_trimmable_remove(&pool->trimmable);
-    dp_pool_hide(pool);
+    pthread_mutex_lock(dp_errands_lock);
     pthread_mutex_lock(&pools_lock);
     devpool_pool **link = &pools;
     while (*link != pool)
         link = &(*link)->next;
     *link = pool->next;
     pthread_mutex_unlock(&pools_lock);
+    pthread_mutex_unlock(dp_errands_lock);
+    dp_trimmable_remove(&pool->trimmable);
+    dp_trimmable_remove(&pool->away.trimmable);
+    dp_pool_hide(pool);
     dispose(pool);
     return DEVPOOL_OK;
 }
@@ -221,10 +264,13 @@ static devpool_status reset(devpool_pool *pool)
 devpool_status dp_pool_reset(devpool_pool *pool)
 {
     DP_TRY(dp_pool_usable(pool));
-    dp_pool_enter(pool);
-    dp_stream_caches_suspend(pool);
-    devpool_status status = reset(pool);
-    dp_stream_caches_resume(pool);
-    dp_pool_leave(pool);
-    return status;
+    DP_EACH_OF_FAMILY (member, pool) {
+        dp_pool_enter(member);
+        dp_stream_caches_suspend(member);
+        devpool_status status = reset(member);
+        dp_stream_caches_resume(member);
+        dp_pool_leave(member);
+        DP_TRY(status);
+    }
+    return DEVPOOL_OK;
 }

@@ -3,13 +3,15 @@
 #ifndef DP_POOL_POOL_H
 #define DP_POOL_POOL_H
 
-#include "backing/backing.h"
+#include "backing/move.h"
 #include "observe/subject.h"
 
 typedef enum dp_pool_role {
-    DP_POOL_OWNED,   /* by the caller of devpool_pool_create */
-    DP_POOL_DEFAULT, /* aligned as its runtime's allocations are, and never destroyed */
-    DP_POOL_OF_SHIM  /* has only whole blocks; its owner makes it trimmable */
+    DP_POOL_OWNED,        /* by the caller of devpool_pool_create */
+    DP_POOL_DEFAULT,      /* aligned as its runtime's allocations are, and never destroyed */
+    DP_POOL_REGION,       /* behind a default pool */
+    DP_POOL_OF_SHIM,      /* has only whole blocks; its owner makes it trimmable */
+    DP_POOL_OF_SHIM_PAGES /* serves the program's cudaMalloc where its memory is to move */
 } dp_pool_role;
 
 /* The pool's spans are entered in `map`, which may be NULL. */
@@ -33,6 +35,37 @@ const dp_site *dp_pool_site(devpool_pool *pool, void *caller, bool asks_script);
  * NULL if it was the device. */
 devpool_status dp_pool_refuse(devpool_pool *pool, size_t asked, devpool_stream stream,
                               const dp_counter *refuser);
+
+/* errand.c: moving live blocks. */
+typedef struct dp_errand {
+    /* It concerns this pool and its regions; or every pool of this device; or else the GPUs'
+     * default pools, and of those only one region's if that is not 0. */
+    const devpool_pool *pool;
+    const dp_device *device;
+    uint16_t region;
+    dp_route route;
+    bool is_unchanged;
+    void (*on_success)(const struct dp_errand *errand); /* before another can begin; may be NULL */
+
+    size_t moved;
+    dp_counter *short_of,
+        *refuser; /* if it lacked room; the second is NULL unless a limit refused */
+    size_t needed;
+    bool is_stuck; /* it could not be undone: the next one goes on with that */
+} dp_errand;
+
+/* Takes no pressure step. */
+devpool_status dp_errand_try(dp_errand *errand);
+
+/* Sums over the pools of a GPU. */
+typedef struct dp_movable {
+    size_t on_device, swapped, overflowed;
+    uint64_t overflowed_us; /* when a block last overflowed */
+} dp_movable;
+dp_movable dp_movable_on(const dp_device *device);
+
+/* From now on, the live block around `ptr` never moves. Sets no message. */
+devpool_status dp_pool_keep_in_place(devpool_pool *pool, const void *ptr);
 
 /* export.c: a live block as other processes name it. */
 typedef struct dp_export {

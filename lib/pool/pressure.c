@@ -129,10 +129,15 @@ static bool try_last(dp_shortage *shortage)
     uint64_t seen = r->frees_seen;
     r->frees_seen = count_frees(pool);
     if (shortage->has_failed || seen == r->frees_seen || round >= CONTENDED_ROUNDS ||
-        dp_reserved(pool) - pool->counts.live < r->need.size)
+        dp_excess(dp_reserved(pool), pool->counts.live) < r->need.size)
         return false;
     shortage->reached = 0;
     return true;
+}
+
+static bool overflow(dp_shortage *shortage)
+{
+    return dp_request_overflow(request_of(shortage));
 }
 
 static void set_locked(dp_shortage *shortage, bool locked)
@@ -150,6 +155,7 @@ static const dp_own_steps own_steps = {
         [DP_FENCE_DEVICE] = fence_device,
         [DP_WAIT_FOR_DEVICE] = wait_for_fences,
         [DP_LAST_OWN] = try_last,
+        [DP_OVERFLOW] = overflow,
     },
     set_locked,
 };
@@ -161,11 +167,14 @@ bool dp_request_relieve(dp_request *request)
     if (!request->is_short) {
         request->is_short = true;
         request->frees_seen = count_frees(pool);
-        request->shortage = (dp_shortage){.counter = pool->backing.counter,
-                                          .bytes = request->need.size,
-                                          .missing = request->need.size,
-                                          .own = &own_steps,
-                                          .self = &pool->trimmable};
+        request->shortage = (dp_shortage){
+            .counter = dp_home_counter(pool),
+            .bytes = request->need.size,
+            .missing = request->need.size,
+            .own = &own_steps,
+            .self = &pool->trimmable,
+            .is_hasty = pool->backing.held[DP_PLACE_OVERFLOWED] && dp_pool_overflow_most(pool) &&
+                        dp_overflow_room(&pool->backing) >= request->need.size};
         pool->counts.shortages++;
         /* They stay off, so that nothing that is freed meanwhile is parked again. */
         bool had_caches = pool->detour & DP_DETOUR_STREAM_CACHES;

@@ -1,4 +1,5 @@
 /* The message of an allocation that has failed for lack of memory. */
+#include "ctx/runtime/capture.h"
 #include "observe/trace.h"
 #include "pool/parts.h"
 #include <stdio.h>
@@ -45,6 +46,24 @@ static void describe_holdings(const devpool_pool *pool, const devpool_pool_stats
              s->reserved_bytes ? dp_size_format(s->reserved_bytes).text : "nothing", parts);
 }
 
+/* Adds to the last error. */
+static void describe_away(const devpool_pool *pool, const devpool_pool_stats *s, size_t asked)
+{
+    if (s->asleep_bytes || s->host_bytes)
+        dp_set_error("%s. Off the GPU it has %s asleep and %s on the host", devpool_last_error(),
+                     dp_size_format(s->asleep_bytes).text, dp_size_format(s->host_bytes).text);
+    if (!dp_overflow_limit() || pool->device->kind != DP_DEVICE_GPU)
+        return;
+    const char *why = pool->backing.kind != &dp_pages ? "needs a pool of pages"
+                      : dp_captures_announced         ? "is not for graph captures"
+                      : dp_overflow_held() + asked > dp_overflow_limit()
+                          ? "has too little left"
+                          : "was refused by the host or its limits, or does not apply here";
+    dp_set_error("%s. Overflow, with %s of %s used, %s", devpool_last_error(),
+                 dp_size_format(dp_overflow_held()).text, dp_size_format(dp_overflow_limit()).text,
+                 why);
+}
+
 devpool_status dp_pool_refuse(devpool_pool *pool, size_t asked, devpool_stream stream,
                               const dp_counter *refuser)
 {
@@ -52,10 +71,12 @@ devpool_status dp_pool_refuse(devpool_pool *pool, size_t asked, devpool_stream s
     devpool_pool_stats s;
     if (refuser)
         dp_counter_describe(refuser, reason, sizeof reason);
+    else if (pool->backing.home != DP_PLACE_DEVICE)
+        snprintf(reason, sizeof reason, "the host, where its blocks are offloaded to");
     else
         blame_device(pool, asked, reason, sizeof reason);
-    dp_pool_lock(pool);
     dp_pool_count(pool, true, &s);
+    dp_pool_lock(pool);
     pool->counts.failures++;
     if (pool->subject.trace)
         dp_trace_add(pool->subject.trace, DP_ACTION_FAILURE, 0, asked, stream);
@@ -65,6 +86,7 @@ devpool_status dp_pool_refuse(devpool_pool *pool, size_t asked, devpool_stream s
     describe_holdings(pool, &s, holdings, sizeof holdings);
     dp_set_error("%s is out of memory: asked for %s (%zu bytes), refused by %s. The pool holds %s",
                  pool->device->name, dp_size_format(asked).text, asked, reason, holdings);
+    describe_away(pool, &s, asked);
     dp_subject_refused(&pool->subject, asked, refuser);
     return DEVPOOL_ERROR_OUT_OF_MEMORY;
 }

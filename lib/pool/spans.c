@@ -55,6 +55,8 @@ void dp_range_retire(devpool_pool *pool, dp_range *range)
 devpool_status dp_pool_flush(devpool_pool *pool)
 {
     DP_NEEDS_BOTH(pool);
+    if (pool->away.move.backing)
+        DP_TRY(dp_errand_finish_undo(pool));
     for (dp_range *range;;) {
         if (pool->backing.loose_pages)
             DP_TRY(DP_UNLOCKED(pool, dp_pages_release_loose(&pool->backing)));
@@ -80,8 +82,11 @@ devpool_status devpool_pool_grant_peer(devpool_pool *pool, const char *name)
     dp_device *peer;
     DP_TRY(dp_pool_usable(pool));
     DP_TRY(dp_device_get(name, &peer));
-    dp_pool_enter(pool);
-    devpool_status status = DP_UNLOCKED(pool, dp_backing_grant_peer(&pool->backing, peer));
-    dp_pool_leave(pool);
-    return status;
+    DP_EACH_OF_FAMILY (member, pool) {
+        dp_pool_enter(member);
+        devpool_status status = DP_UNLOCKED(member, dp_backing_grant_peer(&member->backing, peer));
+        dp_pool_leave(member);
+        DP_TRY(status);
+    }
+    return DEVPOOL_OK;
 }

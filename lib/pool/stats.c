@@ -4,7 +4,7 @@
 static bool is_cached(const devpool_pool *pool, const dp_range *range)
 {
     return range->set && range->set != &pool->ranges.holes &&
-           dp_lane_of(range)->kind != DP_LANE_BRANCH;
+           dp_lane_of(range)->kind != DP_LANE_BRANCH && dp_lane_of(range)->kind != DP_LANE_AWAY;
 }
 
 /* Neighbours on different lanes strand nothing between them, so the first counts their pieces. */
@@ -38,21 +38,17 @@ static void measure_lane(const devpool_pool *pool, const dp_lane *lane, devpool_
 
 static void count(const devpool_pool *pool, devpool_pool_stats *stats)
 {
-    *stats = (devpool_pool_stats){
-        .peak_live_bytes = pool->counts.peak_live,
-        .reserved_bytes = dp_reserved(pool),
-        .peak_reserved_bytes = pool->backing.peak_reserved,
-        .pending_bytes = pool->order.pending,
-        .shortages = pool->counts.shortages,
-        .failures = pool->counts.failures,
-        .driver_calls = pool->backing.driver_calls,
-        .page_moves = pool->backing.page_moves,
-        .events = pool->order.events,
-        .device_events = pool->order.device_events,
-        .stream_waits = pool->order.stream_waits,
-        .host_waits = pool->order.host_waits,
-        .pageable = pool->device->extras.is_pageable,
-    };
+    stats->pending_bytes += pool->order.pending;
+    stats->shortages += pool->counts.shortages;
+    stats->failures += pool->counts.failures;
+    stats->driver_calls += pool->backing.driver_calls;
+    stats->page_moves += pool->backing.page_moves;
+    stats->events += pool->order.events;
+    stats->device_events += pool->order.device_events;
+    stats->stream_waits += pool->order.stream_waits;
+    stats->host_waits += pool->order.host_waits;
+    stats->host_copy_bytes += pool->backing.copy_bytes;
+    stats->hits -= pool->counts.misses;
     for (int i = 0; i < DEVPOOL_BUCKET_COUNT; i++) {
         dp_tally tally = pool->counts.tallies[i];
         DP_EACH_STREAM_CACHE (cache, pool)
@@ -61,12 +57,26 @@ static void count(const devpool_pool *pool, devpool_pool_stats *stats)
         stats->live_bytes += tally.live_bytes;
         stats->live_blocks += tally.allocations - tally.frees;
         stats->allocations += tally.allocations;
-        stats->bucket_allocations[i] = tally.allocations;
-        stats->bucket_live_blocks[i] = tally.allocations - tally.frees;
-        stats->bucket_live_bytes[i] = tally.live_bytes;
+        stats->hits += tally.allocations;
+        stats->bucket_allocations[i] += tally.allocations;
+        stats->bucket_live_blocks[i] += tally.allocations - tally.frees;
+        stats->bucket_live_bytes[i] += tally.live_bytes;
     }
-    stats->hits = stats->allocations - pool->counts.misses;
-    stats->hit_rate = stats->allocations ? (double)stats->hits / (double)stats->allocations : 0;
+}
+
+static void count_totals(const devpool_pool *pool, devpool_pool_stats *stats)
+{
+    const dp_counts *counts = &pool->counts;
+    const _Atomic size_t *totals = pool->backing.totals, *peaks = pool->backing.peaks;
+    stats->peak_live_bytes =
+        dp_max(counts->peak_with_regions, counts->peak_live + counts->live_in_regions);
+    stats->reserved_bytes = totals[DP_PLACE_DEVICE];
+    stats->peak_reserved_bytes = peaks[DP_PLACE_DEVICE];
+    stats->asleep_bytes = totals[DP_PLACE_ASLEEP] + totals[DP_PLACE_SWAPPED];
+    stats->overflow_bytes = totals[DP_PLACE_OVERFLOWED];
+    stats->peak_overflow_bytes = peaks[DP_PLACE_OVERFLOWED];
+    stats->host_bytes = totals[DP_PLACE_OFFLOADED] + stats->overflow_bytes;
+    stats->pageable = pool->device->extras.is_pageable;
 }
 
 static void walk_free(const devpool_pool *pool, devpool_pool_stats *stats)
@@ -83,14 +93,38 @@ static void walk_free(const devpool_pool *pool, devpool_pool_stats *stats)
                 measure_free(pool, entry->block, stats);
 }
 
-void dp_pool_count(const devpool_pool *pool, bool walks_free, devpool_pool_stats *stats)
+void dp_pool_count(devpool_pool *pool, bool walks_free, devpool_pool_stats *stats)
 {
+    devpool_pool *head = pool->parent ? pool->parent : pool;
+    *stats = (devpool_pool_stats){.limit_bytes = dp_counter_room(pool->backing.counter).limit};
+    DP_EACH_OF_FAMILY (member, head) {
+        dp_pool_lock(member);
+        dp_stream_caches_lock(member);
+        if (member == head)
+            count_totals(head, stats);
+        count(member, stats);
+        if (walks_free && member->backing.home == DP_PLACE_DEVICE)
+            walk_free(member, stats);
+        dp_stream_caches_unlock(member);
+        dp_pool_unlock(member);
+    }
+    stats->hit_rate = stats->allocations ? (double)stats->hits / (double)stats->allocations : 0;
+}
+
+void dp_region_count(const devpool_pool *pool, devpool_region_stats *stats)
+{
+    const _Atomic size_t *held = pool->backing.held;
+    devpool_pool_stats own = {0};
     DP_NEEDS_LOCK(pool);
     dp_stream_caches_lock(pool);
-    count(pool, stats);
-    if (walks_free)
-        walk_free(pool, stats);
+    count(pool, &own);
     dp_stream_caches_unlock(pool);
+    stats->live_bytes += own.live_bytes;
+    stats->reserved_bytes += held[DP_PLACE_DEVICE];
+    stats->asleep_bytes += held[DP_PLACE_ASLEEP] + held[DP_PLACE_SWAPPED];
+    stats->host_bytes += held[DP_PLACE_OFFLOADED] + held[DP_PLACE_OVERFLOWED];
+    stats->host_copy_bytes += own.host_copy_bytes;
+    stats->copied_bytes += pool->away.copied;
 }
 
 devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *stats)
@@ -99,10 +133,7 @@ devpool_status devpool_pool_get_stats(devpool_pool *pool, devpool_pool_stats *st
         return dp_fail_null("pool");
     devpool_pool_stats ours;
     bool walks_free = stats && stats->struct_size > offsetof(devpool_pool_stats, free_bytes);
-    dp_pool_lock(pool);
     dp_pool_count(pool, walks_free, &ours);
-    ours.limit_bytes = dp_counter_room(pool->backing.counter).limit;
-    dp_pool_unlock(pool);
     return dp_struct_write(stats, &ours, sizeof ours, "devpool_pool_stats");
 }
 
@@ -114,7 +145,9 @@ devpool_status devpool_pool_reset_peaks(devpool_pool *pool)
     dp_stream_caches_stop(pool);
     pool->counts.earlier_peak_live = dp_max(pool->counts.earlier_peak_live, pool->counts.peak_live);
     pool->counts.peak_live = pool->counts.live;
-    pool->backing.peak_reserved = dp_reserved(pool);
+    pool->counts.peak_with_regions = 0;
+    for (dp_place place = 0; place < DP_PLACES; place++)
+        pool->backing.peaks[place] = pool->backing.totals[place];
     for (size_t tag = 0; tag < pool->counts.tag_count; tag++)
         pool->counts.tags[tag].peak_live_bytes = pool->counts.tags[tag].live_bytes;
     dp_pool_unlock(pool);

@@ -7,8 +7,7 @@
 /* Empty segments stay while the pool is within twice its live peak, and this. */
 #define SEGMENTS_ALLOWANCE (32 * DP_MIB)
 
-/* Retires pieces of a free range. Returns how many bytes they hold. */
-static size_t retire_pieces(devpool_pool *pool, dp_range *range, size_t bytes, bool unmovable)
+size_t dp_retire_pieces(devpool_pool *pool, dp_range *range, size_t bytes, bool unmovable)
 {
     const dp_span *span = range->span;
     uintptr_t end = dp_range_end(range);
@@ -46,7 +45,7 @@ devpool_status dp_release_idle(devpool_pool *pool, size_t bytes, bool unmovable)
         for (dp_range *range = dp_buckets_first(buckets, pool->backing.smallest_piece), *next;
              range && taken < bytes; range = next) {
             next = dp_buckets_next(buckets, range);
-            taken += retire_pieces(pool, range, bytes - taken, unmovable);
+            taken += dp_retire_pieces(pool, range, bytes - taken, unmovable);
         }
     }
     return dp_pool_flush(pool);
@@ -73,6 +72,13 @@ static devpool_status release_down_to(devpool_pool *pool, size_t goal, bool unmo
     return status;
 }
 
+/* To give back everything includes the overflowed pages of blocks that have been freed. */
+static bool wants_more(const devpool_pool *pool, size_t goal)
+{
+    return dp_reserved(pool) > goal ||
+           (!goal && pool->order.pending && pool->backing.held[DP_PLACE_OVERFLOWED]);
+}
+
 static devpool_status trim(devpool_pool *pool, size_t bytes, dp_effort effort, bool unmovable)
 {
     size_t goal = dp_excess(dp_reserved(pool), bytes);
@@ -81,11 +87,11 @@ static devpool_status trim(devpool_pool *pool, size_t bytes, dp_effort effort, b
         dp_lane_fence_late(pool, lane);
     }
     DP_TRY(release_down_to(pool, goal, unmovable));
-    for (dp_effort step = DP_EFFORT_WAIT; step <= effort && dp_reserved(pool) > goal; step++) {
+    for (dp_effort step = DP_EFFORT_WAIT; step <= effort && wants_more(pool, goal); step++) {
         if (step == DP_EFFORT_ALL || pool->order.confined)
             dp_fence_device(pool);
         for (uint64_t horizon = pool->order.clock;
-             dp_reserved(pool) > goal && dp_wait_for_a_lane(pool, horizon);)
+             wants_more(pool, goal) && dp_wait_for_a_lane(pool, horizon);)
             DP_TRY(release_down_to(pool, goal, unmovable));
     }
     if (effort == DP_EFFORT_ALL && dp_reserved(pool) > goal) {
@@ -103,29 +109,51 @@ devpool_status dp_pool_trim(devpool_pool *pool, size_t bytes, dp_effort effort, 
     return status;
 }
 
-devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes)
+static devpool_status trim_on_request(devpool_pool *pool, size_t bytes, bool copies_too)
 {
-    DP_TRY(dp_pool_usable(pool));
     dp_pool_enter(pool);
+    size_t goal = dp_excess(dp_reserved(pool), bytes);
     dp_growth_note_trim(pool);
-    devpool_status status =
-        dp_pool_trim(pool, dp_excess(dp_reserved(pool), keep_bytes), DP_EFFORT_ALL, false);
-    if (status == DEVPOOL_OK && dp_reserved(pool) > keep_bytes)
+    devpool_status status = dp_pool_trim(pool, bytes, DP_EFFORT_ALL, false);
+    if (status == DEVPOOL_OK && dp_reserved(pool) > goal)
         status = dp_pool_probe(pool);
+    if (status == DEVPOOL_OK && pool->backing.host_counter)
+        status = dp_away_trim(pool, copies_too);
     pool->order.fences_every_free = false;
     dp_pool_leave(pool);
     return status;
 }
 
+static void give_up_copies(devpool_pool *pool, void *arg)
+{
+    (void)arg;
+    if (pool->backing.host_counter)
+        pool->away.trimmable.trim(&pool->away.trimmable, SIZE_MAX, DP_EFFORT_READY);
+}
+
+devpool_status devpool_pool_trim(devpool_pool *pool, size_t keep_bytes)
+{
+    DP_TRY(dp_pool_usable(pool));
+    DP_EACH_OF_FAMILY (member, pool) {
+        const _Atomic size_t *totals = pool->backing.totals;
+        size_t excess = dp_excess(totals[DP_PLACE_DEVICE] + totals[DP_PLACE_OFFLOADED], keep_bytes);
+        DP_TRY(trim_on_request(member, excess, !keep_bytes));
+    }
+    if (!keep_bytes && pool->role == DP_POOL_DEFAULT && pool->device->kind == DP_DEVICE_PINNED)
+        dp_pools_visit(give_up_copies, NULL);
+    return DEVPOOL_OK;
+}
+
 static size_t trim_for_others(dp_trimmable *trimmable, size_t bytes, dp_effort effort)
 {
     devpool_pool *pool = DP_POOL_OF(trimmable, trimmable);
-    if (pool->detour & DP_DETOUR_FORKED)
+    const _Atomic size_t *held = &pool->backing.held[DP_PLACE_DEVICE];
+    if (pool->detour & DP_DETOUR_FORKED || (!*held && pool->backing.home != DP_PLACE_DEVICE))
         return 0;
     dp_pool_enter(pool);
-    size_t before = dp_reserved(pool);
+    size_t before = *held;
     dp_pool_trim(pool, bytes, effort, false);
-    size_t given = dp_excess(before, dp_reserved(pool));
+    size_t given = dp_excess(before, *held);
     dp_pool_leave(pool);
     return given;
 }

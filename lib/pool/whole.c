@@ -126,6 +126,14 @@ static devpool_status try_once(devpool_pool *pool, const dp_whole_block *block, 
     return status;
 }
 
+static devpool_status refuse(devpool_pool *pool, const dp_whole_block *block,
+                             const dp_counter *refuser, void **ptr)
+{
+    return dp_pool_overflow_most(pool)
+               ? dp_alloc_slow(pool, block->asked, 1, DEVPOOL_NO_STREAM, block->site, ptr)
+               : dp_pool_refuse(pool, block->asked, block->stream, refuser);
+}
+
 devpool_status dp_whole_alloc(devpool_pool *pool, const dp_whole_block *block, void **ptr)
 {
     dp_need need = {.size = block->size,
@@ -142,17 +150,23 @@ devpool_status dp_whole_alloc(devpool_pool *pool, const dp_whole_block *block, v
             return status;
         dp_counter *too_tight;
         if (dp_can_never_fit(shortage.counter, block->size, &too_tight))
-            return dp_pool_refuse(pool, block->asked, block->stream, too_tight);
+            return refuse(pool, block, too_tight, ptr);
         pool->counts.shortages += !shortage.bytes;
         shortage.bytes = dp_footprint(&pool->backing, block->size);
     }
-    return dp_pool_refuse(pool, block->asked, block->stream, need.refuser);
+    dp_shortage_end(&shortage);
+    return refuse(pool, block, need.refuser, ptr);
 }
 
 devpool_status devpool_pool_alloc_whole(devpool_pool *pool, size_t size, void **ptr)
 {
     if (dp_pool_usable(pool) != DEVPOOL_OK || !ptr || !size) /* which are dealt with alike */
         return dp_alloc_slow(pool, size, 1, DEVPOOL_NO_STREAM, NULL, ptr);
+    DP_TRY(dp_pool_of_thread(&pool, DEVPOOL_NO_STREAM));
+    /* Only pages can move. */
+    if (pool->backing.kind == &dp_pages && (pool->region || pool->backing.home != DP_PLACE_DEVICE ||
+                                            dp_option_get(DP_OPTION_SWAP)->number == DP_SWAP_ON))
+        return devpool_pool_alloc(pool, size, DEVPOOL_NO_STREAM, ptr);
     dp_publish_start(); /* again, in a forked child */
     dp_whole_block block = {size, size,
                             .site = dp_pool_site(pool, __builtin_return_address(0), true),

@@ -28,12 +28,12 @@ static size_t trim(dp_trimmable *trimmable, size_t bytes, dp_effort effort)
     const dp_backing *backing = dp_pool_backing(account->pool);
     if (!dp_hooks_active())
         return 0;
-    size_t before = backing->reserved, goal = dp_excess(before, bytes);
+    size_t before = backing->held[DP_PLACE_DEVICE], goal = dp_excess(before, bytes);
     dp_driver_pools_settle(account);
-    release_cached(account, dp_excess(backing->reserved, goal));
-    if (backing->reserved > goal)
+    release_cached(account, dp_excess(backing->held[DP_PLACE_DEVICE], goal));
+    if (backing->held[DP_PLACE_DEVICE] > goal)
         dp_driver_pools_trim(account, effort);
-    return dp_excess(before, backing->reserved);
+    return dp_excess(before, backing->held[DP_PLACE_DEVICE]);
 }
 
 static void limit_changed(dp_trimmable *trimmable)
@@ -110,7 +110,7 @@ bool dp_account_charge(dp_account *account, size_t bytes, dp_counter **refuser)
 {
     if (dp_counter_take(account->trimmable.counter, bytes, "", refuser) != DEVPOOL_OK)
         return false;
-    dp_backing_add(dp_pool_backing(account->pool), bytes);
+    dp_backing_add(dp_pool_backing(account->pool), DP_PLACE_DEVICE, bytes);
     dp_account_make_way(account, bytes);
     return true;
 }

@@ -48,7 +48,8 @@ static void lower(dp_driver_pool *r, size_t reserved)
     size_t surplus = dp_excess(r->charged, dp_max(reserved, r->live));
     r->charged -= surplus;
     if (surplus)
-        dp_backing_subtract(dp_pool_backing(dp_account_if_open(r->gpu)->pool), surplus);
+        dp_backing_subtract(dp_pool_backing(dp_account_if_open(r->gpu)->pool), DP_PLACE_DEVICE,
+                            surplus);
 }
 
 static void raise_by(dp_driver_pool *r, size_t bytes)
@@ -122,7 +123,7 @@ bool dp_driver_pool_cover(dp_driver_pool *r, bool force, dp_counter **refuser)
     bool fits = !missing || dp_account_charge(account, missing, refuser);
     if (!fits && force) {
         dp_counter_force(counter, missing);
-        dp_backing_add(dp_pool_backing(account->pool), missing);
+        dp_backing_add(dp_pool_backing(account->pool), DP_PLACE_DEVICE, missing);
     }
     if (missing && (fits || force))
         raise_by(r, missing);

@@ -1,6 +1,7 @@
 /* Fails every driver call and every metadata allocation in turn: once, and from then on. */
 #include "ctx/runtime/capture.h"
 #include "support.h"
+#include <string.h>
 
 /* Linked with --wrap=calloc. NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*) */
 void *__real_calloc(size_t count, size_t size);
@@ -153,8 +154,80 @@ START_TEST(no_failure_leaks_or_breaks_the_pool)
     ck_assert_uint_gt(skip, 15);
 }
 
+static void expect_contents(const block *blocks, size_t count)
+{
+    for (const block *b = blocks; b < blocks + count; b++)
+        if (b->ptr)
+            OK(work->check(NULL, b->ptr, b->size, (uintptr_t)b->ptr));
+    expect_no_faults();
+}
+
+/* A failed move leaves everything where it was, unless the driver also refuses to undo it. */
+static bool moved(devpool_status status, devpool_pool_stats before, const block *blocks,
+                  size_t count)
+{
+    check_pool(pool);
+    if (status == DEVPOOL_OK)
+        return true;
+    if (strstr(devpool_last_error(), "Nothing has moved"))
+        EXPECT(stats_of(pool).asleep_bytes == before.asleep_bytes);
+    else
+        EXPECT(sabotage.persist && strstr(devpool_last_error(), "No byte is lost"));
+    if (sabotage.persist || before.asleep_bytes) {
+        OK(devpool_limit_set(gpu, 0));
+        OK(devpool_pool_wake(pool));
+    }
+    expect_contents(blocks, count);
+    return false;
+}
+
+static void move_about(block *blocks, size_t count)
+{
+#define MOVED(call) (before = stats_of(pool), moved(SABOTAGED(call), before, blocks, count))
+    devpool_pool_stats before;
+    for (size_t i = 0; i < count; i++) {
+        blocks[i] = take(i % 2 ? 7 * MIB : 64 * KIB, NULL, NULL);
+        if (blocks[i].ptr)
+            OK(work->fill(NULL, blocks[i].ptr, blocks[i].size, (uintptr_t)blocks[i].ptr));
+    }
+    OK(devpool_limit_set(gpu, 0));
+    if (MOVED(devpool_pool_sleep(pool, 0)))
+        MOVED(devpool_pool_wake(pool));
+    if (MOVED(devpool_pool_offload(pool)))
+        MOVED(devpool_pool_wake(pool));
+    expect_contents(blocks, count);
+    OK(devpool_pool_wake(pool));
+    MOVED(devpool_pool_sleep(pool, DEVPOOL_SLEEP_DISCARD));
+}
+
+START_TEST(no_failure_of_a_move_loses_a_byte)
+{
+    uint64_t skip = 0;
+    block blocks[6];
+    setenv("DEVPOOL_LOG", "error", 1);
+    OK(devpool_overflow_set(16 * MIB, NULL));
+    do {
+        sabotage.of_metadata = _i / 2 == 2;
+        sabotage.status = _i / 2 ? DEVPOOL_ERROR_OUT_OF_MEMORY : DEVPOOL_ERROR_DRIVER;
+        sabotage.persist = _i % 2;
+        sabotage.skip = skip++;
+        sabotage.failed = 0;
+        pool = gpu_pool(16 * MIB);
+        move_about(blocks, COUNT(blocks));
+        for (size_t i = 0; i < COUNT(blocks); i++)
+            OK(devpool_pool_free(pool, blocks[i].ptr, NO_STREAM));
+        finish(pool, gpu);
+        expect_no_faults();
+        EXPECT(!limit_of("host").held_bytes && !dp_sim_read(0).used_bytes);
+        ck_assert_msg(!dp_sim_read(0).objects, "%ld objects are left after failing call %llu",
+                      dp_sim_read(0).objects, (unsigned long long)skip);
+    } while (sabotage.failed);
+    ck_assert_uint_gt(skip, 15);
+}
+
 int main(void)
 {
-    const test_case cases[] = {{no_failure_leaks_or_breaks_the_pool, SIM_ONLY, 18}};
+    const test_case cases[] = {{no_failure_leaks_or_breaks_the_pool, SIM_ONLY, 18},
+                               {no_failure_of_a_move_loses_a_byte, SIM_ONLY, 6}};
     return run_tests("faults", cases, COUNT(cases));
 }

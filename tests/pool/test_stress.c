@@ -1,6 +1,6 @@
 /* A seeded mix of stalled and destroyed streams, further uses, captures and replays under a tight
- * limit, with every block's contents checked. It must pass as it is, and fail without any one kind
- * of fence. TEST_SEED gives other seeds. */
+ * limit, with every block's contents checked; and the same with sleep, offload and overflow. It
+ * must pass as it is, and fail without any one kind of fence. TEST_SEED gives other seeds. */
 #include "mutant.h"
 #include "support.h"
 #include <devpool/debug.h>
@@ -32,7 +32,8 @@ static devpool_stream streams[STREAMS];
 static block blocks[BLOCKS];
 static graph graphs[GRAPHS];
 static uint64_t seed, patterns, served, refused;
-static bool marks_uses = true;
+static bool marks_uses = true, moves;
+static uint64_t sleeps;
 static bool broken; /* a call failed, as all do once a kernel has touched unmapped memory */
 
 static bool went(devpool_status status)
@@ -62,7 +63,10 @@ static void follow(devpool_stream follower, devpool_stream leader)
 static block make(devpool_stream stream, devpool_stream writer, size_t most)
 {
     block b = {.size = 1 + pick(pick(4) ? most : 64 * KIB), .pattern = ++patterns * 0x10001000193u};
+    bool in_region = moves && pick(2) && went(devpool_region_push("stress"));
     devpool_status status = devpool_pool_alloc(pool, b.size, stream, &b.ptr);
+    if (in_region)
+        went(devpool_region_pop());
     refused += status == DEVPOOL_ERROR_OUT_OF_MEMORY;
     if (status != DEVPOOL_ERROR_OUT_OF_MEMORY && went(status)) {
         served++;
@@ -204,6 +208,34 @@ static void step_graph(graph *g)
         discard(g);
 }
 
+/* Blocks are freed while they sleep, and others come and go beside them. A wake that lacks room
+ * gets it for a moment, which leaves the pool over its limit. */
+static void move_away(void)
+{
+    const char *name = pick(2) ? "stress" : NULL;
+    if (!pick(3)) {
+        went(devpool_offload(name));
+        return;
+    }
+    sleeps += went(devpool_sleep(name, pick(4) ? 0 : DEVPOOL_SLEEP_UNCHANGED));
+    for (int i = 0; i < 4; i++) {
+        block *b = &blocks[pick(BLOCKS)];
+        went(devpool_pool_free(pool, b->ptr, streams[b->owner]));
+        b->ptr = NULL;
+        moves = false;
+        block passing = make(streams[b->owner], streams[b->owner], 8 * MIB);
+        moves = true;
+        drop(&passing, streams[b->owner]);
+        check_pool(pool);
+    }
+    if (devpool_wake(NULL) != DEVPOOL_OK) {
+        check_pool(pool);
+        went(devpool_limit_set(gpu, 0));
+        went(devpool_wake(NULL));
+        went(devpool_limit_set(gpu, LIMIT));
+    }
+}
+
 /* Returns the number of faults. */
 static uint64_t run(void)
 {
@@ -218,6 +250,8 @@ static uint64_t run(void)
             share_a_handle();
         else if (way < 20)
             went(devpool_pool_trim(pool, pick(LIMIT)));
+        else if (way < 26 && moves)
+            move_away();
         else
             step_block(&blocks[pick(BLOCKS)]);
         if (!broken)
@@ -231,11 +265,25 @@ static void start(const char *device, int variant)
     const char *asked = getenv("TEST_SEED");
     seed = (uint64_t)variant + (asked ? 1000 * strtoull(asked, NULL, 10) : 0);
     OK(devpool_limit_set(device, LIMIT));
-    pool = new_pool(device, (devpool_pool_options){0});
+    if (moves)
+        OK(devpool_default_pool(device, &pool));
+    else
+        pool = new_pool(device, (devpool_pool_options){0});
     streams[1] = DEVPOOL_STREAM_PER_THREAD;
     for (int s = BOUND; s < STREAMS; s++)
         streams[s] = new_stream();
     OK(devpool_pool_bind_stream(pool, streams[BOUND]));
+}
+
+static void run_and_empty(void)
+{
+    ck_assert_msg(run() == 0, "%s", devpool_last_error());
+    for (block *b = blocks; b < blocks + BLOCKS; b++)
+        drop(b, streams[b->owner]);
+    for (graph *g = graphs; g < graphs + GRAPHS; g++)
+        if (g->executable)
+            discard(g);
+    expect_no_faults();
 }
 
 START_TEST(every_block_keeps_its_bytes)
@@ -248,13 +296,7 @@ START_TEST(every_block_keeps_its_bytes)
     start(gpu, _i);
     if (_i == 5)
         OK(devpool_pool_confine(pool));
-    ck_assert_msg(run() == 0, "%s", devpool_last_error());
-    for (block *b = blocks; b < blocks + BLOCKS; b++)
-        drop(b, streams[b->owner]);
-    for (graph *g = graphs; g < graphs + GRAPHS; g++)
-        if (g->executable)
-            discard(g);
-    expect_no_faults();
+    run_and_empty();
     devpool_pool_stats s = stats_of(pool);
     EXPECT(!broken && served > 2 * refused && s.peak_reserved_bytes == LIMIT);
     EXPECT(s.events && (s.page_moves || _i == 3));
@@ -263,6 +305,28 @@ START_TEST(every_block_keeps_its_bytes)
         OK(devpool_pool_check_guards(pool, &stray_writes));
     ck_assert_uint_eq(stray_writes, 0);
     finish(pool, gpu);
+}
+
+START_TEST(every_block_keeps_its_bytes_off_the_card_too)
+{
+    setenv("DEVPOOL_LOG", "error", 1);
+    setenv("DEVPOOL_OVERFLOW", "24M", 1);
+    setenv("DEVPOOL_GUARD", _i == 2 ? "on" : "off", 1);
+    OK(work->select(0));
+    moves = true;
+    start(gpu, _i);
+    OK(devpool_region_push("stress"));
+    OK(devpool_region_pop());
+    if (_i == 1)
+        OK(devpool_pool_confine(pool));
+    run_and_empty();
+    EXPECT(!broken && sleeps > 10 && stats_of(pool).peak_overflow_bytes);
+    EXPECT(stats_of(pool).peak_overflow_bytes <= 24 * MIB);
+    uint64_t stray_writes = 0;
+    if (_i == 2)
+        OK(devpool_pool_check_guards(pool, &stray_writes));
+    OK(devpool_pool_trim(pool, 0));
+    EXPECT(!stray_writes && !limit_of(gpu).held_bytes && !limit_of("host").held_bytes);
 }
 
 START_TEST(it_fails_without_any_one_kind_of_fence)
@@ -282,6 +346,7 @@ int main(void)
 {
     const test_case cases[] = {
         {every_block_keeps_its_bytes, ANYWHERE, 6},
+        {every_block_keeps_its_bytes_off_the_card_too, ANYWHERE, 3},
         {it_fails_without_any_one_kind_of_fence, ANYWHERE, FENCE_KINDS},
     };
     return run_tests("stress", cases, COUNT(cases));

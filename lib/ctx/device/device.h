@@ -32,6 +32,12 @@ typedef struct dp_context_extras {
                                   bool allow);
     devpool_status (*page_export)(const dp_device *device, uint64_t page, int *fd);
     devpool_status (*ipc_export)(const dp_device *device, void *ptr, dp_ipc_handle *handle);
+    /* For moving live pages. The stream waits for no other, and no gate holds its copies up. */
+    devpool_status (*host_page_create)(const dp_device *device, size_t size, uint64_t *page);
+    devpool_status (*stream_create)(const dp_device *device, devpool_stream *stream);
+    devpool_status (*stream_destroy)(const dp_device *device, devpool_stream stream);
+    devpool_status (*copy)(const dp_device *device, void *to, const void *from, size_t size,
+                           devpool_stream stream);
     bool is_pageable; /* it stands in for pinned memory, for lack of a GPU */
 } dp_context_extras;
 
@@ -106,7 +112,11 @@ const char *dp_cpu_allocator_name(void);
 /* The host's memory, or its cgroup's if that is less. */
 devpool_status dp_host_memory(size_t *free_bytes, size_t *total_bytes);
 
-/* The same, with /proc and /sys looked for under `root`. */
+/* Linux kills a process rather than refuse it memory, and locked pages cannot be reclaimed. So this
+ * fails with OUT_OF_MEMORY unless that many can be locked, with some to spare. */
+devpool_status dp_host_check_room(size_t bytes);
+
+/* dp_host_memory, with /proc and /sys looked for under `root`. */
 devpool_status dp_host_memory_under(const char *root, size_t *free_bytes, size_t *total_bytes);
 
 #define DP_HUGE_PAGE (2 * DP_MIB)

@@ -72,6 +72,30 @@ static devpool_status ipc_export(const dp_device *device, void *ptr, dp_ipc_hand
     return DP_CALL_RUNTIME(device, ipc_export, ptr, handle);
 }
 
+/* The simulated card's pages take no real memory. */
+static devpool_status host_page_create(const dp_device *device, size_t size, uint64_t *page)
+{
+    if (device->runtime != &dp_sim_runtime)
+        DP_TRY(dp_host_check_room(size));
+    return DP_CALL_RUNTIME(device, host_page_create, device->gpu, size, page);
+}
+
+static devpool_status stream_create(const dp_device *device, devpool_stream *stream)
+{
+    return DP_CALL_RUNTIME(device, stream_create, false, stream);
+}
+
+static devpool_status stream_destroy(const dp_device *device, devpool_stream stream)
+{
+    return DP_CALL_RUNTIME(device, stream_destroy, stream);
+}
+
+static devpool_status copy(const dp_device *device, void *to, const void *from, size_t size,
+                           devpool_stream stream)
+{
+    return DP_CALL_RUNTIME(device, copy, to, from, size, stream);
+}
+
 dp_context_extras dp_extras_of(const dp_device *device)
 {
     if (!device->runtime)
@@ -80,6 +104,19 @@ dp_context_extras dp_extras_of(const dp_device *device)
     if (device->kind == DP_DEVICE_PINNED)
         return (dp_context_extras){
             .alignment = alignment, .probe = probe, .admit_peer = admit_peer};
-    return (dp_context_extras){alignment,   probe,       fill,        read_back,  admit_peer,
-                               enable_peer, page_access, page_export, ipc_export, false};
+    return (dp_context_extras){
+        .alignment = alignment,
+        .probe = probe,
+        .fill = fill,
+        .read = read_back,
+        .admit_peer = admit_peer,
+        .enable_peer = enable_peer,
+        .page_access = page_access,
+        .page_export = page_export,
+        .ipc_export = ipc_export,
+        .host_page_create = device->runtime->host_page_create ? host_page_create : NULL,
+        .stream_create = stream_create,
+        .stream_destroy = stream_destroy,
+        .copy = copy,
+    };
 }

@@ -104,3 +104,13 @@ devpool_status dp_host_memory(size_t *free_bytes, size_t *total_bytes)
 {
     return dp_host_memory_under("", free_bytes, total_bytes);
 }
+
+devpool_status dp_host_check_room(size_t bytes)
+{
+    size_t free_bytes, total_bytes;
+    if (bytes <= DP_HUGE_PAGE || dp_host_memory(&free_bytes, &total_bytes) != DEVPOOL_OK ||
+        bytes <= dp_excess(free_bytes, dp_min(total_bytes / 64, 256 * DP_MIB)))
+        return DEVPOOL_OK;
+    return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "the host has %s free",
+                   dp_size_format(free_bytes).text);
+}

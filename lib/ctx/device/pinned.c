@@ -96,12 +96,7 @@ static devpool_status give_back(void *ptr, size_t size)
 
 static devpool_status pinned_allocate(void *state, size_t size, void **ptr)
 {
-    /* Locked pages cannot be reclaimed: going past what is free would get the process killed. */
-    size_t free_bytes, total_bytes;
-    if (size > DP_HUGE_PAGE && dp_host_memory(&free_bytes, &total_bytes) == DEVPOOL_OK &&
-        size > free_bytes)
-        return dp_fail(DEVPOOL_ERROR_OUT_OF_MEMORY, "the host has %s free",
-                       dp_size_format(free_bytes).text);
+    DP_TRY(dp_host_check_room(size));
     int gpu, none = -1;
     DP_TRY(runtime->gpu_current(&gpu));
     atomic_compare_exchange_strong(&home, &none, gpu);

@@ -246,6 +246,24 @@ static devpool_status page_create(int gpu, size_t size, uint64_t *page)
     return DEVPOOL_OK;
 }
 
+/* CUDA 12.0's header lacks both. */
+#define HOST_NUMA_LOCATION ((CUmemLocationType)3)
+#define HOST_NUMA_ID_ATTRIBUTE ((CUdevice_attribute)134)
+
+static devpool_status host_page_create(int gpu, size_t size, uint64_t *page)
+{
+    CUmemGenericAllocationHandle handle;
+    int node;
+    if (dp_cu.DeviceGetAttribute(&node, HOST_NUMA_ID_ATTRIBUTE, gpu) != CUDA_SUCCESS)
+        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "pages in host memory need CUDA 12.2's driver");
+    CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = {.type = HOST_NUMA_LOCATION, .id = node < 0 ? 0 : node}};
+    DP_TRY(DP_CU(MemCreate, &handle, size, &properties, 0));
+    *page = handle;
+    return DEVPOOL_OK;
+}
+
 static devpool_status page_release(uint64_t page)
 {
     return DP_CU(MemRelease, page);
@@ -458,6 +476,7 @@ const dp_runtime dp_cuda_table = {.dlpack_type = 2, /* kDLCUDA */
                                   .host_unregister = host_unregister,
                                   .address_free = address_free,
                                   .page_create = page_create,
+                                  .host_page_create = host_page_create,
                                   .page_release = page_release,
                                   .page_map = page_map,
                                   .page_access = page_access,

@@ -69,6 +69,8 @@ typedef struct dp_runtime {
     devpool_status (*address_reserve)(size_t size, void **address);
     devpool_status (*address_free)(void *address, size_t size);
     devpool_status (*page_create)(int gpu, size_t size, uint64_t *page);
+    /* A page in host memory near `gpu`, which maps like any other. May be NULL. */
+    devpool_status (*host_page_create)(int gpu, size_t size, uint64_t *page);
     devpool_status (*page_release)(uint64_t page);
     devpool_status (*page_map)(void *address, size_t size, uint64_t page);
     devpool_status (*page_access)(void *address, size_t size, int gpu, bool allow);

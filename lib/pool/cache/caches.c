@@ -18,7 +18,8 @@
 void dp_stream_caches_note_wait(devpool_pool *pool)
 {
     dp_stream_caches *all = &pool->caches;
-    if (pool->detour || all->suspended || !pool->order.has_streams || pool->is_host)
+    if (pool->detour & ~(unsigned)DP_DETOUR_REGIONS || all->suspended || !pool->order.has_streams ||
+        pool->is_host)
         return;
     uint64_t now = dp_now_us();
     if (now - all->since > WAIT_WINDOW_US) {

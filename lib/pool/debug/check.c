@@ -72,6 +72,19 @@ static const char *check_range(devpool_pool *pool, const dp_range *range, totals
     return NULL;
 }
 
+/* Nothing that is away can be handed out, or be freed on the fast path. */
+static const char *check_places(const devpool_pool *pool, const dp_range *range)
+{
+    if (range->set == &pool->ranges.holes || range->state == DP_VACATED || range->state == DP_PAD)
+        return NULL;
+    unsigned away = dp_flags_of_places(pool, dp_places_under(range));
+    dp_lane_kind kind = range->set ? dp_lane_of(range)->kind : DP_LANE_IDLE;
+    REQUIRE(!away || kind == DP_LANE_AWAY || kind == DP_LANE_BRANCH ||
+            (!range->set && range->flags & away));
+    REQUIRE(range->set != &pool->away.displaced.free || away == DP_DISPLACED);
+    return NULL;
+}
+
 static const char *check_span(devpool_pool *pool, const dp_range *edge, totals *sum)
 {
     const dp_span *span = edge->span;
@@ -81,6 +94,7 @@ static const char *check_span(devpool_pool *pool, const dp_range *edge, totals *
         REQUIRE(range->span == span && range->tier == edge->after->tier);
         CHECK(check_range(pool, range, sum));
         CHECK(check_backing(pool, range, &backed_to));
+        CHECK(check_places(pool, range));
     }
     REQUIRE(dp_range_end(range->before) == span->start + span->size);
     sum->usable += dp_excess(span->charged, span->size);
@@ -179,6 +193,9 @@ static const char *check_pool(devpool_pool *pool)
         CHECK(check_span(pool, edge, &sum));
     CHECK(check_lane(&pool->order.idle, &sum));
     CHECK(check_set(&pool->ranges.holes, &sum));
+    CHECK(check_set(&pool->away.unsorted.free, &sum));
+    CHECK(check_set(&pool->away.displaced.free, &sum));
+    CHECK(check_set(&pool->away.asleep.free, &sum));
     DP_EACH_LANE (lane, pool)
         CHECK(check_lane(lane, &sum));
     for (const dp_range *range = pool->growth.retired; range; range = range->next)
@@ -192,19 +209,22 @@ static const char *check_pool(devpool_pool *pool)
     REQUIRE(sum.free_ranges == 0 && sum.waiting_ranges == 0);
     REQUIRE(sum.live == pool->counts.live && sum.live_blocks == pool->index.count);
     REQUIRE(sum.pending == pool->order.pending);
-    REQUIRE(sum.usable <= dp_reserved(pool));
-    REQUIRE(dp_reserved(pool) <= dp_counter_read(pool->backing.counter).held);
+    REQUIRE(sum.usable <= dp_backed(pool));
+    REQUIRE(pool->backing.held[DP_PLACE_DEVICE] <= dp_counter_read(pool->backing.counter).held);
     return NULL;
 }
 
 const char *dp_pool_check(devpool_pool *pool)
 {
-    dp_pool_enter(pool);
-    dp_stream_caches_lock(pool);
-    const char *broken = check_pool(pool);
-    dp_stream_caches_unlock(pool);
-    dp_pool_leave(pool);
-    return broken;
+    DP_EACH_OF_FAMILY (member, pool) {
+        dp_pool_enter(member);
+        dp_stream_caches_lock(member);
+        const char *found = check_pool(member);
+        dp_stream_caches_unlock(member);
+        dp_pool_leave(member);
+        CHECK(found);
+    }
+    return NULL;
 }
 
 size_t dp_pool_metadata(devpool_pool *pool)

@@ -269,10 +269,16 @@ devpool_status devpool_pool_check_guards(devpool_pool *pool, uint64_t *found)
                        pool->device->name,
                        dp_option_get(DP_OPTION_GUARD)->number ? "its memory is out of reach"
                                                               : "set DEVPOOL_GUARD=on");
-    dp_pool_enter(pool);
-    devpool_status status = check_all(pool);
-    if (status == DEVPOOL_OK && (*found = pool->debug.found))
-        dp_set_error("%s", pool->debug.latest);
-    dp_pool_leave(pool);
-    return status;
+    uint64_t sum = 0;
+    DP_EACH_OF_FAMILY (member, pool) {
+        dp_pool_enter(member);
+        devpool_status status = check_all(member);
+        sum += member->debug.found;
+        if (status == DEVPOOL_OK && member->debug.found)
+            dp_set_error("%s", member->debug.latest);
+        dp_pool_leave(member);
+        DP_TRY(status);
+    }
+    *found = sum;
+    return DEVPOOL_OK;
 }

@@ -60,15 +60,18 @@ devpool_status devpool_pool_unbind_stream(devpool_pool *pool, devpool_stream str
     dp_pool_enter(pool);
     devpool_status status = unbind(pool, stream);
     dp_pool_leave(pool);
+    dp_regions_unbind(pool, stream);
     return status;
 }
 
 devpool_status devpool_pool_confine(devpool_pool *pool)
 {
     DP_TRY(dp_pool_usable(pool));
-    dp_pool_enter(pool);
-    pool->order.confined = pool->order.has_streams && !pool->is_host;
-    dp_pool_leave(pool);
+    DP_EACH_OF_FAMILY (member, pool) {
+        dp_pool_enter(member);
+        member->order.confined = member->order.has_streams && !member->is_host;
+        dp_pool_leave(member);
+    }
     return DEVPOOL_OK;
 }
 

@@ -63,6 +63,7 @@ devpool_status dp_order_init(devpool_pool *pool)
         dp_counter_of_group(pool->backing.counter) ? DP_LARGE_SIZE - 1 : SIZE_MAX;
     order->clock = 1;
     init_lane(pool, &order->idle, DP_LANE_IDLE);
+    pool->away.unsorted.kind = pool->away.displaced.kind = pool->away.asleep.kind = DP_LANE_AWAY;
     init_lane(pool, &order->device_wide, DP_LANE_DEVICE_WIDE);
     if (!order->has_streams || pool->is_host || !(context->flags & DEVPOOL_CONTEXT_LEGACY_STREAM))
         return DEVPOOL_OK;
@@ -237,7 +238,10 @@ void dp_lanes_prune(devpool_pool *pool, size_t count, bool all)
         if (!is_spent(lane, crowded && quiet))
             continue;
         uint64_t settled = lane->graph ? UINT64_MAX : dp_lane_settled(&pool->order, lane);
-        dp_lane_transfer(pool, lane, &pool->order.idle, settled, DP_EVERY_RANGE);
+        /* A graph's memory moves with the live blocks. */
+        bool may_be_away = lane->graph && pool->backing.host_counter;
+        dp_lane_transfer(pool, lane, may_be_away ? &pool->away.unsorted : &pool->order.idle,
+                         settled, DP_EVERY_RANGE);
         dp_lane_transfer(pool, lane, &pool->order.device_wide, UINT64_MAX, DP_EVERY_RANGE);
         if (is_empty(lane))
             delete_lane(pool, lane);

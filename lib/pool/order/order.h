@@ -21,7 +21,8 @@ typedef enum dp_lane_kind {
     DP_LANE_STREAM,      /* memory that this stream may reuse at once */
     DP_LANE_DEVICE_WIDE, /* memory that only an event over the whole device can clear */
     DP_LANE_GRAPH,       /* no ranges: a use that lasts until the graph is gone */
-    DP_LANE_BRANCH       /* memory that one stream of a capture may reuse inside that graph */
+    DP_LANE_BRANCH,      /* memory that one stream of a capture may reuse inside that graph */
+    DP_LANE_AWAY         /* see away.c */
 } dp_lane_kind;
 
 #define DP_LANE_FENCES 8

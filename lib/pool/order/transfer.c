@@ -122,6 +122,7 @@ void dp_lanes_collect(devpool_pool *pool, const dp_lane *taker, dp_selection whi
         dp_lane_transfer(pool, lane, &pool->order.idle, settled, own);
     }
     dp_lanes_prune(pool, which.lanes, false);
+    dp_away_sort(pool);
     dp_pool_flush(pool);
 }
 

@@ -59,6 +59,8 @@ static void advance(devpool_pool *pool, dp_range *range)
         }
         if (!use->reuses && (!awaited || use->lane->kind == DP_LANE_GRAPH))
             awaited = use->lane;
+        else if (!awaited && range->flags & DP_AWAY) /* not even its own stream has it again */
+            awaited = pool->order.confined ? device : use->lane;
         link = &use->next;
     }
     if (awaited) {
@@ -76,7 +78,7 @@ static void advance(devpool_pool *pool, dp_range *range)
         if (range->flags & DP_WHOLE)
             dp_whole_cache(pool, range);
         else
-            dp_lane_put(pool, lane, range, stamp);
+            dp_lane_put(pool, range->flags & DP_AWAY ? &pool->away.unsorted : lane, range, stamp);
     }
 }
 
@@ -178,6 +180,8 @@ devpool_status devpool_pool_use(devpool_pool *pool, const void *ptr, devpool_str
         return dp_fail_metadata();
 
     dp_lane *lane;
+    pool = dp_pool_holding(pool, ptr);
+    dp_region_follow_binding(pool, stream);
     dp_pool_lock(pool);
     devpool_status status = dp_lane_of_stream(pool, stream, &lane);
     if (status == DEVPOOL_OK) {

@@ -40,9 +40,14 @@ enum {
     DP_GUARDED = 64,          /* and its guards have been written */
     DP_IN_STREAM_CACHE = 128, /* `cache` is set, and knows whether the block has been freed */
     DP_WHOLE = 256,
-    DP_NOT_REUSABLE = 512,  /* of a whole block */
-    DP_IN_HEADROOM = 1024,  /* the pool took the GPU's last memory for it */
-    DP_AWAITS_DEVICE = 2048 /* held, also until the device is past `device_stamp` */
+    DP_NOT_REUSABLE = 512,   /* of a whole block */
+    DP_IN_HEADROOM = 1024,   /* the pool took the GPU's last memory for it */
+    DP_AWAITS_DEVICE = 2048, /* held, also until the device is past `device_stamp` */
+    DP_DISPLACED = 4096,     /* some of it is mapped, but not where the pool grows */
+    DP_ASLEEP = 8192,        /* some of it is not mapped, so no work uses it */
+    DP_AWAY = DP_DISPLACED | DP_ASLEEP,
+    DP_STAYS = 16384, /* its pages never move */
+    DP_SAVED = 32768  /* its copies hold what it did when it woke */
 };
 
 /* This folder follows none of the pointers to other parts' structs. */

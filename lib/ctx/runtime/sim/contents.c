@@ -23,7 +23,8 @@ static bool find_piece(uintptr_t address, size_t size, piece *out)
     }
     sim_mapping *m = dp_sim_find_mapping(address);
     if (!m || !(m->access >> m->physical->gpu & 1)) {
-        (void)dp_sim_fault("work touches %#zx, which is not mapped", address);
+        (void)dp_sim_fault("work touches %#zx, which is not mapped: it sleeps, or was given back",
+                           address);
         return false;
     }
     *out = (piece){m->physical, m, address - m->start, dp_min(address + size, m->end) - m->start};

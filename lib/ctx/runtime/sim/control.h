@@ -9,6 +9,7 @@
 
 typedef struct dp_sim_gauges {
     size_t used_bytes, peak_used_bytes;
+    size_t host_page_bytes;
     uint64_t calls;      /* made with this card current */
     uint64_t host_waits; /* calls that blocked on queued work */
     long objects;        /* allocations, pages, mappings, reservations, events and streams */
@@ -28,6 +29,9 @@ uint64_t dp_sim_failed_calls(void);
 
 /* Refuses address ranges past this many bytes in all. */
 void dp_sim_limit_addresses(size_t bytes);
+
+/* Whether `ptr` lies on a page in host memory. */
+bool dp_sim_is_on_host(const void *ptr);
 
 /* Whether `peer` can reach the card memory at `ptr`. */
 bool dp_sim_peer_can_reach(const void *ptr, int peer);

@@ -56,6 +56,13 @@ bool dp_sim_peer_can_reach(const void *ptr, int peer)
     return m && (m->paged ? m->access : dp_sim_gpus[m->physical->gpu].peers) >> peer & 1;
 }
 
+bool dp_sim_is_on_host(const void *ptr)
+{
+    SIM_LOCK();
+    const sim_mapping *m = dp_sim_find_mapping((uintptr_t)ptr);
+    return m && m->physical->is_on_host;
+}
+
 /* Leaves a gap, so that running from one allocation into the next is a fault. */
 static uintptr_t take_addresses(size_t size)
 {
@@ -85,6 +92,7 @@ static void physical_drop(sim_physical *p)
     if (--p->holders)
         return;
     gauges(p->gpu)->used_bytes -= p->charged;
+    gauges(p->gpu)->host_page_bytes -= p->is_on_host ? p->size : 0;
     gauges(p->gpu)->objects--;
     if (p->bytes)
         munmap(p->bytes, p->size);
@@ -254,15 +262,27 @@ devpool_status dp_sim_address_free(void *address, size_t size)
     return DEVPOOL_OK;
 }
 
-devpool_status dp_sim_page_create(int gpu, size_t size, uint64_t *page)
+static devpool_status create_page(int gpu, size_t size, bool is_on_host, uint64_t *page)
 {
     sim_physical *physical;
     SIM_CALL();
     if (!size || size % SIM_PAGE_SIZE)
         return dp_sim_fault("%zu bytes are not whole pages", size);
-    DP_TRY(physical_new(gpu, size, size, &physical));
+    DP_TRY(physical_new(gpu, size, is_on_host ? 0 : size, &physical));
+    physical->is_on_host = is_on_host;
+    gauges(gpu)->host_page_bytes += is_on_host ? size : 0;
     *page = (uintptr_t)physical;
     return DEVPOOL_OK;
+}
+
+devpool_status dp_sim_page_create(int gpu, size_t size, uint64_t *page)
+{
+    return create_page(gpu, size, false, page);
+}
+
+devpool_status dp_sim_host_page_create(int gpu, size_t size, uint64_t *page)
+{
+    return create_page(gpu, size, true, page);
 }
 
 devpool_status dp_sim_page_release(uint64_t page)

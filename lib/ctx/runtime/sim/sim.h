@@ -202,6 +202,7 @@ typedef struct sim_paint {
 typedef struct sim_physical {
     size_t size, charged;
     int gpu;
+    bool is_on_host;
     long holders; /* its handle and its mappings */
     SIM_ARRAY(sim_use) uses;
     SIM_ARRAY(sim_paint) paints; /* disjoint, and over `bytes` */
@@ -231,6 +232,7 @@ devpool_status dp_sim_host_unregister(void *ptr);
 devpool_status dp_sim_address_reserve(size_t size, void **address);
 devpool_status dp_sim_address_free(void *address, size_t size);
 devpool_status dp_sim_page_create(int gpu, size_t size, uint64_t *page);
+devpool_status dp_sim_host_page_create(int gpu, size_t size, uint64_t *page);
 devpool_status dp_sim_page_release(uint64_t page);
 devpool_status dp_sim_page_map(void *address, size_t size, uint64_t page);
 devpool_status dp_sim_page_access(void *address, size_t size, int gpu, bool allow);
