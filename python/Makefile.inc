@@ -35,10 +35,12 @@ EXTRA_DIST += \
 	python/devpool/_pools.py \
 	python/devpool/_side.py \
 	python/devpool/_sizes.py \
+	python/devpool/_sleep.py \
 	python/devpool/cupy.py \
 	python/devpool/numba.py \
 	python/devpool/py.typed \
 	python/devpool/rmm.py \
+	python/devpool/torch_memory_saver.py \
 	python/hatch_build.py
 
 include tests/cpp/Makefile.inc

@@ -23,6 +23,7 @@ from ._limits import Limit, get_limit, set_limit
 from ._observe import snapshot, tag
 from ._pools import Device, Stats, TagStats, devices, reset_peaks, stats, tag_stats, trim
 from ._side import Side
+from ._sleep import RegionStats, offload, overflow, region, region_stats, sleep, wake
 
 __version__: str = _native.library.devpool_version().decode()
 
@@ -38,6 +39,7 @@ __all__ = [
     "Limit",
     "NoDeviceError",
     "OutOfMemoryError",
+    "RegionStats",
     "Side",
     "Stats",
     "TagStats",
@@ -47,13 +49,19 @@ __all__ = [
     "get_include",
     "get_library",
     "get_limit",
+    "offload",
+    "overflow",
+    "region",
+    "region_stats",
     "reset_peaks",
     "set_limit",
+    "sleep",
     "snapshot",
     "stats",
     "tag",
     "tag_stats",
     "trim",
+    "wake",
 ]
 
 

@@ -37,6 +37,15 @@ class PoolStats(Sized):
         *_members(c_uint64 * 48, "bucket_allocations bucket_live_blocks bucket_live_bytes"),
         ("bucket_free_ranges", c_uint64 * 48),
         ("shortages", c_uint64),
+        *_members(c_size_t, "asleep_bytes host_bytes host_copy_bytes"),
+        *_members(c_size_t, "overflow_bytes peak_overflow_bytes"),
+    )
+
+
+class RegionStats(Sized):
+    _fields_ = (
+        *_members(c_size_t, "struct_size live_bytes reserved_bytes asleep_bytes host_bytes"),
+        *_members(c_size_t, "host_copy_bytes copied_bytes"),
     )
 
 
@@ -112,6 +121,14 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "limit_set": (c_char_p, c_size_t),
     "tag_push": (c_char_p,),
     "tag_pop": (),
+    "region_push": (c_char_p,),
+    "region_push_none": (),
+    "region_pop": (),
+    "region_get_stats": (c_char_p, POINTER(RegionStats)),
+    "sleep": (c_char_p, c_uint),
+    "offload": (c_char_p,),
+    "wake": (c_char_p,),
+    "overflow_set": (c_size_t, _size_out),
     "snapshot_write": (c_char_p,),
     "queue_wrap": (c_char_p, pointer, _out),
     "queue_active": (c_char_p, _out),

@@ -45,6 +45,11 @@ class Stats:
     device_events: int
     stream_waits: int
     host_waits: int
+    asleep_bytes: int = 0
+    host_bytes: int = 0
+    host_copy_bytes: int = 0
+    overflow_bytes: int = 0
+    peak_overflow_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,9 @@ def reset_peaks(device: str | None = None) -> None:
 
 
 def trim(device: str | None = None, keep: int | str = 0) -> None:
-    """Gives idle memory back until the pool holds at most `keep`, or only what is in use."""
+    """Gives idle memory back until the pool holds at most `keep`, or only what is in use.
+
+    With nothing to keep, the host copies that were kept for the next sleep go too.
+    """
     size = to_bytes(keep, lambda: total_bytes(device or current_device()))
     check(library.devpool_pool_trim(pool_of(device), size))

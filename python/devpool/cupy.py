@@ -10,7 +10,7 @@ from typing import Any
 
 import cupy
 
-from . import _blocks, _errors
+from . import _blocks, _errors, _sleep
 from ._limits import get_limit, set_limit
 from ._native import NO_STREAM, check, library
 from ._pools import card_names, stats, total_bytes
@@ -98,9 +98,16 @@ def _withdraw(stream: Any) -> None:
         withdraw()
 
 
+def _drop_fft_plans(number: int) -> None:
+    """A cached plan has a work area, which may lie in a region, and serves all later transforms."""
+    with cupy.cuda.Device(number):
+        cupy.fft.config.get_plan_cache().clear()
+
+
 @functools.cache
 def _pool_of_card(number: int) -> _blocks.Pool:
     _announce_captures()
+    _sleep.before_sleep.append(functools.partial(_drop_fft_plans, number))
     pool = _blocks.connected_pool(number)
     pool.confine()
     return pool

@@ -4,6 +4,7 @@
 #include "capacity.cpp"
 #include "history.cpp"
 #include "private_pools.cpp"
+#include "regions.cpp"
 #include "segments.cpp"
 #include "sharing.cpp"
 #include "start.cpp"

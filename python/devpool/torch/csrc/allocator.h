@@ -254,6 +254,8 @@ class Allocator final : public CUDAAllocator
     }
     C10_NOINLINE bool bind_if_own(CUDAStream stream);
     void *new_block(size_t size, DeviceIndex device, cudaStream_t stream, bool own);
+    C10_NOINLINE void *new_special_block(size_t size, CUDAStream stream, bool own,
+                                         const void *caller);
     C10_NOINLINE void keep_for_graph(void *ptr, const Block &block);
     void give_back(void *ptr, const Block &block);
     C10_NOINLINE void release(void *ptr, const Block &block);
@@ -343,6 +345,12 @@ struct ThreadEnd {
 };
 
 void delete_block(void *ptr);
+
+// regions.cpp: whether the block that `caller` is asking for must stay out of the thread's region.
+C10_NOINLINE bool is_for_all_code(size_t size, const void *caller);
+
+// cuDNN's search has asked how much there is, and will now try sizes until a workspace fits.
+inline thread_local bool seeks_workspace;
 
 inline void check(devpool_status status)
 {

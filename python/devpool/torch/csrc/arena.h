@@ -17,7 +17,7 @@ namespace devpool_torch
 // Where a segment came from.
 enum class Origin : uint8_t {
     PAGES,  // a block of devpool's
-    WHOLE,  // a block of devpool's that is one allocation of the driver's
+    WHOLE,  // one that is an allocation of the driver's, unless it is to move
     SOURCE, // the MemPool's own allocator
     SAVER,  // torch_memory_saver's cudaMalloc
 };
@@ -31,8 +31,9 @@ class Arena
         void *stream; // the only one that reuses it, since nothing here is fenced
         bool small;
         Origin origin = Origin::PAGES;
-        bool captured = false; // a graph may hold addresses in it
-        int serial = 0;        // NCCL registers segments in the order in which they were made
+        const void *region = nullptr; // it sleeps with that, so no other's blocks lie in it
+        bool captured = false;        // a graph may hold addresses in it
+        int serial = 0; // NCCL registers segments in the order in which they were made
     };
 
     // If false, a block takes a whole segment.
@@ -45,9 +46,11 @@ class Arena
     }
 
     // The best fit, or 0.
-    uintptr_t take(size_t size, void *stream, bool small, Origin origin = Origin::PAGES)
+    uintptr_t take(size_t size, void *stream, bool small, Origin origin = Origin::PAGES,
+                   const void *region = nullptr)
     {
-        Kind kind{reinterpret_cast<uintptr_t>(stream), small, origin};
+        Kind kind{reinterpret_cast<uintptr_t>(stream), small, origin,
+                  reinterpret_cast<uintptr_t>(region)};
         auto fit = by_size_.lower_bound({kind, size, 0});
         if (fit == by_size_.end() || std::get<Kind>(*fit) != kind)
             return 0;
@@ -143,13 +146,14 @@ class Arena
         uintptr_t segment;
     };
     using Ranges = std::map<uintptr_t, Range>;
-    using Kind = std::tuple<uintptr_t, bool, Origin>; // stream, small
-    using Key = std::tuple<Kind, size_t, uintptr_t>;  // size, start
+    using Kind = std::tuple<uintptr_t, bool, Origin, uintptr_t>; // stream, small, region
+    using Key = std::tuple<Kind, size_t, uintptr_t>;             // size, start
 
     Key key(uintptr_t start, const Range &range) const
     {
         const Segment &segment = segments_.at(range.segment);
-        Kind kind{reinterpret_cast<uintptr_t>(segment.stream), segment.small, segment.origin};
+        Kind kind{reinterpret_cast<uintptr_t>(segment.stream), segment.small, segment.origin,
+                  reinterpret_cast<uintptr_t>(segment.region)};
         return {kind, range.size, start};
     }
 

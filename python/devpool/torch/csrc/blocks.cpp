@@ -89,6 +89,29 @@ void *Allocator::new_block(size_t size, DeviceIndex device, cudaStream_t stream,
     return ptr;
 }
 
+void *Allocator::new_special_block(size_t size, CUDAStream stream, bool own, const void *caller)
+{
+    bool leaves = size && devpool_region_current() && is_for_all_code(size, caller);
+    if (leaves)
+        check(devpool_region_push_none());
+    if (seeks_workspace)
+        devpool_overflow_hide(true);
+    auto restore = c10::make_scope_exit([leaves, hid = seeks_workspace] {
+        if (leaves)
+            devpool_region_pop();
+        if (hid)
+            devpool_overflow_hide(false);
+    });
+    // The search halves a size that fails, and may give up before the next try.
+    bool goes_on = std::exchange(seeks_workspace, false) && size > 1;
+    try {
+        return new_block(size, stream.device_index(), stream.stream(), own);
+    } catch (const c10::OutOfMemoryError &) {
+        seeks_workspace = goes_on;
+        throw;
+    }
+}
+
 // With PyTorch's allocator a thread's first cudaMalloc gives it a context, and libraries that call
 // the driver count on that. Asking a stream about captures does it too, and is allowed during one.
 C10_NOINLINE static void start_thread(CUDAStream stream)
@@ -107,8 +130,10 @@ C10_NOINLINE static void start_thread(CUDAStream stream)
     if (C10_UNLIKELY(size && !std::exchange(started, true)))
         start_thread(stream);
     const Card::OwnStream *known = size ? gpu(device).bound_stream(stream) : nullptr;
-    void *ptr = new_block(size, device, known ? known->handle.load() : stream.stream(),
-                          known || (size && bind_if_own(stream)));
+    bool own = known || (size && bind_if_own(stream));
+    void *ptr = C10_UNLIKELY(seeks_workspace || devpool_region_current())
+                    ? new_special_block(size, stream, own, __builtin_return_address(0))
+                    : new_block(size, device, known ? known->handle.load() : stream.stream(), own);
     return {ptr, ptr, delete_block, stream.device()};
 }
 

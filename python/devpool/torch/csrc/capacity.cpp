@@ -170,7 +170,11 @@ void Allocator::cacheInfo(DeviceIndex device, size_t *largest)
     c10::cuda::CUDAGuard guard(device);
     open(device);
     check(devpool_mem_get_info(largest, nullptr));
+    seeks_workspace = true;
 }
+
+// A trim to nothing would also give up the copies that make the next sleep fast.
+constexpr size_t KEEPING_HOST_COPIES = 1;
 
 void Allocator::emptyCache(MempoolId_t id)
 {
@@ -182,7 +186,7 @@ void Allocator::emptyCache(MempoolId_t id)
         devpool_pool_stats stats = pool_stats(device);
         // A trim waits for the card, which PyTorch too does only if it has something to give back.
         if (all && !open_captures_ && stats.free_bytes + stats.pending_bytes > stats.stranded_bytes)
-            check(devpool_pool_trim(open(device), 0));
+            check(devpool_pool_trim(open(device), KEEPING_HOST_COPIES));
     }
 }
 

@@ -139,6 +139,10 @@ void *Allocator::from_private_pool(Block &block)
 {
     bool saver = saver_is_on_ && saver_is_on_();
     Card &on = gpu(block.device);
+    const char *region = devpool_region_current();
+    void *nothing = nullptr;
+    if (region) // which fails if it sleeps, as the arena's spare room then does
+        check(devpool_pool_alloc(open(block.device), 0, DEVPOOL_NO_STREAM, &nothing));
     Lock lock(mutex_);
     if (!(block.pool = routed_pool(block, saver)))
         return nullptr;
@@ -150,9 +154,9 @@ void *Allocator::from_private_pool(Block &block)
                                       : Origin::PAGES;
     uintptr_t start = 0;
     for (bool last = false;
-         !(start = pool.arena.take(block.size(), block.stream, block.is_small(), origin));
+         !(start = pool.arena.take(block.size(), block.stream, block.is_small(), origin, region));
          last = true) {
-        Arena::Segment segment{0, 0, block.stream, block.is_small(), origin};
+        Arena::Segment segment{0, 0, block.stream, block.is_small(), origin, region};
         {
             pool.growing++;
             auto relock = c10::make_scope_exit([&] {
