@@ -67,4 +67,5 @@ EXTRA_DIST += bench/README.md bench/peers/cub.cc bench/peers/rmm.cc bench/peers/
 	bench/chart.py bench/fit.py bench/measure.py bench/report.py bench/results.py bench/run.py \
 	bench/speed.py bench/study.py bench/synthetic.py bench/training.py bench/training_worker.py \
 	bench/pinned.py bench/tensor_calls.cpp bench/tensor_calls.py bench/workers.py \
-	bench/cliffs.py bench/cliffs_worker.py bench/sending.py
+	bench/cliffs.py bench/cliffs_worker.py bench/sending.py bench/sections.py \
+	bench/sleep.py bench/sleep_worker.py bench/weights.py

@@ -5,15 +5,16 @@ Each allocator has a process of its own, and they take turns on the card.
 
 import argparse
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
-from training import GIB, SETTINGS, Worker, ask_all, header, in_turn, row
+from training import GIB, SETTINGS, Process, Worker, ask_all, header, in_turn, row
 
 MIB = 1 << 20
 WIDE_LIMIT = 60 * GIB
 
 
-def in_turns(workers: list[Worker], rounds: int, *request: Any) -> dict[str, list[Any]]:
+def in_turns(workers: Sequence[Process], rounds: int, *request: Any) -> dict[str, list[Any]]:
     answers: dict[str, list[Any]] = {worker.name: [] for worker in workers}
     for turn in range(rounds):
         for worker in in_turn(workers, turn):

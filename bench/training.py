@@ -4,13 +4,15 @@ Each allocator has a process of its own. For timings they take turns on the card
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +25,36 @@ SERVED_BATCHES, SERVING_STREAMS = (16, 64, 128), 4
 COMPARED = ("Step, ms", "Against default", "Same losses", "Peak reserved, GiB")
 
 
-class Worker:
+class Process:
+    """A program that answers each line of JSON with one."""
+
     def __init__(
-        self, allocator: str, suffix: str = "", script: str = "training_worker.py"
+        self,
+        name: str,
+        command: Sequence[object],
+        variables: Mapping[str, str] | None = None,
+        timeout: float | None = None,
     ) -> None:
-        self.name = allocator + suffix
-        variables = {k: v for k, v in os.environ.items() if not k.endswith("_ALLOC_CONF")}
-        if SETTINGS[allocator]:
-            variables["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
+        self.name, self.timeout = name, timeout
+        inherited = {k: v for k, v in os.environ.items() if not k.endswith("_ALLOC_CONF")}
         self.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name(script), allocator],
+            list(map(str, command)),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=variables,
+            env={**inherited, **(variables or {})},
         )
 
     def send(self, name: str, *arguments: Any) -> None:
-        print(json.dumps([name, arguments]), file=self.process.stdin, flush=True)
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):  # receive says so
+            os.write(self.process.stdin.fileno(), f"{json.dumps([name, arguments])}\n".encode())
 
     def receive(self) -> Any:
         assert self.process.stdout
+        if not select.select([self.process.stdout], [], [], self.timeout)[0]:
+            self.process.kill()
+            raise SystemExit(f"the worker for {self.name} did not answer in {self.timeout} s")
         if line := self.process.stdout.readline():
             return json.loads(line)
         raise SystemExit(f"the worker for {self.name} has failed")
@@ -52,20 +63,38 @@ class Worker:
         self.send(name, *arguments)
         return self.receive()
 
+    def wait(self) -> None:
+        try:
+            self.process.wait(self.timeout)
+        except subprocess.TimeoutExpired:
+            print(f"the worker for {self.name} does not end", file=sys.stderr)
 
-def ask_all(workers: list[Worker], name: str, *arguments: Any) -> dict[str, Any]:
+
+def python_worker(script: str, allocator: str) -> list[object]:
+    return [sys.executable, Path(__file__).with_name(script), allocator]
+
+
+class Worker(Process):
+    def __init__(
+        self, allocator: str, suffix: str = "", script: str = "training_worker.py"
+    ) -> None:
+        variables = {"PYTORCH_CUDA_ALLOC_CONF": SETTINGS[allocator]} if SETTINGS[allocator] else {}
+        super().__init__(allocator + suffix, python_worker(script, allocator), variables)
+
+
+def ask_all(workers: Sequence[Process], name: str, *arguments: Any) -> dict[str, Any]:
     for worker in workers:
         worker.send(name, *arguments)
     return {worker.name: worker.receive() for worker in workers}
 
 
-def in_turn(workers: list[Worker], turn: int) -> list[Worker]:
+def in_turn(workers: Sequence[Process], turn: int) -> list[Process]:
     first = turn % len(workers)
-    return workers[first:] + workers[:first]
+    return [*workers[first:], *workers[:first]]
 
 
 def time_steps(
-    workers: list[Worker], rounds: int, batch: int = BATCH, streams: int = 0
+    workers: Sequence[Process], rounds: int, batch: int = BATCH, streams: int = 0
 ) -> dict[str, list[Any]]:
     """The rounds of each worker that finished. The first, untimed one comes first."""
     cold = ask_all(workers, "train", batch, STEPS, 0, streams)

@@ -16,12 +16,12 @@ SHORTEST, LONGEST = 32, 256
 
 
 class Block(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         nn = torch.nn
-        self.before, self.between = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.before, self.between = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Any) -> Any:
         """Attention is written out, since the fused kernels' gradients differ from run to run."""
@@ -37,11 +37,11 @@ class Block(torch.nn.Module):  # type: ignore[misc]
 class Decoder(torch.nn.Module):  # type: ignore[misc]
     """GPT-style. It gives the loss."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
-        self.embed = torch.nn.Embedding(VOCABULARY, WIDTH)
-        self.layers = torch.nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.head = torch.nn.Linear(WIDTH, VOCABULARY)
+        self.embed = torch.nn.Embedding(VOCABULARY, width)
+        self.layers = torch.nn.Sequential(*(Block(width) for _ in range(LAYERS)))
+        self.head = torch.nn.Linear(width, VOCABULARY)
 
     def forward(self, tokens: Any) -> Any:
         logits = self.head(self.layers(self.embed(tokens)))
@@ -59,11 +59,11 @@ def lengths(steps: int, seed: int) -> list[int]:
 class Training:
     """The decoder under AdamW and bfloat16 autocast, on seeded batches."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH, fused: bool | None = None) -> None:
         torch.manual_seed(0)
         with torch.device("cuda"):
-            self.decoder = Decoder()
-        self.optimizer = torch.optim.AdamW(self.decoder.parameters(), lr=1e-4)
+            self.decoder = Decoder(width)
+        self.optimizer = torch.optim.AdamW(self.decoder.parameters(), lr=1e-4, fused=fused)
 
     def loss(self, batch: int, length: int) -> Any:
         tokens = torch.randint(VOCABULARY, (batch, length), device="cuda")
