@@ -14,13 +14,16 @@ noinst_PROGRAMS += bench/scaling
 bench_scaling_CPPFLAGS = $(tool_cppflags)
 bench_scaling_LDADD = $(tool_ldadd)
 
-EXTRA_DIST += bench/buffers.cu
+EXTRA_DIST += bench/buffers.cu bench/launch_loop.cu
 if HAVE_NVCC
 if !SANITIZED
-CLEANFILES += bench/buffers
-check_SCRIPTS += bench/buffers
+CLEANFILES += bench/buffers bench/launch_loop
+check_SCRIPTS += bench/buffers bench/launch_loop
 bench/buffers: bench/buffers.cu libdevpool.la $(pkginclude_HEADERS)
 	$(AM_V_GEN)$(nvcc_with_devpool)
+bench/launch_loop: bench/launch_loop.cu
+	$(AM_V_GEN)$(MKDIR_P) bench && $(NVCC) -O2 -L$(CUDA_LIBDIR) -o $@ \
+	    $(top_srcdir)/bench/launch_loop.cu
 endif
 endif
 
@@ -68,4 +71,4 @@ EXTRA_DIST += bench/README.md bench/peers/cub.cc bench/peers/rmm.cc bench/peers/
 	bench/speed.py bench/study.py bench/synthetic.py bench/training.py bench/training_worker.py \
 	bench/pinned.py bench/tensor_calls.cpp bench/tensor_calls.py bench/workers.py \
 	bench/cliffs.py bench/cliffs_worker.py bench/sending.py bench/sections.py \
-	bench/sleep.py bench/sleep_worker.py bench/weights.py
+	bench/sleep.py bench/sleep_worker.py bench/swap.py bench/swap_worker.py bench/weights.py

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from training import Process, python_worker
+from training import GIB, Process, python_worker
 
 GB = 1e9
 
@@ -67,6 +67,10 @@ class Session:
         for outcome, text in self.outcomes[first:]:
             print(f"- {outcome}: {text}")
         print(f"\nThe section took {time.monotonic() - began:.0f} s.", flush=True)
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f}"
 
 
 def stop(*processes: Process) -> None:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sections import GB, Session, run_sections, stop
+from sections import GB, Session, gib, run_sections, stop
 from training import GIB, Process, header, python_worker, ratio, row, time_steps
 
 SCRIPT = "sleep_worker.py"
@@ -28,10 +28,6 @@ SPIKE_OVER, JOB_OVER = 1.25, 1.1
 # The optimizer's state is this share of the peak: a little more than must leave the card.
 STATE_SHARE = 0.105
 FAST_LINK = 45 * GB
-
-
-def gib(size: float) -> str:
-    return f"{size / GIB:.2f}"
 
 
 def start_peer(session: Session, mode: str) -> Process:
