@@ -12,7 +12,14 @@ endif
 
 if HAVE_PYTEST
 if !SANITIZED
-TESTS += tests/programs/test_frameworks.py
+TESTS += tests/programs/test_frameworks.py tests/programs/test_swapping.py
+if HAVE_NVCC
+check_SCRIPTS += tests/programs/swap_jobs/with_runtime
+CLEANFILES += tests/programs/swap_jobs/with_runtime
+tests/programs/swap_jobs/with_runtime: tests/programs/swap_jobs/with_runtime.cu
+	$(AM_V_GEN)$(MKDIR_P) tests/programs/swap_jobs && $(NVCC) -O2 -L$(CUDA_LIBDIR) -o $@ \
+	    $(top_srcdir)/tests/programs/swap_jobs/with_runtime.cu
+endif
 endif
 endif
 
@@ -21,5 +28,12 @@ EXTRA_DIST += \
 	tests/programs/generator.py \
 	tests/programs/launch.py \
 	tests/programs/on_torch.py \
+	tests/programs/swap_jobs/rounds.py \
+	tests/programs/swap_jobs/with_cupy.py \
+	tests/programs/swap_jobs/with_jax.py \
+	tests/programs/swap_jobs/with_runtime.cu \
+	tests/programs/swap_jobs/with_torch.py \
+	tests/programs/swap_jobs/with_triton.py \
 	tests/programs/test_frameworks.py \
-	tests/programs/test_generated.py
+	tests/programs/test_generated.py \
+	tests/programs/test_swapping.py
