@@ -31,9 +31,14 @@ static off_t place_of_hint(dp_event_kind kind)
     return 64 + 64 * (off_t)kind;
 }
 
+/* Refusals and exits take turns in the slots. The swaps lie after them, where versions that know no
+ * swaps never look, so all versions share one log. */
 static off_t place_of(dp_event_kind kind, uint64_t number)
 {
-    return (off_t)(1 + number % DP_EVENTS_OF_A_KIND * DP_EVENT_KINDS + kind) * SLOT;
+    off_t in_ring = (off_t)(number % DP_EVENTS_OF_A_KIND);
+    if (kind == DP_EVENT_SWAP)
+        return (1 + 2 * DP_EVENTS_OF_A_KIND + in_ring) * SLOT;
+    return (1 + 2 * in_ring + kind) * SLOT;
 }
 
 static bool read_event(const dp_shared_file *log, off_t at, dp_event *event)
@@ -91,11 +96,16 @@ static bool replace_latest(const dp_shared_file *log, dp_event *event)
     return dp_record_write(log, at, event, sizeof *event);
 }
 
+static void describe_device(dp_event *event, const dp_counter *counter)
+{
+    COPY(event->device, counter->name);
+    COPY(event->uuid, counter->device ? dp_uuid_of(counter->device).text : "");
+}
+
 static void describe_refusal(dp_event *event, const dp_counter *counter, const dp_counter *refuser)
 {
     dp_holders others = dp_holders_beside(counter, refuser);
-    COPY(event->device, counter->name);
-    COPY(event->uuid, counter->device ? dp_uuid_of(counter->device).text : "");
+    describe_device(event, counter);
     COPY(event->refusal.error, devpool_last_error());
     event->refusal.held_bytes = dp_counter_read(counter).held;
     for (size_t i = 0; i < DP_MOST_HOLDERS && others.largest[i].bytes; i++) {
@@ -133,6 +143,27 @@ void dp_events_log_refusal(const dp_counter *counter, size_t asked, const dp_cou
         }
         latest.number = event.number;
         latest.time_ms = event.time_ms;
+        dp_shared_file_close(&log);
+    }
+}
+
+void dp_events_log_swap(const dp_counter *counter, bool is_in, size_t bytes, uint64_t microseconds,
+                        uint64_t waited_microseconds, pid_t other)
+{
+    dp_shared_file log;
+    if (!dp_option_get(DP_OPTION_PUBLISH)->number)
+        return;
+    dp_event event = {.time_ms = dp_wall_clock_ms(), .process = dp_own_identity()};
+    describe_device(&event, counter);
+    event.swap.is_in = is_in;
+    event.swap.bytes = bytes;
+    event.swap.microseconds = microseconds;
+    event.swap.waited_microseconds = waited_microseconds;
+    event.swap.other_pid = (uint64_t)other;
+    COPY(event.swap.other_name, other ? dp_process_name(other).text : "");
+    DP_LOCK_UNTIL_END(&log_lock);
+    if (open_log(NULL, &log)) {
+        append(&log, DP_EVENT_SWAP, &event);
         dp_shared_file_close(&log);
     }
 }

@@ -1,8 +1,8 @@
 /* The event log: a file in DEVPOOL_DIR for each user or Unix group, which outlives their processes.
  *
- * It holds two rings of checksummed records, so that exits never push out refusals. A writer locks
- * only the slot that it fills and passes over one that is taken, so a killed or stopped writer
- * costs one record at most. The file's futex counts the refusals. */
+ * It holds a ring of checksummed records for each kind, so that no kind pushes out another. A
+ * writer locks only the slot that it fills and passes over one that is taken, so a killed or
+ * stopped writer costs one record at most. The file's futex counts the refusals. */
 #ifndef DP_OBSERVE_EVENTS_H
 #define DP_OBSERVE_EVENTS_H
 
@@ -16,6 +16,7 @@
 typedef enum dp_event_kind {
     DP_EVENT_OUT_OF_MEMORY,
     DP_EVENT_EXIT,
+    DP_EVENT_SWAP,
     DP_EVENT_KINDS
 } dp_event_kind;
 
@@ -41,11 +42,21 @@ typedef struct dp_event {
             uint64_t peak_reserved_bytes;
             uint64_t abrupt; /* it ran no destructors, so the figures are the last it published */
         } exit;
+        struct {
+            uint64_t is_in, bytes, microseconds, waited_microseconds;
+            uint64_t other_pid; /* 0 if there is none */
+            char other_name[16];
+        } swap;
     };
 } dp_event;
 
 /* Logs the last error, and keeps it. `refuser` is NULL if the device refused. */
 void dp_events_log_refusal(const dp_counter *counter, size_t asked, const dp_counter *refuser);
+
+/* Logs that memory left the counter's device, or came back. `other` is the member that it left for
+ * or waited for, or 0. Keeps the last error. */
+void dp_events_log_swap(const dp_counter *counter, bool is_in, size_t bytes, uint64_t microseconds,
+                        uint64_t waited_microseconds, pid_t other);
 
 /* A process keeps its peaks in its own file, at `at`. If it is killed, whoever removes that file
  * logs them. */

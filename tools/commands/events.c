@@ -20,16 +20,16 @@ enum {
 };
 
 static const flag flags[] = {
-    [OUT_OF_MEMORY] = {"out-of-memory", NULL, "leave out the exits", NULL},
+    [OUT_OF_MEMORY] = {"out-of-memory", NULL, "leave out the exits and swaps", NULL},
     [SINCE] = {"since", "TIME", "only events of the last TIME: 10m, 2h, 7d", NULL},
     [USER] = {"user", "USER", "only this user's, by name or number", NULL},
     [JOB] = {"job", "ID", "only this Slurm job's", NULL},
     [JSON] = {"json", NULL, "print one JSON object", NULL},
 };
 
-static bool is_exit(const json_t *event)
+static bool is_kind(const json_t *event, const char *kind)
 {
-    return strcmp(text_at(event, "kind"), "exit") == 0;
+    return strcmp(text_at(event, "kind"), kind) == 0;
 }
 
 static bool is_given_as(const char *wanted, const json_t *event, const char *key)
@@ -42,7 +42,7 @@ static bool is_given_as(const char *wanted, const json_t *event, const char *key
 
 static bool is_wanted(const arguments *args, const json_t *event)
 {
-    return !(args->flags[OUT_OF_MEMORY] && is_exit(event)) &&
+    return (!args->flags[OUT_OF_MEMORY] || is_kind(event, "out_of_memory")) &&
            is_given_as(args->operand_count ? args->operands[0] : NULL, event, "pid") &&
            is_given_as(args->flags[JOB], event, "slurm_job") &&
            (is_given_as(args->flags[USER], event, "user") ||
@@ -87,13 +87,33 @@ static void print_refusal(const json_t *event)
     }
 }
 
+static void print_swap(const json_t *event)
+{
+    bool is_in = is_kind(event, "swap_in");
+    printf("    %s %s in %" PRIu64 " ms", size_at(event, "moved_bytes").text,
+           is_in ? "came back" : "left", count_at(event, "swap_ms"));
+    if (count_at(event, "wait_ms") || (is_in && count_at(event, "other_pid")))
+        printf(", after a wait of %" PRIu64 " ms", count_at(event, "wait_ms"));
+    if (count_at(event, "other_pid"))
+        printf("%s for process %" PRIu64, is_in ? "" : ",", count_at(event, "other_pid"));
+    print_part(" (%s)", event, "other_name");
+    putchar('\n');
+}
+
+static const char *title_of(const json_t *event)
+{
+    if (is_kind(event, "out_of_memory"))
+        return "OUT OF MEMORY";
+    return is_kind(event, "exit") ? "exit" : is_kind(event, "swap_in") ? "swap in" : "swap out";
+}
+
 static void print_event(const json_t *event)
 {
     char when[32] = "?";
     struct tm local;
     if (localtime_r(&(time_t){(time_t)(count_at(event, "time_ms") / 1000)}, &local))
         strftime(when, sizeof when, "%F %T", &local);
-    printf("%s  %s", when, is_exit(event) ? "exit" : "OUT OF MEMORY");
+    printf("%s  %s", when, title_of(event));
     print_part("  %s", event, "device");
     print_part("  %s", event, "user");
     printf("  pid %" PRIu64, count_at(event, "pid"));
@@ -101,8 +121,10 @@ static void print_event(const json_t *event)
     print_part("  group %s", event, "group");
     print_part("\n    %s", event, "command");
     putchar('\n');
-    if (!is_exit(event))
+    if (is_kind(event, "out_of_memory"))
         print_refusal(event);
+    else if (!is_kind(event, "exit"))
+        print_swap(event);
     else if (json_is_true(json_object_get(event, "abrupt")))
         printf("    ended abruptly; its peak until the time above was %s\n",
                size_at(event, "peak_reserved_bytes").text);
@@ -165,7 +187,7 @@ static int run(const arguments *args)
 
 const command events_command = {
     .name = "events",
-    .summary = "Show who ran out of memory and why, and the peaks of ended processes",
+    .summary = "Show who ran out of memory and why, who swapped, and final peaks",
     .details = "Lists the user's own events, or every user's for root, oldest first.\n\n"
                "  devpool events --out-of-memory --since 2h",
     .operands = "[PID]",

@@ -63,12 +63,28 @@ static void add_refusal(json_t *to, const dp_event *e)
     }
 }
 
+static void add_swap(json_t *to, const dp_event *e)
+{
+    json_put(to, "moved_bytes", json_count(e->swap.bytes));
+    json_put(to, "swap_ms", json_count(e->swap.microseconds / 1000));
+    json_put(to, "wait_ms", json_count(e->swap.waited_microseconds / 1000));
+    json_put(to, "other_pid", json_count(e->swap.other_pid));
+    json_put(to, "other_name", TEXT(e->swap.other_name));
+}
+
+static const char *name_of(dp_event_kind kind, const dp_event *e)
+{
+    if (kind == DP_EVENT_SWAP)
+        return e->swap.is_in ? "swap_in" : "swap_out";
+    return kind == DP_EVENT_EXIT ? "exit" : "out_of_memory";
+}
+
 static void add_event(dp_event_kind kind, const dp_event *e, void *arg)
 {
     reader *r = arg;
     uid_t uid = r->is_private ? r->uid : e->process.uid; /* nobody can write in another's name */
     json_t *event = json_object();
-    json_put(event, "kind", json_text(kind == DP_EVENT_EXIT ? "exit" : "out_of_memory"));
+    json_put(event, "kind", json_text(name_of(kind, e)));
     json_put(event, "time_ms", json_count(e->time_ms));
     json_put(event, "number", json_count(e->number));
     json_put(event, "pid", json_count(e->process.pid));
@@ -85,6 +101,8 @@ static void add_event(dp_event_kind kind, const dp_event *e, void *arg)
     if (kind == DP_EVENT_EXIT) {
         json_put(event, "peak_reserved_bytes", json_count(e->exit.peak_reserved_bytes));
         json_put(event, "abrupt", json_boolean(e->exit.abrupt));
+    } else if (kind == DP_EVENT_SWAP) {
+        add_swap(event, e);
     } else {
         add_refusal(event, e);
     }
@@ -121,12 +139,12 @@ static int compare(const json_t *x, const json_t *y, const char *key)
     return (count_at(x, key) > count_at(y, key)) - (count_at(x, key) < count_at(y, key));
 }
 
-/* Within a millisecond, refusals come before exits. */
+/* Within a millisecond, swaps come first and exits last. Both ways of swapping share one ring. */
 static int by_time(const void *a, const void *b)
 {
     const json_t *x = *(json_t *const *)a, *y = *(json_t *const *)b;
     int order = compare(x, y, "time_ms");
-    order = order ? order : strcmp(text_at(y, "kind"), text_at(x, "kind"));
+    order = order ? order : strncmp(text_at(y, "kind"), text_at(x, "kind"), strlen("swap"));
     return order ? order : compare(x, y, "number");
 }
 
