@@ -31,4 +31,5 @@ include lib/share/Makefile.inc
 include lib/buffer/Makefile.inc
 include lib/plan/Makefile.inc
 include lib/plan/runner/Makefile.inc
+include lib/swap/Makefile.inc
 include lib/preload/Makefile.inc

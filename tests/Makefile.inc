@@ -17,6 +17,7 @@ include tests/ctx/Makefile.inc
 include tests/backing/Makefile.inc
 include tests/pool/Makefile.inc
 include tests/limit/Makefile.inc
+include tests/swap/Makefile.inc
 include tests/observe/Makefile.inc
 include tests/malloc/Makefile.inc
 include tests/share/Makefile.inc

@@ -64,11 +64,11 @@ devpool_status dp_counter_join(const dp_counter *counter)
 devpool_status dp_counter_start(dp_counter *counter)
 {
     DP_TRY(dp_counter_join(counter));
-    DP_TRY(charge_context(counter));
     dp_background_stop_at_exit(counter->device && counter->device->runtime);
     if (start_hook)
         start_hook();
-    return DEVPOOL_OK;
+    dp_swap_join(counter);
+    return charge_context(counter);
 }
 
 devpool_status devpool_limit_get(const char *scope, devpool_limit_info *info)

@@ -1,6 +1,7 @@
 #include "limit/pressure.h"
 
 #include "core/lock.h"
+#include "ctx/runtime/gate.h"
 #include "limit/member.h"
 
 #define MOST_ASKS 64
@@ -13,6 +14,8 @@
 #define LONGEST_PAUSE_US 50000
 
 static atomic_uint waiting;
+static const dp_swapper *swapper;
+_Thread_local char dp_swap_hindrance[DP_HINDRANCE_MAX];
 
 DP_IN_FORKED_CHILD(forget_waiting, DP_LAYER_LIMIT)
 {
@@ -92,6 +95,34 @@ static bool ask_group(dp_shortage *s)
     return helped;
 }
 
+void dp_ask_group(dp_counter *counter, dp_counter *refuser, size_t bytes)
+{
+    DP_SCOPED_SHORTAGE s = {.counter = counter, .bytes = bytes, .refuser = refuser, .deadline = 1};
+    ask_group(&s);
+}
+
+void dp_swap_with(const dp_swapper *given)
+{
+    swapper = given;
+}
+
+void dp_swap_join(dp_counter *counter)
+{
+    if (swapper)
+        swapper->join(counter);
+}
+
+size_t dp_counter_free(dp_counter *counter, size_t free_bytes)
+{
+    return swapper ? swapper->free_on(counter, free_bytes)
+                   : dp_min(free_bytes, dp_counter_room(counter).room);
+}
+
+static bool swap(dp_shortage *s)
+{
+    return swapper && swapper->make_room(s);
+}
+
 static bool call_reclaimers(dp_shortage *s)
 {
     bool freed = s->reclaims < MOST_RECLAIMS && dp_call_reclaimers(short_scope(s), s->missing);
@@ -110,7 +141,9 @@ static bool wait_for_memory(dp_shortage *s)
         return false;
     size_t pause = dp_min((now - s->began) / 4 + 500, LONGEST_PAUSE_US);
     waiting++;
+    unsigned depth = dp_gate_step_out();
     dp_sleep_us((long)dp_min(pause, s->deadline - now));
+    dp_gate_step_in(depth);
     waiting--;
     s->asks = 0;
     return true;
@@ -135,8 +168,9 @@ static const struct {
     /* 10 */ {.own = DP_LAST_OWN},
     /* 11 */ {.run = ask_group, .starts_over = true},
     /* 12 */ {.run = call_reclaimers, .starts_over = true},
-    /* 13 */ {.run = wait_for_memory, .starts_over = true},
-    /* 14 */ {.own = DP_OVERFLOW},
+    /* 13 */ {.run = swap, .starts_over = true},
+    /* 14 */ {.run = wait_for_memory, .starts_over = true},
+    /* 15 */ {.own = DP_OVERFLOW},
 };
 
 static bool take_step(dp_shortage *s, unsigned i)

@@ -42,7 +42,7 @@ struct dp_shortage {
 
     /* These start at zero. */
     bool has_failed; /* set by an own step: nothing can help any more */
-    unsigned reached, asks, reclaims;
+    unsigned reached, asks, reclaims, swaps;
     uint64_t began, deadline; /* of waiting */
     struct dp_member *turn;   /* of the group that is serving it */
     size_t others_bytes;      /* what that group's other members held before the latest try */
@@ -58,6 +58,24 @@ bool dp_relieve_refusal(dp_shortage *shortage, dp_counter *refuser);
 void dp_shortage_end(dp_shortage *shortage);
 /* For a local variable: ends it with its scope. */
 #define DP_SCOPED_SHORTAGE __attribute__((cleanup(dp_shortage_end))) dp_shortage
+
+/* Only the step that asks the group, for a thread that must call no reclaimer. */
+void dp_ask_group(dp_counter *counter, dp_counter *refuser, size_t bytes);
+
+/* How the layer that swaps takes part. */
+typedef struct dp_swapper {
+    void (*join)(dp_counter *counter); /* at each dp_counter_start */
+    dp_step *make_room;
+    size_t (*free_on)(dp_counter *counter, size_t free_bytes);
+} dp_swapper;
+void dp_swap_with(const dp_swapper *swapper);
+void dp_swap_join(dp_counter *counter);
+/* What the process can count on having, on a card that says that it has `free_bytes`. */
+size_t dp_counter_free(dp_counter *counter, size_t free_bytes);
+
+/* Why that step last failed on this thread, for the refusal's message; or empty. */
+#define DP_HINDRANCE_MAX 96
+extern _Thread_local char dp_swap_hindrance[DP_HINDRANCE_MAX];
 
 /* Whether a request is larger than a limit, which is then `*refuser`, or than its GPU. No step is
  * worth taking for it. */

@@ -1,6 +1,8 @@
 /* The default pools, and the cudaMalloc-style calls over them. */
 #include "core/lock.h"
 #include "ctx/queue/queue.h"
+#include "ctx/runtime/gate.h"
+#include "limit/pressure.h"
 #include "pool/pool.h"
 #include <devpool/malloc.h>
 #include <stdlib.h>
@@ -218,7 +220,8 @@ devpool_status devpool_mem_get_info(size_t *free_bytes, size_t *total_bytes)
     size_t total = room.limit ? dp_min(room.limit, gpu_total) : gpu_total;
     size_t cached = dp_excess(stats.free_bytes, room.excess);
     if (free_bytes)
-        *free_bytes = dp_min(total, dp_min(gpu_free, room.room) + cached);
+        *free_bytes =
+            dp_min(total, dp_counter_free(dp_pool_backing(pool)->counter, gpu_free) + cached);
     if (total_bytes)
         *total_bytes = total;
     return DEVPOOL_OK;
@@ -256,6 +259,7 @@ devpool_status devpool_tag(const void *ptr, const char *tag)
 devpool_status devpool_device_reset(void)
 {
     devpool_pool *gpu;
+    DP_INSIDE_GATE();
     DP_TRY(pool_of_stream(DEVPOOL_NO_STREAM, &gpu));
     DP_TRY(dp_pool_reset(gpu));
     for (const entry *e = defaults; e; e = e->next)

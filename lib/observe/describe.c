@@ -9,6 +9,13 @@
 
 #define FIELD(json, from, name) dp_json_number(json, #name, (from)->name)
 
+static void (*describe_more)(dp_json *json);
+
+void dp_describe_process_with(void (*more)(dp_json *json))
+{
+    describe_more = more;
+}
+
 void dp_describe_process(dp_json *json)
 {
     char name[128];
@@ -30,6 +37,8 @@ void dp_describe_process(dp_json *json)
     dp_json_text(json, "subgroup", *inner);
     dp_json_text(json, "slurm_job", *self.slurm_job ? self.slurm_job : NULL);
     dp_json_flag(json, "waiting", dp_requests_waiting());
+    if (describe_more)
+        describe_more(json);
 }
 
 static void describe_buckets(dp_json *json, const devpool_pool_stats *s)

@@ -7,6 +7,8 @@
 
 /* Each writes members of an object that is open. */
 void dp_describe_process(dp_json *json);
+/* Has `more` add to that. */
+void dp_describe_process_with(void (*more)(dp_json *json));
 void dp_describe_pool(dp_json *json, const dp_subject *subject, const dp_view *view);
 /* "scopes": each scope's figures, and each device's copies. */
 void dp_describe_limits(dp_json *json);

@@ -7,6 +7,13 @@
 #include <string.h>
 #include <strings.h>
 
+static devpool_status (*move)(const dp_order *order, size_t *moved);
+
+void dp_orders_to_move_go_to(devpool_status (*obey)(const dp_order *order, size_t *moved))
+{
+    move = obey;
+}
+
 /* Only scopes in use can be named: an order must not start a driver. */
 static bool is_meant(const dp_counter *c, const dp_order *order, const char *scope)
 {
@@ -59,6 +66,8 @@ devpool_status dp_order_obey(const dp_order *order, size_t *released)
 {
     char given[sizeof order->scope + 1] = "", scope[sizeof given];
     bool found = false;
+    if (move && (order->kind == DP_ORDER_SLEEP || order->kind == DP_ORDER_WAKE))
+        return move(order, released);
     if ((order->kind != DP_ORDER_LIMIT && order->kind != DP_ORDER_TRIM) || order->percent > 100)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
                        "it runs devpool %s, which does not support this request",

@@ -7,4 +7,7 @@
 /* Adds what it gave back to `released`. Errors: INVALID, UNSUPPORTED. */
 devpool_status dp_order_obey(const dp_order *order, size_t *released);
 
+/* Orders to sleep and to wake are passed on to `obey`. */
+void dp_orders_to_move_go_to(devpool_status (*obey)(const dp_order *order, size_t *moved));
+
 #endif

@@ -41,3 +41,13 @@ devpool_status devpool_pool_find(devpool_pool *pool, const void *ptr, void **sta
     dp_pool_unlock(pool);
     return status;
 }
+
+void *dp_pool_block_around(devpool_pool *pool, const void *ptr, size_t *asked)
+{
+    dp_pool_lock(pool);
+    const dp_range *block = dp_block_around(pool, ptr);
+    void *start = block ? (void *)block->start : NULL;
+    *asked = block ? block->asked : 0;
+    dp_pool_unlock(pool);
+    return start;
+}

@@ -268,6 +268,7 @@ static void count_movable(devpool_pool *pool, void *arg)
     if (backing->kind == &dp_pages)
         c->sum.on_device +=
             dp_excess(backing->held[DP_PLACE_DEVICE], backing->segment_bytes + pool->away.staying);
+    c->sum.idle += dp_excess(dp_backed(pool) - backing->spare_bytes, pool->counts.live);
     c->sum.swapped += backing->held[DP_PLACE_SWAPPED];
     c->sum.overflowed += backing->held[DP_PLACE_OVERFLOWED] - backing->spare_bytes;
     c->sum.overflowed_us = dp_max(c->sum.overflowed_us, pool->away.overflowed_us);
@@ -281,7 +282,7 @@ dp_movable dp_movable_on(const dp_device *device)
     return c.sum;
 }
 
-devpool_status dp_pool_keep_in_place(devpool_pool *pool, const void *ptr)
+void dp_pool_keep_in_place(devpool_pool *pool, const void *ptr)
 {
     pool = dp_pool_holding(pool, ptr);
     dp_pool_lock(pool);
@@ -289,5 +290,15 @@ devpool_status dp_pool_keep_in_place(devpool_pool *pool, const void *ptr)
     if (block)
         dp_block_fix(pool, block, DP_STAYS);
     dp_pool_unlock(pool);
-    return block ? DEVPOOL_OK : DEVPOOL_ERROR_BAD_POINTER;
+}
+
+static void keep_if_held(devpool_pool *pool, void *ptr)
+{
+    if (pool->device->kind == DP_DEVICE_GPU && pool->backing.kind == &dp_pages)
+        dp_pool_keep_in_place(pool, ptr);
+}
+
+void dp_keep_in_place(const void *ptr)
+{
+    dp_pools_visit(keep_if_held, (void *)ptr);
 }

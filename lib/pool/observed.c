@@ -10,7 +10,8 @@ const dp_site *dp_pool_site(devpool_pool *pool, void *caller, bool asks_script)
     if (!(pool->detour & DP_DETOUR_OBSERVED))
         return NULL;
     dp_trace_relieve(pool->subject.trace);
-    return asks_script ? dp_site_here(caller) : dp_site_native(caller);
+    return asks_script && pool->role != DP_POOL_OF_SHIM_PAGES ? dp_site_here(caller)
+                                                              : dp_site_native(caller);
 }
 
 static bool make_room_for_tag(devpool_pool *pool, size_t tag)

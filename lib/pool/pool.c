@@ -54,6 +54,11 @@ dp_backing *dp_pool_backing(devpool_pool *pool)
     return &pool->backing;
 }
 
+dp_trimmable *dp_pool_trimmable(devpool_pool *pool)
+{
+    return &pool->trimmable;
+}
+
 dp_subject *dp_pool_subject(devpool_pool *pool)
 {
     return &pool->subject;

@@ -24,9 +24,13 @@ devpool_status dp_pool_reset(devpool_pool *pool);
 
 /* The pool's device, counter and reserved bytes. */
 dp_backing *dp_pool_backing(devpool_pool *pool);
+struct dp_trimmable *dp_pool_trimmable(devpool_pool *pool);
 dp_subject *dp_pool_subject(devpool_pool *pool);
 /* The pool whose span lies around `ptr`, or NULL. `start`, if given, is that span's. */
 devpool_pool *dp_pool_around(dp_span_map *map, const void *ptr, void **start);
+
+/* The start of the live block around `ptr`, and the size that was asked for; or NULL. */
+void *dp_pool_block_around(devpool_pool *pool, const void *ptr, size_t *asked);
 
 /* Where an allocation comes from, if the pool is observed. Without `asks_script`, no interpreter is
  * asked, since the caller may hold a lock that it wants. */
@@ -60,12 +64,15 @@ devpool_status dp_errand_try(dp_errand *errand);
 /* Sums over the pools of a GPU. */
 typedef struct dp_movable {
     size_t on_device, swapped, overflowed;
+    size_t idle;            /* at most */
     uint64_t overflowed_us; /* when a block last overflowed */
 } dp_movable;
 dp_movable dp_movable_on(const dp_device *device);
 
-/* From now on, the live block around `ptr` never moves. Sets no message. */
-devpool_status dp_pool_keep_in_place(devpool_pool *pool, const void *ptr);
+/* From now on, the live block around `ptr` never moves. */
+void dp_pool_keep_in_place(devpool_pool *pool, const void *ptr);
+/* The same in whichever GPU's pool has it. */
+void dp_keep_in_place(const void *ptr);
 
 /* export.c: a live block as other processes name it. */
 typedef struct dp_export {

@@ -52,6 +52,9 @@ static void describe_away(const devpool_pool *pool, const devpool_pool_stats *s,
     if (s->asleep_bytes || s->host_bytes)
         dp_set_error("%s. Off the GPU it has %s asleep and %s on the host", devpool_last_error(),
                      dp_size_format(s->asleep_bytes).text, dp_size_format(s->host_bytes).text);
+    if (*dp_swap_hindrance)
+        dp_set_error("%s. --swap cannot make room: %s", devpool_last_error(), dp_swap_hindrance);
+    *dp_swap_hindrance = '\0';
     if (!dp_overflow_limit() || pool->device->kind != DP_DEVICE_GPU)
         return;
     const char *why = pool->backing.kind != &dp_pages ? "needs a pool of pages"

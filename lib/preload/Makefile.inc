@@ -7,11 +7,14 @@ lib_libinternal_la_SOURCES += \
 	lib/preload/captures.c \
 	lib/preload/contexts.c \
 	lib/preload/driver_pools.c \
+	lib/preload/exports.c \
+	lib/preload/gating.c \
 	lib/preload/hooks.h \
 	lib/preload/info.c \
 	lib/preload/lookup.c \
 	lib/preload/names.h \
 	lib/preload/ordered.c \
+	lib/preload/paged.c \
 	lib/preload/physical.c \
 	lib/preload/plain.c \
 	lib/preload/pointers.c

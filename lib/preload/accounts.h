@@ -24,13 +24,19 @@ extern pthread_rwlock_t dp_lifetimes;
 /* The blocks of all accounts. */
 extern dp_span_map dp_account_spans;
 
-/* A CUDA context that the hooks may make current. Records are reused, but never freed. */
+/* A CUDA context that the hooks may make current. Records are reused on the same card, and never
+ * freed. */
 typedef struct dp_cuda_context {
     struct dp_cuda_context *next;
     _Atomic(CUcontext) handle; /* NULL once it is gone */
     _Atomic unsigned long long id;
     int gpu;
-    atomic_bool reaches_peers;
+    atomic_bool reaches_peers, is_primary;
+
+    /* paged.c */
+    _Atomic(devpool_pool *) pages; /* or NULL */
+    _Atomic uint64_t peers;        /* the cards that have been given access to its memory */
+    _Atomic(struct dp_postponed *) postponed;
 } dp_cuda_context;
 
 typedef struct dp_account {
@@ -111,6 +117,13 @@ void dp_blocks_forget(const dp_cuda_context *context);
  * that the hooks must not make current, such as a green context, gives `is_own` false and the
  * card's primary context or NULL. No lock is held. */
 bool dp_cuda_context_current(dp_cuda_context **context, int *gpu, bool *is_own);
+dp_cuda_context *dp_cuda_context_of(const devpool_pool *pages);
+/* What the pools of pages on a card have cached. */
+size_t dp_cuda_contexts_cached(int gpu);
+/* The guard's `drain`, for all but the primary contexts. */
+bool dp_cuda_contexts_drain(bool (*goes_on)(void *arg), void *arg);
+/* Gives `peer` access to the pages of the card's primary context. */
+void dp_cuda_contexts_admit(int gpu, int peer);
 /* The rest need dp_lifetimes. */
 /* Waits for all the work that can reach `owner`'s device memory, or with NULL for all work. False
  * if that fails, or would ruin a capture. */
@@ -118,6 +131,23 @@ bool dp_cuda_contexts_wait(const dp_cuda_context *owner);
 /* Makes a context current; false if it is gone. dp_cuda_context_leave takes `pushed`. */
 bool dp_cuda_context_enter(const dp_cuda_context *context, bool *pushed);
 void dp_cuda_context_leave(bool pushed);
+
+/* pointers.c. The program has a handle of the block around an address, or has changed a setting of
+ * it. So no later allocation may have the block, and its pages stay. If that failed on pages, and
+ * `call` is given, says why. Gives `result`. */
+CUresult dp_note_handle(CUresult result, CUdeviceptr address, const char *call);
+
+/* paged.c. No lock is held, unless noted. */
+/* `stream` is DEVPOOL_NO_STREAM, or one of a primary context. `address` is 0 after a failure. */
+CUresult dp_paged_allocate(dp_cuda_context *context, size_t size, devpool_stream stream,
+                           CUdeviceptr *address);
+/* NULL unless the address lies in such a pool. */
+devpool_pool *dp_paged_pool_around(CUdeviceptr address, dp_cuda_context **owner);
+CUresult dp_paged_free(devpool_pool *pool, dp_cuda_context *owner, CUdeviceptr address,
+                       devpool_stream stream);
+void dp_paged_grant_peers(dp_cuda_context *context);
+/* Drops all of a context's blocks. Needs dp_lifetimes, for writing, and the primary context. */
+void dp_paged_forget(dp_cuda_context *context);
 
 /* captures.c: the context is gone, and its captures with it. */
 void dp_captures_forget(CUcontext context);
@@ -129,6 +159,7 @@ typedef struct dp_driver_pool {
     struct dp_driver_pool *next;
     CUmemoryPool handle; /* NULL for a card's graphs, and once it is destroyed */
     bool of_graphs;
+    atomic_bool is_special; /* it can be exported, or is not plain device memory */
     int gpu;
     size_t live; /* with the requests that are under way */
     size_t charged;

@@ -25,16 +25,19 @@ static dp_cuda_context *find(CUcontext handle)
 }
 
 /* Needs contexts_lock. NULL without memory. */
-static dp_cuda_context *add(CUcontext handle, int gpu)
+static dp_cuda_context *add(CUcontext handle, int gpu, bool is_primary)
 {
-    dp_cuda_context *context = find(NULL);
+    dp_cuda_context *context = contexts;
+    while (context && (context->handle || context->gpu != gpu))
+        context = context->next;
     if (!context && (context = calloc(1, sizeof *context))) {
+        context->gpu = gpu;
         context->next = contexts;
         contexts = context;
     }
     if (context) {
-        context->gpu = gpu;
-        context->id = 0;
+        context->is_primary = is_primary;
+        context->id = context->peers = 0;
         context->reaches_peers = false;
         context->handle = handle;
     }
@@ -51,7 +54,7 @@ static dp_cuda_context *primary_of(int gpu)
         if (retained[gpu])
             dp_next.DevicePrimaryCtxRelease_v2(gpu);
         retained[gpu] = true;
-        primaries[gpu] = add(handle, gpu);
+        primaries[gpu] = add(handle, gpu, true);
     }
     return primaries[gpu];
 }
@@ -63,6 +66,7 @@ static void forget(dp_cuda_context *context)
         return;
     dp_captures_forget(context->handle);
     dp_blocks_forget(context);
+    dp_paged_forget(context);
     DP_LOCK_UNTIL_END(&contexts_lock);
     if (primaries[context->gpu] == context)
         primaries[context->gpu] = NULL;
@@ -101,6 +105,26 @@ bool dp_cuda_context_current(dp_cuda_context **context, int *gpu, bool *is_own)
     *context = primary_of(*gpu);
     *is_own = *context && (*context)->handle == handle && !is_stale(*context, handle);
     return true;
+}
+
+dp_cuda_context *dp_cuda_context_of(const devpool_pool *pages)
+{
+    dp_cuda_context *context = contexts;
+    while (context && context->pages != pages)
+        context = context->next;
+    return context;
+}
+
+size_t dp_cuda_contexts_cached(int gpu)
+{
+    size_t bytes = 0;
+    for (const dp_cuda_context *context = contexts; context; context = context->next) {
+        devpool_pool_stats stats = {.struct_size = sizeof stats};
+        if (context->gpu == gpu && context->pages)
+            devpool_pool_get_stats(context->pages, &stats);
+        bytes += stats.free_bytes - stats.stranded_bytes;
+    }
+    return bytes;
 }
 
 bool dp_cuda_context_enter(const dp_cuda_context *context, bool *pushed)
@@ -143,14 +167,59 @@ bool dp_cuda_contexts_wait(const dp_cuda_context *owner)
     return waited;
 }
 
+static bool drain(const dp_cuda_context *context, bool (*goes_on)(void *arg), void *arg)
+{
+    void *event;
+    bool pushed, done = false;
+    if (!dp_cuda_context_enter(context, &pushed))
+        return !context->handle;
+    if (dp_cuda_table.event_create(&event) == DEVPOOL_OK) {
+        if (dp_cuda_table.event_record_all(event) == DEVPOOL_OK)
+            while (dp_cuda_table.event_query(event, &done) == DEVPOOL_OK && !done && goes_on(arg))
+                continue;
+        dp_cuda_table.event_destroy(event);
+    }
+    dp_cuda_context_leave(pushed);
+    return done;
+}
+
+/* The gate is closed, so no context can end meanwhile. */
+bool dp_cuda_contexts_drain(bool (*goes_on)(void *arg), void *arg)
+{
+    const dp_cuda_context *context = contexts;
+    while (context && (context->is_primary || drain(context, goes_on, arg)))
+        context = context->next;
+    return !context;
+}
+
+/* Pages do not obey CUDA's peer access, so they are given their own. */
+static void admit(dp_cuda_context *owner, int peer)
+{
+    if (!owner || peer == owner->gpu || peer < 0 || peer >= dp_hooks_gpus())
+        return;
+    owner->peers |= (uint64_t)1 << peer;
+    dp_paged_grant_peers(owner);
+}
+
+void dp_cuda_contexts_admit(int gpu, int peer)
+{
+    admit(primary_of(gpu), peer);
+}
+
 CUresult dp_hook_CtxEnablePeerAccess(CUcontext peer, unsigned flags)
 {
-    dp_cuda_context *context;
+    dp_cuda_context *context = NULL;
     int gpu;
     bool is_own;
     if (dp_hooks_active() && dp_cuda_context_current(&context, &gpu, &is_own) && context)
         context->reaches_peers = true;
-    return dp_next.CtxEnablePeerAccess(peer, flags);
+    CUresult result = dp_next.CtxEnablePeerAccess(peer, flags);
+    if (result == CUDA_SUCCESS && context && dp_hooks_use_pages()) {
+        for (int other = 0; other < dp_hooks_gpus(); other++)
+            primary_of(other);
+        admit(find(peer), gpu);
+    }
+    return result;
 }
 
 /* Whether to try again. */
@@ -162,13 +231,15 @@ static bool note_creation(CUresult result, const CUcontext *handle, CUdevice gpu
         pthread_rwlock_wrlock(&dp_lifetimes);
         forget(find(*handle));
         pthread_mutex_lock(&contexts_lock);
-        add(*handle, gpu);
+        add(*handle, gpu, false);
         pthread_mutex_unlock(&contexts_lock);
         pthread_rwlock_unlock(&dp_lifetimes);
     }
     const dp_account *account = dp_account_if_open(gpu);
-    return result == CUDA_ERROR_OUT_OF_MEMORY && account &&
-           dp_trim_caches(account->trimmable.counter, NULL, CONTEXT_BYTES, DP_EFFORT_WAIT);
+    return result == CUDA_ERROR_OUT_OF_MEMORY &&
+           ((account &&
+             dp_trim_caches(account->trimmable.counter, NULL, CONTEXT_BYTES, DP_EFFORT_WAIT)) ||
+            dp_make_way_on(gpu));
 }
 
 #define CREATE(call)                                                                               \
@@ -233,6 +304,18 @@ static void let_go(int gpu)
     retained[gpu] = false;
 }
 
+/* Pages would outlast the reset, but the events of their pool would not. */
+static void end_pages(int gpu)
+{
+    pthread_mutex_lock(&contexts_lock);
+    dp_cuda_context *context = primaries[gpu];
+    pthread_mutex_unlock(&contexts_lock);
+    if (!context || !dp_hooks_use_gate())
+        return;
+    dp_paged_forget(context);
+    dp_cuda_table.gpu_forget(gpu);
+}
+
 static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice gpu, bool resets)
 {
     if (!dp_hooks_active() || gpu < 0 || gpu >= dp_hooks_gpus())
@@ -242,8 +325,10 @@ static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice gpu, bool reset
     if (dp_hooks_exiting() ? pthread_rwlock_trywrlock(&dp_lifetimes)
                            : pthread_rwlock_wrlock(&dp_lifetimes))
         return call(gpu);
-    if (resets)
+    if (resets) {
+        end_pages(gpu);
         let_go(gpu);
+    }
     CUresult result = call(gpu);
     if (!resets && result == CUDA_SUCCESS)
         let_go(gpu);

@@ -27,6 +27,7 @@ dp_driver_pool *dp_driver_pool_of(CUmemoryPool handle, int gpu)
     if (!r && (r = spare)) {
         r->handle = handle;
         r->of_graphs = !handle;
+        r->is_special = false;
         r->gpu = gpu;
     }
     return r;
@@ -176,41 +177,63 @@ void dp_driver_pools_end_captures(void)
 }
 
 /* An allocation names only its pool, so a pool's place is noted when its handle is given out. */
-static CUresult note(CUresult result, const CUmemoryPool *handle, const CUmemLocation *location)
+static CUresult note(CUresult result, const CUmemoryPool *handle, const CUmemLocation *location,
+                     bool is_special)
 {
-    if (result == CUDA_SUCCESS && *handle && dp_hooks_active())
-        dp_driver_pool_of(*handle, dp_gpu_of_location(*location));
+    dp_driver_pool *r = result == CUDA_SUCCESS && *handle && dp_hooks_active()
+                            ? dp_driver_pool_of(*handle, dp_gpu_of_location(*location))
+                            : NULL;
+    if (r && is_special)
+        r->is_special = true;
     return result;
 }
 
 CUresult dp_hook_MemPoolCreate(CUmemoryPool *handle, const CUmemPoolProps *properties)
 {
     CUresult result = dp_next.MemPoolCreate(handle, properties);
-    return result ? result : note(result, handle, &properties->location);
+    return result ? result
+                  : note(result, handle, &properties->location,
+                         properties->handleTypes ||
+                             properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED);
+}
+
+CUresult dp_hook_MemPoolSetAccess(CUmemoryPool handle, const CUmemAccessDesc *access, size_t count)
+{
+    CUresult result = dp_next.MemPoolSetAccess(handle, access, count);
+    const dp_driver_pool *r =
+        result == CUDA_SUCCESS && dp_hooks_active() && dp_hooks_use_pages()
+            ? dp_driver_pool_of(handle, dp_gpu_of_location((CUmemLocation){0}))
+            : NULL;
+    for (size_t i = 0; r && r->gpu != DP_ON_HOST && i < count; i++)
+        if (access[i].flags != CU_MEM_ACCESS_FLAGS_PROT_NONE)
+            dp_cuda_contexts_admit(r->gpu, dp_gpu_of_location(access[i].location));
+    return result;
 }
 
 CUresult dp_hook_DeviceGetMemPool(CUmemoryPool *handle, CUdevice gpu)
 {
     CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu};
-    return note(dp_next.DeviceGetMemPool(handle, gpu), handle, &location);
+    return note(dp_next.DeviceGetMemPool(handle, gpu), handle, &location, false);
 }
 
 CUresult dp_hook_DeviceGetDefaultMemPool(CUmemoryPool *handle, CUdevice gpu)
 {
     CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu};
-    return note(dp_next.DeviceGetDefaultMemPool(handle, gpu), handle, &location);
+    return note(dp_next.DeviceGetDefaultMemPool(handle, gpu), handle, &location, false);
 }
 
 CUresult dp_hook_MemGetMemPool(CUmemoryPool *handle, CUmemLocation *location,
                                CUmemAllocationType type)
 {
-    return note(dp_next.MemGetMemPool(handle, location, type), handle, location);
+    return note(dp_next.MemGetMemPool(handle, location, type), handle, location,
+                type != CU_MEM_ALLOCATION_TYPE_PINNED);
 }
 
 CUresult dp_hook_MemGetDefaultMemPool(CUmemoryPool *handle, CUmemLocation *location,
                                       CUmemAllocationType type)
 {
-    return note(dp_next.MemGetDefaultMemPool(handle, location, type), handle, location);
+    return note(dp_next.MemGetDefaultMemPool(handle, location, type), handle, location,
+                type != CU_MEM_ALLOCATION_TYPE_PINNED);
 }
 
 /* Its blocks stay valid until they are freed. */

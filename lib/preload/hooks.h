@@ -44,6 +44,25 @@ int dp_hooks_gpus(void);
 /* Whether the process has begun to exit. */
 bool dp_hooks_exiting(void);
 
+/* Whether the program's calls pass the gate: under --swap or --overflow. */
+bool dp_hooks_use_gate(void);
+/* Whether its allocations then come from pages, which an exempt program has no need of. */
+bool dp_hooks_use_pages(void);
+
+/* gating.c */
+/* What to give the program in place of the driver's function or the hook of this name. */
+void *dp_gated(const char *name, void *function);
+/* The reverse. Anything but a stub is left as it is. */
+void *dp_ungated(void *function);
+/* NULL if the function has none. */
+void *dp_stub_of(const void *function);
+bool dp_stubs_suffice(void);
+/* dp_swap_make_way under --swap, on a card or with -1 on the current one. */
+bool dp_make_way_on(int gpu);
+
+/* exports.c. Can be repeated. False, with the last error set, if some functions stay ungated. */
+bool dp_gate_exports(void *driver);
+
 /* The library that the program has loaded under this name, kept from unloading; or NULL. */
 void *dp_loaded_library(const char *name);
 

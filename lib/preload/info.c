@@ -1,5 +1,6 @@
 /* The card's size, as CUDA and NVML tell it: the limit, with what is cached counted as free. */
 #include "limit/limit.h"
+#include "limit/pressure.h"
 #include "preload/accounts.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 
 /* What the program is to see of a card. */
 typedef struct allowance {
+    dp_counter *counter; /* NULL if the process has none for the card */
     dp_room room;
     size_t idle; /* held, and given back if it is needed */
 } allowance;
@@ -22,7 +24,8 @@ static allowance allowance_on(int gpu)
     dp_counter *counter;
     if (account) {
         counter = account->trimmable.counter;
-        a.idle = dp_driver_pools_settle(account) + dp_wholes_cached(account->pool);
+        a.idle = dp_driver_pools_settle(account) + dp_wholes_cached(account->pool) +
+                 dp_cuda_contexts_cached(gpu);
     } else if (dp_device_of_gpu(&dp_gpu_runtime, gpu, &device) == DEVPOOL_OK &&
                dp_counter_of_device(device, &counter) == DEVPOOL_OK) {
         dp_counter_join(counter);
@@ -30,6 +33,7 @@ static allowance allowance_on(int gpu)
         return a; /* the first allocation will say why */
     }
     dp_counter_refresh(counter);
+    a.counter = counter;
     a.room = dp_counter_room(counter);
     return a;
 }
@@ -41,8 +45,9 @@ static size_t total_under(allowance a, size_t total_bytes)
 
 static size_t free_under(allowance a, size_t free_bytes, size_t total_bytes)
 {
-    size_t room = dp_min(free_bytes, a.room.room) + dp_excess(a.idle, a.room.excess);
-    return dp_min(room, total_under(a, total_bytes));
+    size_t room =
+        a.counter ? dp_counter_free(a.counter, free_bytes) : dp_min(free_bytes, a.room.room);
+    return dp_min(room + dp_excess(a.idle, a.room.excess), total_under(a, total_bytes));
 }
 
 CUresult dp_hook_MemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
@@ -119,14 +124,14 @@ static allowance allowance_of(void *handle, size_t total_bytes)
             return allowance_on(gpu);
     if (get_index)
         get_index(handle, &index);
-    return (allowance){dp_gpu_room_unused(scope, visible_number(index, uuid), total_bytes), 0};
+    return (allowance){.room = dp_gpu_room_unused(scope, visible_number(index, uuid), total_bytes)};
 }
 
-/* Without a limit, the figures are the whole card's, as ever. */
+/* Without a limit or --swap, the figures are the whole card's, as ever. */
 static bool restrict_to_limit(void *handle, nvml_memory *memory)
 {
     allowance a = allowance_of(handle, memory->total);
-    if (!a.room.limit)
+    if (!a.room.limit && !(a.counter && dp_option_get(DP_OPTION_SWAP)->number))
         return false;
     memory->free = free_under(a, memory->free, memory->total);
     memory->total = total_under(a, memory->total);

@@ -1,7 +1,8 @@
 /* Finding the driver, and giving hooks in place of its functions. */
 #include "core/error.h"
 #include "core/lock.h"
-#include "preload/hooks.h"
+#include "preload/accounts.h"
+#include "swap/swap.h"
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +30,7 @@ dp_next_driver dp_next;
 
 DP_FORK_SAFE_MUTEX(loading_lock, DP_LAYER_ABOVE_POOL);
 static atomic_bool loaded, active, given_up, exiting;
+static atomic_bool uses_gate, is_gated;
 static atomic_int gpus;
 
 static void **slot_of(dp_next_driver *table, const form *f)
@@ -39,6 +41,36 @@ static void **slot_of(dp_next_driver *table, const form *f)
 void *dp_loaded_library(const char *name)
 {
     return dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
+}
+
+bool dp_hooks_use_gate(void)
+{
+    return uses_gate;
+}
+
+bool dp_hooks_use_pages(void)
+{
+    return uses_gate && is_gated &&
+           (dp_option_get(DP_OPTION_SWAP)->number == DP_SWAP_ON ||
+            dp_option_get(DP_OPTION_OVERFLOW)->size.bytes ||
+            dp_option_get(DP_OPTION_OVERFLOW)->size.percent > 0);
+}
+
+/* Options are read only once, so that is put off in a program that has neither variable. */
+static bool may_use_gate(void)
+{
+    return getenv("DEVPOOL_SWAP") || getenv("DEVPOOL_OVERFLOW");
+}
+
+static void put_gate_in_place(void *driver)
+{
+    if (!may_use_gate() || !dp_driver_symbol(RTLD_DEFAULT, "devpool_preload_dlsym") ||
+        !(dp_option_get(DP_OPTION_SWAP)->number || dp_overflow_limit()))
+        return;
+    uses_gate = true;
+    if (!(is_gated = dp_gate_exports(driver)))
+        dp_log(DEVPOOL_LOG_ERROR, "no memory will move under --swap or --overflow: %s",
+               devpool_last_error());
 }
 
 /* No lock is held around the loader's calls: a constructor that holds the loader's may come here.
@@ -53,6 +85,7 @@ static bool load(void)
         return false;
     for (const form *f = forms; f->symbol; f++)
         *slot_of(&table, f) = dp_driver_symbol(driver, f->symbol);
+    put_gate_in_place(driver);
     DP_LOCK_UNTIL_END(&loading_lock);
     if (!loaded)
         dp_next = table;
@@ -64,9 +97,12 @@ void *devpool_preload_hook(const char *symbol, void **original)
 {
     if (*symbol == 'n')
         return dp_nvml_hook(symbol, original);
+    if (!strcmp(symbol, DP_ONLY_GATE) && may_use_gate())
+        load();
     for (const form *f = forms; f->name; f++)
-        if (!strcmp(f->symbol, symbol) && load() && (*original = *slot_of(&dp_next, f)))
-            return f->hook;
+        if (!strcmp(f->symbol, symbol) && load() &&
+            (*original = dp_gated(symbol, *slot_of(&dp_next, f))))
+            return dp_gated(symbol, f->hook);
     return NULL;
 }
 
@@ -81,13 +117,14 @@ static CUresult replace(CUresult result, const char *name, void **function, int 
         if (!strcmp(f->name, name) && f->since <= version && f->per_thread <= per_thread)
             chosen = f;
     void *original = chosen ? *slot_of(&dp_next, chosen) : NULL;
-    if (original && (version <= DP_KNOWN_DRIVER || *function == original))
+    if (original && (version <= DP_KNOWN_DRIVER || dp_ungated(*function) == original))
         *function = chosen->hook;
     else if (original)
         dp_log(DEVPOOL_LOG_WARNING,
                "%s has a new form in CUDA %d.%d that devpool %s does not know: calls to it are not "
                "pooled, counted or limited",
                name, version / 1000, version % 1000 / 10, devpool_version());
+    *function = dp_gated(name, *function);
     return result;
 }
 
@@ -142,6 +179,18 @@ int dp_hooks_gpus(void)
 bool dp_hooks_exiting(void)
 {
     return exiting;
+}
+
+static bool gate_is_in_place(void)
+{
+    return may_use_gate() && load() && is_gated && dp_stubs_suffice() && dp_hooks_active();
+}
+
+__attribute__((constructor(DP_LAYER_ABOVE_POOL))) static void hook_in(void)
+{
+    static const dp_guard guard = {gate_is_in_place, dp_cuda_contexts_drain};
+    dp_swap_guard_with(&guard);
+    dp_driver_unwrap_with(dp_ungated);
 }
 
 /* CUDA does not survive a fork. The child's calls go straight to the driver, and it touches none of

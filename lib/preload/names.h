@@ -79,6 +79,7 @@
     DP_BOTH_FORMS(X, GraphUpload, GraphUpload, 11010, (CUgraphExec, CUstream)) \
     /* driver_pools.c */ \
     DP_ONE_FORM(X, MemPoolCreate, 11020, (CUmemoryPool *, const CUmemPoolProps *)) \
+    DP_ONE_FORM(X, MemPoolSetAccess, 11020, (CUmemoryPool, const CUmemAccessDesc *, size_t)) \
     DP_ONE_FORM(X, MemPoolDestroy, 11020, (CUmemoryPool)) \
     DP_ONE_FORM(X, DeviceGetMemPool, 11020, (CUmemoryPool *, CUdevice)) \
     DP_ONE_FORM(X, DeviceGetDefaultMemPool, 11020, (CUmemoryPool *, CUdevice)) \
@@ -109,6 +110,14 @@
 #define DP_KNOWN_DRIVER 13020
 
 #define DP_NVML_HOOKS(X) X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2)
+
+static inline __attribute__((always_inline)) int dp_is_driver_name(const char *symbol)
+{
+    return symbol[0] == 'c' && symbol[1] == 'u' && symbol[2] >= 'A' && symbol[2] <= 'Z';
+}
+
+/* As a symbol, this has no hook, but has the gate put in place if the driver is loaded. */
+#define DP_ONLY_GATE "cu"
 
 /* In libdevpool.so. The hook for a symbol, and in `original` the driver's function that it stands
  * for. NULL while the driver is not loaded, or if it lacks the symbol. */

@@ -1,4 +1,5 @@
-/* Stream-ordered allocations, and those of graphs. The driver serves them; they are counted. */
+/* Stream-ordered allocations, and those of graphs. The driver serves them, and they are counted;
+ * or, where memory is to move, the ordinary ones come from pages. */
 #include "limit/limit.h"
 #include "preload/accounts.h"
 
@@ -69,6 +70,18 @@ static CUresult call_driver(dp_allocation *a)
     return result;
 }
 
+/* The primary context, if the request is an ordinary one of that, and memory is to move. */
+static dp_cuda_context *context_for_pages(int gpu, const dp_driver_pool *pool)
+{
+    dp_cuda_context *context;
+    bool is_own;
+    int current;
+    return dp_hooks_use_pages() && dp_cuda_context_current(&context, &current, &is_own) && is_own &&
+                   context->is_primary && current == gpu && pool->gpu == gpu
+               ? context
+               : NULL;
+}
+
 static CUresult allocate(request r)
 {
     dp_allocation a = {.asked = r.size,
@@ -85,6 +98,10 @@ static CUresult allocate(request r)
         (!handle && !capturing && dp_next.DeviceGetMemPool(&handle, gpu) != CUDA_SUCCESS))
         return from_driver(&r);
     dp_driver_pool *pool = handle ? dp_driver_pool_of(handle, gpu) : NULL;
+    dp_cuda_context *context =
+        capturing || !pool || pool->is_special ? NULL : context_for_pages(gpu, pool);
+    if (context)
+        return dp_paged_allocate(context, r.size, r.stream, r.address);
     if (capturing) {
         graphs_allocate = true;
         pool = dp_driver_pool_of(NULL, pool && pool->gpu != DP_ON_HOST ? pool->gpu : gpu);
@@ -133,8 +150,12 @@ static CUresult free_in_order(void *arg)
 CUresult dp_hook_MemFreeAsync(CUdeviceptr address, CUstream stream)
 {
     request r = {.address = &address, .stream = stream};
-    return address && dp_hooks_active() ? dp_free_through(address, stream, free_in_order, &r)
-                                        : free_in_order(&r);
+    dp_cuda_context *owner;
+    if (!address || !dp_hooks_active())
+        return free_in_order(&r);
+    devpool_pool *pages = dp_paged_pool_around(address, &owner);
+    return pages ? dp_paged_free(pages, owner, address, stream)
+                 : dp_free_through(address, stream, free_in_order, &r);
 }
 
 CUresult dp_hook_MemFreeAsync_ptsz(CUdeviceptr address, CUstream stream)

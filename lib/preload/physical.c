@@ -145,7 +145,7 @@ CUresult dp_hook_MemRetainAllocationHandle(CUmemGenericAllocationHandle *handle,
     CUresult result = dp_next.MemRetainAllocationHandle(handle, address);
     if (result == CUDA_SUCCESS)
         follow(&mappings, (uintptr_t)address, &handles, *handle, *handle);
-    return result;
+    return dp_note_handle(result, (CUdeviceptr)address, NULL);
 }
 
 /* Its exporter pays for imported memory. That may be this process, under the same handle. */

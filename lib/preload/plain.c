@@ -40,6 +40,8 @@ static CUresult allocate(dp_block_kind kind, unsigned flags, size_t asked, void 
     if (!asked || !out || !dp_hooks_active() ||
         !dp_cuda_context_current(&context, &gpu, &a.is_reusable))
         return from_driver(kind, flags, asked, out);
+    if (kind == DP_BLOCK_DEVICE && context && dp_hooks_use_pages())
+        return dp_paged_allocate(context, asked, DEVPOOL_NO_STREAM, out);
     CUresult result =
         dp_origin_of(kind == DP_BLOCK_PINNED ? DP_ON_HOST : gpu, context, kind, flags, &a.origin);
     if (result == CUDA_SUCCESS) {
@@ -94,8 +96,12 @@ CUresult dp_hook_MemAllocManaged(CUdeviceptr *address, size_t size, unsigned fla
 
 CUresult dp_hook_MemFree_v2(CUdeviceptr address)
 {
-    return address && dp_hooks_active() ? dp_free(DP_BLOCK_DEVICE, address)
-                                        : dp_next.MemFree_v2(address);
+    dp_cuda_context *owner;
+    if (!address || !dp_hooks_active())
+        return dp_next.MemFree_v2(address);
+    devpool_pool *pages = dp_paged_pool_around(address, &owner);
+    return pages ? dp_paged_free(pages, owner, address, DEVPOOL_NO_STREAM)
+                 : dp_free(DP_BLOCK_DEVICE, address);
 }
 
 CUresult dp_hook_MemFreeHost(void *ptr)

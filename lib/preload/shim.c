@@ -1,5 +1,6 @@
-/* libdevpool-preload.so: catches the driver's symbols, whether they are linked to or looked up. It
- * does nothing until one of them is used. */
+/* libdevpool-preload.so: catches the driver's symbols, whether they are linked to or looked up.
+ * Without
+ * --swap or --overflow, it does nothing until one of them is used. */
 #include "preload/names.h"
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -142,8 +143,18 @@ static EARLY int is_hooked(const char *symbol)
     return 0;
 }
 
+/* Before the program can keep the address of a function that it links to, or looks up. */
+__attribute__((constructor)) static void put_gate_in_place(void)
+{
+    devpool_preload_hook(DP_ONLY_GATE, NULL);
+}
+
 __attribute__((used, visibility("hidden"))) EARLY finder *dp_choose_dlsym(void *handle,
                                                                           const char *symbol)
 {
-    return handle != RTLD_NEXT && is_hooked(symbol) ? find_hooked : next_dlsym();
+    if (handle != RTLD_NEXT && is_hooked(symbol))
+        return find_hooked;
+    if (symbol && dp_is_driver_name(symbol))
+        put_gate_in_place();
+    return next_dlsym();
 }

@@ -1,6 +1,16 @@
 /* What the contexts of GPUs and of pinned memory can do beyond devpool_context. */
 #include "core/error.h"
 #include "ctx/device/device.h"
+#include "ctx/runtime/gate.h"
+
+/* A pool makes these calls under its lock, and only on pages that it knows to be there. */
+#define PAST_GATE(device, call)                                                                    \
+    __extension__({                                                                                \
+        dp_gate_bypass_begin();                                                                    \
+        devpool_status past_ = DP_ON_GPU((device)->runtime, (device)->gpu, call);                  \
+        dp_gate_bypass_end();                                                                      \
+        past_;                                                                                     \
+    })
 
 static devpool_status probe(const dp_device *device)
 {
@@ -31,14 +41,14 @@ static devpool_status write_now(const dp_runtime *runtime, void *to, const void 
 static devpool_status fill(const dp_device *device, void *to, unsigned char byte, size_t size,
                            devpool_stream stream)
 {
-    return DP_ON_GPU(device->runtime, device->gpu,
-                     dp_stream_is_none(stream) ? write_now(device->runtime, to, NULL, byte, size)
-                                               : device->runtime->fill(to, byte, size, stream));
+    return PAST_GATE(device, dp_stream_is_none(stream)
+                                 ? write_now(device->runtime, to, NULL, byte, size)
+                                 : device->runtime->fill(to, byte, size, stream));
 }
 
 static devpool_status read_back(const dp_device *device, void *to, const void *from, size_t size)
 {
-    return DP_ON_GPU(device->runtime, device->gpu, write_now(device->runtime, to, from, 0, size));
+    return PAST_GATE(device, write_now(device->runtime, to, from, 0, size));
 }
 
 static devpool_status admit_peer(const dp_device *device, const dp_device *peer)
@@ -93,7 +103,7 @@ static devpool_status stream_destroy(const dp_device *device, devpool_stream str
 static devpool_status copy(const dp_device *device, void *to, const void *from, size_t size,
                            devpool_stream stream)
 {
-    return DP_CALL_RUNTIME(device, copy, to, from, size, stream);
+    return PAST_GATE(device, device->runtime->copy(to, from, size, stream));
 }
 
 dp_context_extras dp_extras_of(const dp_device *device)

@@ -4,6 +4,7 @@
 #include "core/lock.h"
 #include "core/options.h"
 #include "ctx/runtime/cuda_driver.h"
+#include "ctx/runtime/gate.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -361,6 +362,7 @@ static devpool_status stream_wait(devpool_stream stream, void *event)
 
 static devpool_status copy(void *to, const void *from, size_t size, devpool_stream stream)
 {
+    DP_INSIDE_GATE();
     return DP_CU(MemcpyAsync, on_device(to), on_device(from), size, stream);
 }
 
@@ -369,6 +371,7 @@ static devpool_status copy_peer(void *to, int to_gpu, const void *from, int from
                                 devpool_stream stream)
 {
     CUcontext to_context, from_context;
+    DP_INSIDE_GATE();
     DP_TRY(primary_context(to_gpu, &to_context));
     DP_TRY(primary_context(from_gpu, &from_context));
     return DP_CU(MemcpyPeerAsync, on_device(to), to_context, on_device(from), from_context, size,
@@ -377,6 +380,7 @@ static devpool_status copy_peer(void *to, int to_gpu, const void *from, int from
 
 static devpool_status fill(void *to, unsigned char byte, size_t size, devpool_stream stream)
 {
+    DP_INSIDE_GATE();
     return DP_CU(MemsetD8Async, on_device(to), byte, size, stream);
 }
 

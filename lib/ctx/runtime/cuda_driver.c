@@ -13,6 +13,13 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 static int gpu_count;
 static char absence[256]; /* why there is no card */
 
+static void *(*unwrapped)(void *function);
+
+void dp_driver_unwrap_with(void *(*unwrap)(void *function))
+{
+    unwrapped = unwrap;
+}
+
 devpool_status dp_cuda_fail(CUresult result, const char *name)
 {
     const char *error = NULL;
@@ -40,6 +47,8 @@ devpool_status dp_cuda_find(const char *name, int version, void *slot)
     if (get_address(name, slot, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, &found) ||
         found != CU_GET_PROC_ADDRESS_SUCCESS)
         return dp_fail(DEVPOOL_ERROR_NO_DEVICE, "the CUDA driver lacks %s", name);
+    if (unwrapped)
+        *(void **)slot = unwrapped(*(void **)slot);
     return DEVPOOL_OK;
 }
 
@@ -47,7 +56,8 @@ void *dp_driver_symbol(void *library, const char *name)
 {
     void *(*find)(void *, const char *);
     *(void **)&find = dlsym(RTLD_DEFAULT, "devpool_preload_dlsym");
-    return find ? find(library, name) : dlsym(library, name);
+    void *found = find ? find(library, name) : dlsym(library, name);
+    return unwrapped ? unwrapped(found) : found;
 }
 
 static devpool_status load(dp_cuda_driver *table)

@@ -85,6 +85,9 @@ devpool_status dp_cuda_start(int *gpus);
 /* dlsym, past the shim's hooks: what the library takes from the driver it has charged already. */
 void *dp_driver_symbol(void *library, const char *name);
 
+/* Has every function that is found pass through `unwrap`, which takes the shim's gate off it. */
+void dp_driver_unwrap_with(void *(*unwrap)(void *function));
+
 /* Stores the address of a driver function in the function pointer at `slot`. */
 devpool_status dp_cuda_find(const char *name, int version, void *slot);
 

@@ -1,6 +1,7 @@
 /* What a stream's owner tells the pool: bound streams and announced captures. */
 #include "ctx/queue/queue.h"
 #include "ctx/runtime/capture.h"
+#include "ctx/runtime/gate.h"
 #include "pool/block.h"
 
 /* Binding changes nothing where frees are fenced at once or need no fence, or for the legacy
@@ -89,6 +90,7 @@ static void fence_bound_streams(devpool_pool *pool, void *arg)
 
 devpool_status devpool_capture_begin(void)
 {
+    DP_INSIDE_GATE(); /* or a process that is away could give no more */
     /* Late events are barred from here on, and the capture may need what those streams freed. */
     dp_queues_fence();
     dp_pools_visit(fence_bound_streams, NULL);

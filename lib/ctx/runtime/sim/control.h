@@ -17,6 +17,9 @@ typedef struct dp_sim_gauges {
 
 dp_sim_gauges dp_sim_read(int gpu);
 
+/* Has `watcher` told of a card's used bytes whenever they change, with the simulation locked. */
+void dp_sim_watch_usage(void (*watcher)(size_t used_bytes));
+
 /* Starts the random choices again from DEVPOOL_SIM_SEED, so that a run goes as a first one would.
  */
 void dp_sim_reseed(void);

@@ -1,5 +1,6 @@
 /* Simulated capture and replay. Each stream of a capture is a branch, and replays on a stream of
  * its own, so races inside a graph show too. */
+#include "ctx/runtime/gate.h"
 #include "ctx/runtime/sim/sim.h"
 #include <stdlib.h>
 
@@ -169,6 +170,7 @@ static devpool_status replay_step(sim_graph *graph, step *s)
 devpool_status dp_sim_graph_launch(void *executable, devpool_stream handle)
 {
     sim_graph *graph = executable;
+    DP_INSIDE_GATE();
     SIM_CALL_ON(stream, handle);
     if (stream->capture)
         return dp_sim_ruin(stream->capture, "a graph launch");

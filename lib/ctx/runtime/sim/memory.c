@@ -19,6 +19,13 @@ static SIM_ARRAY(span) locked; /* host memory */
 static uintptr_t next_address = SIM_FIRST_ADDRESS;
 static size_t addresses_left = SIZE_MAX / 2;
 
+static void (*usage_watcher)(size_t used_bytes);
+
+void dp_sim_watch_usage(void (*watcher)(size_t used_bytes))
+{
+    usage_watcher = watcher;
+}
+
 static dp_sim_gauges *gauges(int gpu)
 {
     return &dp_sim_gpus[gpu].gauges;
@@ -82,6 +89,8 @@ static devpool_status physical_new(int gpu, size_t size, size_t charged, sim_phy
     *p = (sim_physical){.size = size, .charged = charged, .gpu = gpu, .holders = 1, .fd = -1};
     g->used_bytes += charged;
     g->peak_used_bytes = dp_max(g->peak_used_bytes, g->used_bytes);
+    if (usage_watcher)
+        usage_watcher(g->used_bytes);
     g->objects++;
     *out = p;
     return DEVPOOL_OK;
@@ -92,6 +101,8 @@ static void physical_drop(sim_physical *p)
     if (--p->holders)
         return;
     gauges(p->gpu)->used_bytes -= p->charged;
+    if (usage_watcher)
+        usage_watcher(gauges(p->gpu)->used_bytes);
     gauges(p->gpu)->host_page_bytes -= p->is_on_host ? p->size : 0;
     gauges(p->gpu)->objects--;
     if (p->bytes)

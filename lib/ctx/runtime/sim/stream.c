@@ -1,5 +1,6 @@
 /* Simulated streams and events. A new stream takes the handle that was destroyed last, while the
  * old stream's work may still be queued. */
+#include "ctx/runtime/gate.h"
 #include "ctx/runtime/sim/sim.h"
 #include <stdlib.h>
 
@@ -32,6 +33,7 @@ devpool_status dp_sim_find_stream(devpool_stream handle, sim_stream **stream)
 
 devpool_status dp_sim_submit(devpool_stream handle, sim_work work)
 {
+    DP_INSIDE_GATE();
     SIM_CALL_ON(stream, handle);
     return stream->capture ? dp_sim_capture_work(stream, work) : dp_sim_queue(stream, work);
 }
@@ -54,6 +56,7 @@ static devpool_status check_on_gpu(const void *ptr, int gpu)
 devpool_status dp_sim_copy_peer(void *to, int to_gpu, const void *from, int from_gpu, size_t size,
                                 devpool_stream handle)
 {
+    DP_INSIDE_GATE();
     DP_TRY(check_on_gpu(to, to_gpu));
     DP_TRY(check_on_gpu(from, from_gpu));
     return dp_sim_copy(to, from, size, handle);
@@ -65,6 +68,7 @@ devpool_status dp_sim_fill(void *to, unsigned char byte, size_t size, devpool_st
                      .address = (uintptr_t)to,
                      .size = size,
                      .pattern = byte * 0x0101010101010101u};
+    DP_INSIDE_GATE();
     DP_TRY(check_on_gpu(to, dp_sim_gpu));
     return dp_sim_submit(handle, work);
 }
