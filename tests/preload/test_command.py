@@ -62,6 +62,12 @@ def test_a_sanitized_program_runs(sanitizer, tmp_path):
         (["--lim", "1G", "true"], "did you mean --limit?"),
         (["--group", "a/b", "true"], "--group 'a/b'"),
         (["--group", "none", "--limit", "1G", "true"], "DEVPOOL_GROUP must name"),
+        (["--overflow", "lots", "true"], "--overflow 'lots'"),
+        (["--overflow", "", "true"], "--overflow ''"),
+        (["--overflow", "unlimited", "true"], "--overflow 'unlimited'"),
+        (["--swap", "--turn", "soon", "true"], "--turn 'soon'"),
+        (["--swap", "--turn", "0", "true"], "too short"),
+        (["--turn", "5s", "true"], "--turn needs --swap"),
         (["--trace", "/missing/job.csv", "true"], "No such file"),
         (["--trace", "/tmp", "true"], "the name of a file"),
         (["--", "no-such-program"], "no-such-program cannot be run: No such file"),
@@ -87,6 +93,34 @@ def test_the_flags_become_variables(tmp_path):
         "DEVPOOL_TRACE": str(tmp_path / "job.csv"),
         "DEVPOOL_TRACE_LINK": "on",
     }
+
+
+@needs_shim
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("", ""),
+        ("--swap", "SWAP=on"),
+        ("--swap --swap-exempt", "SWAP=exempt"),
+        ("--swap --turn auto --overflow 25%", "SWAP=on SWAP_TURN=auto OVERFLOW=25%"),
+        ("--swap --group g --limit 26G", "SWAP=on GROUP=g GROUP_GPU_LIMIT=26G"),
+        (
+            "--swap --overflow 8G RUN --turn 30s --overflow off",
+            "SWAP=on SWAP_TURN=30s OVERFLOW=off",
+        ),
+    ],
+)
+def test_swap_and_overflow_set_only_their_variables(flags, wanted):
+    words = [part for w in flags.split() for part in ((DEVPOOL, "run") if w == "RUN" else (w,))]
+    seen = {
+        f"{name}={value}" for name, value in environment(*words).items() if name != "DEVPOOL_DIR"
+    }
+    assert {v for v in seen if v.startswith("DEVPOOL_")} == {f"DEVPOOL_{v}" for v in wanted.split()}
+
+
+def test_an_exempt_program_has_no_turn_and_swapping_needs_the_shim():
+    done = run(DEVPOOL, "run", "--swap-exempt", "--turn", "5s", "true", status=2)
+    assert ("keeps the card" if SHIM.exists() else "needs the shim") in done.stderr
 
 
 def test_torch_goes_first_in_the_python_path():

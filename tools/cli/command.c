@@ -1,5 +1,6 @@
 #include "cli/command.h"
 #include "cli/message.h"
+#include "core/size.h"
 #include "core/text.h"
 #include "io/number.h"
 #include <assert.h>
@@ -121,6 +122,28 @@ bool flag_time(const arguments *args, int index, uint64_t min, uint64_t *millise
     command_complain(args->command, "--%s '%s': %s", args->command->flags[index].name, text,
                      problem ? problem : "it is too short");
     return false;
+}
+
+bool flag_overflow(const arguments *args, int index)
+{
+    const char *text = args->flags[index], *name = args->command->flags[index].name;
+    char clean[32] = "";
+    dp_size size = {0};
+    if (!text)
+        return true;
+    dp_text_clean(text, clean, sizeof clean);
+    if (!strcmp(clean, "off") || !strcmp(clean, "none") || !strcmp(clean, "0"))
+        return true;
+    const char *problem = dp_size_parse(text, &size);
+    /* The words for no limit would turn it off, which is the opposite of what they say. */
+    if (!problem && !size.bytes && !(size.percent > 0))
+        problem = "it takes a size, a percentage of the host's memory, or off";
+    if (problem)
+        command_complain(args->command, "--%s '%s': %s", name, text, problem);
+    else if (size.bytes && size.bytes < DP_MIB)
+        message("warning: --%s %s is less than a page. A size with no unit is in bytes", name,
+                text);
+    return !problem;
 }
 
 devpool_status write_result(const char *path, dp_printer *print, const void *arg)

@@ -64,6 +64,9 @@ bool flag_number(const arguments *args, int index, uint64_t min, uint64_t max, u
 /* The same for a time such as "500ms" or "15s", of at least `min` milliseconds. */
 bool flag_time(const arguments *args, int index, uint64_t min, uint64_t *milliseconds);
 
+/* Checks a flag that stands for DEVPOOL_OVERFLOW. */
+bool flag_overflow(const arguments *args, int index);
+
 /* Writes a command's result to a file as dp_output_write does, or for "-" to standard output. */
 devpool_status write_result(const char *path, dp_printer *print, const void *arg);
 

@@ -107,3 +107,15 @@ devpool_status set_preload(void)
     return DEVPOOL_OK;
 #endif
 }
+
+devpool_status set_swap(bool is_exempt)
+{
+#ifdef HAVE_SHIM
+    return set_variable("DEVPOOL_SWAP", is_exempt ? "exempt" : "on");
+#else
+    return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
+                   "--swap%s needs the shim, which holds back a program's calls while its memory "
+                   "is away. This devpool was built without it",
+                   is_exempt ? "-exempt" : "");
+#endif
+}

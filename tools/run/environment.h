@@ -4,6 +4,7 @@
 #define TOOLS_RUN_ENVIRONMENT_H
 
 #include <devpool/status.h>
+#include <stdbool.h>
 
 devpool_status set_variable(const char *name, const char *value);
 
@@ -14,5 +15,7 @@ void leave_groups(void);
 devpool_status set_trace(const char *path);
 devpool_status set_torch(void);
 devpool_status set_preload(void);
+/* Errors: also UNSUPPORTED (the build has no shim). */
+devpool_status set_swap(bool is_exempt);
 
 #endif
