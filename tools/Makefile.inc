@@ -40,16 +40,20 @@ devpool_SOURCES = \
 	tools/commands/manual.c \
 	tools/commands/replay.c \
 	tools/commands/report.c \
+	tools/commands/sleep.c \
 	tools/commands/snapshot.c \
 	tools/commands/stats.c \
 	tools/commands/top.c \
 	tools/commands/trim.c \
+	tools/commands/wake.c \
 	tools/main.c \
 	tools/report/model.c tools/report/model.h \
 	tools/report/of_snapshot.c \
 	tools/report/of_trace.c \
 	tools/service/census.c tools/service/census.h \
 	tools/service/events.c tools/service/events.h \
+	tools/service/move.c tools/service/move.h \
+	tools/service/order.c tools/service/order.h \
 	tools/service/prometheus.c tools/service/prometheus.h \
 	tools/service/steer.c tools/service/steer.h \
 	tools/service/tables.c tools/service/tables.h \

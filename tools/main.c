@@ -11,6 +11,8 @@ const command *const commands[] = {
     &events_command,
     &limit_command,
     &trim_command,
+    &sleep_command,
+    &wake_command,
     &snapshot_command,
     &leaks_command,
     &report_command,
@@ -63,16 +65,9 @@ static int dispatch(int argc, char **argv)
     return usage_error(NULL, "unknown command '%s'", name);
 }
 
-/* The library's messages must not land in the middle of a progress line. */
-static void show_log(void *arg, devpool_log_level level, const char *text)
-{
-    (void)arg;
-    message("%s%s", level == DEVPOOL_LOG_WARNING ? "warning: " : "", text);
-}
-
 int main(int argc, char **argv)
 {
-    devpool_set_log_hook(show_log, NULL);
+    message_show_log(true);
     int status = dispatch(argc, argv);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         message("cannot write to standard output: %s", strerror(errno));

@@ -49,6 +49,11 @@ void json_put(json_t *object, const char *key, json_t *value)
     json_object_set_new(object, key, value);
 }
 
+void json_add(json_t *object, const char *key, uint64_t amount)
+{
+    json_put(object, key, json_count(count_at(object, key) + amount));
+}
+
 uint64_t count_at(const json_t *object, const char *key)
 {
     json_int_t number = json_integer_value(json_object_get(object, key));

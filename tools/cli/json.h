@@ -17,6 +17,9 @@ json_t *json_count(uint64_t count);
 /* Takes over `value`. */
 void json_put(json_t *object, const char *key, json_t *value);
 
+/* Adds to a count, which starts at 0. */
+void json_add(json_t *object, const char *key, uint64_t amount);
+
 /* A member of an object; 0 or "" if it is missing or of another type. */
 uint64_t count_at(const json_t *object, const char *key);
 const char *text_at(const json_t *object, const char *key);

@@ -83,3 +83,15 @@ void progress_clear(void)
         fprintf(stderr, "\r%*s\r", progress_width, "");
     progress_width = 0;
 }
+
+static void show_log(void *is_shown, devpool_log_level level, const char *text)
+{
+    if (*(const bool *)is_shown)
+        message("%s%s", level == DEVPOOL_LOG_WARNING ? "warning: " : "", text);
+}
+
+void message_show_log(bool is_shown)
+{
+    static bool choices[] = {false, true};
+    devpool_set_log_hook(show_log, &choices[is_shown]);
+}

@@ -4,10 +4,14 @@
 
 #include "core/error.h"
 #include <stdarg.h>
+#include <stdbool.h>
 
 /* One line, with the command's name before it and no control characters in it. */
 void message(const char *format, ...) DP_PRINTF(1);
 void vmessage(const char *format, va_list values) __attribute__((format(printf, 1, 0)));
+
+/* Shows the library's log as messages, which keeps it out of a progress line, or drops it. */
+void message_show_log(bool is_shown);
 
 /* Says what a long run is doing. Call it often: it is silent for the first second, then rewrites
  * one line on a terminal, or adds a line every few seconds elsewhere. */

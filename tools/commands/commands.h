@@ -16,10 +16,12 @@ extern const command plan_command;
 extern const command replay_command;
 extern const command report_command;
 extern const command run_command;
+extern const command sleep_command;
 extern const command snapshot_command;
 extern const command stats_command;
 extern const command top_command;
 extern const command trim_command;
+extern const command wake_command;
 
 /* All of them, as help lists them, and then NULL. */
 extern const command *const commands[];

@@ -41,6 +41,18 @@ static bool open_living(const char *name, dp_shared_file *file)
     return false;
 }
 
+static json_t *text_up_to_dot(const char *text)
+{
+    char part[DP_SHARED_FILE_NAME_MAX];
+    snprintf(part, sizeof part, "%.*s", (int)strcspn(text, "."), text);
+    return json_text(part);
+}
+
+static json_t *owner_in(const char *name)
+{
+    return text_up_to_dot(name + strcspn(name, ".") + 1);
+}
+
 static void add_process(const char *name, void *processes)
 {
     const char *id = dp_shared_file_rest(name, DP_PROCESS_KIND);
@@ -55,6 +67,7 @@ static void add_process(const char *name, void *processes)
         json_put(process, "id", json_text(id));
         json_put(process, "pid", json_count(lock.pid ? (uint64_t)lock.pid : strtoul(id, NULL, 10)));
         json_put(process, "other_pid_namespace", json_boolean(!lock.pid));
+        json_put(process, "owner", owner_in(name));
         json_put(process, "uid", json_count(file.owner));
         json_put(process, "user", user ? json_text(user->pw_name) : json_sprintf("%u", file.owner));
         json_array_append_new(processes, process);
@@ -125,13 +138,6 @@ void census_measure_group(json_t *group, const dp_shared_file *file)
     json_put(group, "limit_was_set", json_boolean(ruling.is_set));
 }
 
-static json_t *text_up_to_dot(const char *text)
-{
-    char part[DP_SHARED_FILE_NAME_MAX];
-    snprintf(part, sizeof part, "%.*s", (int)strcspn(text, "."), text);
-    return json_text(part);
-}
-
 static void add_group(const char *name, void *groups)
 {
     const char *rest = dp_shared_file_rest(name, DP_LEDGER_KIND);
@@ -142,7 +148,7 @@ static void add_group(const char *name, void *groups)
     json_t *group = json_object();
     json_put(group, "file", json_text(name));
     json_put(group, "name", json_text(dot + 1));
-    json_put(group, "owner", text_up_to_dot(name + strcspn(name, ".") + 1));
+    json_put(group, "owner", owner_in(name));
     json_put(group, "scope", text_up_to_dot(rest));
     census_measure_group(group, &file);
     json_array_append_new(groups, group);
@@ -186,7 +192,7 @@ static void ring(json_t *process)
 
 static json_t *share(uint64_t part, uint64_t whole)
 {
-    return json_real(whole ? (double)part / (double)whole : 0);
+    return json_real(whole ? (double)dp_min(part, whole) / (double)whole : 0);
 }
 
 static void take_in(json_t *process, json_t *record, bool fresh)
@@ -197,8 +203,10 @@ static void take_in(json_t *process, json_t *record, bool fresh)
     json_put(process, "responsive", json_boolean(fresh));
     json_put(process, "age_ms", json_count(dp_excess(now_ms, count_at(record, "time_ms"))));
     json_object_update_missing(process, record);
-    for (const char *const *key = (const char *const[]){"file", "ticket", "heard", "answer", NULL};
-         *key; key++)
+    if (!json_is_object(json_object_get(process, "swap")))
+        json_put(process, "swap", json_null());
+    for (const char *const *key = (const char *const[]){"ticket", "heard", "answer", NULL}; *key;
+         key++)
         json_object_del(process, *key);
     EACH_AT (pool, process, "pools") {
         json_put(pool, "hit_rate", share(count_at(pool, "hits"), count_at(pool, "allocations")));
@@ -252,15 +260,14 @@ static bool has_member(const json_t *group, const json_t *report)
     return false;
 }
 
-devpool_status census_take(const char *target, json_t **report)
+static devpool_status take_processes(const char *target, json_t **report)
 {
-    json_t *found, *groups, *item;
+    json_t *found, *item;
     size_t i;
     DP_TRY(census_processes(target, &found));
-    json_t *processes = json_array(), *shown = json_array();
+    json_t *processes = json_array();
     *report = json_report();
     json_put(*report, "processes", processes);
-    json_put(*report, "groups", shown);
     json_array_foreach (found, i, item)
         ring(item);
     uint64_t deadline = dp_now_us() + PATIENCE_US;
@@ -268,6 +275,23 @@ devpool_status census_take(const char *target, json_t **report)
         if (collect(item, deadline))
             json_array_append(processes, item);
     json_decref(found);
+    return DEVPOOL_OK;
+}
+
+devpool_status census_take_with_files(json_t **report)
+{
+    return take_processes(NULL, report);
+}
+
+devpool_status census_take(const char *target, json_t **report)
+{
+    json_t *groups, *item;
+    size_t i;
+    DP_TRY(take_processes(target, report));
+    EACH_AT (process, *report, "processes")
+        json_object_del(process, "file");
+    json_t *shown = json_array();
+    json_put(*report, "groups", shown);
     if (census_groups(&groups) != DEVPOOL_OK)
         return DEVPOOL_OK;
     json_array_foreach (groups, i, item) {

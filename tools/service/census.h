@@ -6,8 +6,8 @@
 #include "core/shared_file.h"
 
 /* The living processes whose files can be opened, by rising pid. Each has "file", "id", "pid",
- * "uid" and "user". `target` is a pid or an id, or NULL for all. Removes the files of the dead.
- * Errors: CONFIG, SYSTEM, INVALID (there is no such process). */
+ * "owner", "uid" and "user". `target` is a pid or an id, or NULL for all. Removes the files of the
+ * dead. Errors: CONFIG, SYSTEM, INVALID (there is no such process). */
 devpool_status census_processes(const char *target, json_t **processes);
 
 /* One entry for each scope of each group, with "file", "owner", "name", "scope" and its figures. */
@@ -21,5 +21,8 @@ json_t *census_read(const dp_shared_file *file);
 
 /* The object that `devpool stats --json` prints. Gives the processes a moment to publish afresh. */
 devpool_status census_take(const char *target, json_t **report);
+
+/* Only its "processes", and each keeps its "file". */
+devpool_status census_take_with_files(json_t **report);
 
 #endif

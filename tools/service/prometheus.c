@@ -9,16 +9,20 @@
 
 typedef enum level {
     PROCESS,
+    SWAP,
+    SWAP_STATE,
+    SWAP_WAIT,
     POOL,
     BUCKET,
     TAG,
+    REGION,
     SCOPE,
     GROUP,
     LOG,
     REFUSAL
 } level;
 
-/* A name that ends in "_total" is a counter's. */
+/* A name that ends in "_total" is a counter's, and "_seconds_total" counts a key's milliseconds. */
 typedef struct metric {
     level of;
     const char *name, *key, *help;
@@ -27,13 +31,30 @@ typedef struct metric {
 static const metric metrics[] = {
     {PROCESS, "responsive", "responsive", "1 if the process answered; else its figures are old."},
     {PROCESS, "waiting", "waiting", "1 while a request waits for memory, under DEVPOOL_WAIT."},
-    {POOL, "live_bytes", "live_bytes", "The requested sizes of the live blocks."},
+    {SWAP_STATE, "swap_state", "state", "1 for the state that a process under --swap is in."},
+    {SWAP_WAIT, "swap_waiting", "waits_for", "1 while it waits for the card, by cause."},
+    {SWAP, "swap_exempt", "exempt", "1 if it never leaves the card for others."},
+    {SWAP, "swap_movable_bytes", "movable_bytes", "On the card, and able to leave."},
+    {SWAP, "swap_fixed_bytes", "fixed_bytes", "On the card, and unable to leave."},
+    {SWAP, "swap_away_bytes", "away_bytes", "Swapped out to the host."},
+    {SWAP, "swaps_out_total", "swaps_out", "Times that memory left the card."},
+    {SWAP, "swaps_in_total", "swaps_in", "Times that it came back."},
+    {SWAP, "swapped_out_bytes_total", "swapped_out_bytes", "The memory that left the card."},
+    {SWAP, "swapped_in_bytes_total", "swapped_in_bytes", "The memory that came back."},
+    {SWAP, "swap_seconds_total", "swap_ms", "Time spent moving memory."},
+    {SWAP, "swap_wait_seconds_total", "wait_ms", "Time that its calls waited for the card."},
+    {POOL, "live_bytes", "live_bytes", "The requested sizes of the live blocks, anywhere."},
     {POOL, "peak_live_bytes", "peak_live_bytes", "The most that was live."},
     {POOL, "reserved_bytes", "reserved_bytes", "Physical memory that the pool holds."},
     {POOL, "peak_reserved_bytes", "peak_reserved_bytes", "The most that the pool has held."},
     {POOL, "limit_bytes", "limit_bytes", "The tightest limit over the pool; 0 for none."},
     {POOL, "free_bytes", "free_bytes", "Cached in free ranges."},
     {POOL, "pending_bytes", "pending_bytes", "Freed, but waiting for streams or kept for graphs."},
+    {POOL, "asleep_bytes", "asleep_bytes", "Pages of live blocks that sleep or are swapped out."},
+    {POOL, "host_bytes", "host_bytes", "A card's pages in host memory: offloaded or overflowed."},
+    {POOL, "host_copy_bytes", "host_copy_bytes", "Pinned for what sleeps, or for the next time."},
+    {POOL, "overflow_bytes", "overflow_bytes", "Pages in host memory because the card was full."},
+    {POOL, "peak_overflow_bytes", "peak_overflow_bytes", "The most that had overflowed."},
     {POOL, "live_blocks", "live_blocks", "Live blocks."},
     {POOL, "hit_ratio", "hit_rate", "The share of allocations that were hits."},
     {POOL, "fragmentation_ratio", "fragmentation",
@@ -49,6 +70,10 @@ static const metric metrics[] = {
      "Allocations from this size to twice that."},
     {TAG, "tag_live_bytes", "live_bytes", "Live under the tag."},
     {TAG, "tag_peak_live_bytes", "peak_live_bytes", "The most that was live under the tag."},
+    {REGION, "region_live_bytes", "live_bytes", "Live in the region."},
+    {REGION, "region_reserved_bytes", "reserved_bytes", "What the region holds on the card."},
+    {REGION, "region_asleep_bytes", "asleep_bytes", "The region's pages that sleep."},
+    {REGION, "region_host_bytes", "host_bytes", "The region's pages in host memory."},
     {SCOPE, "scope_held_bytes", "held_bytes", "All that counts against the scope's limit."},
     {SCOPE, "scope_limit_bytes", "limit_bytes", "The process's own limit; 0 for none."},
     {SCOPE, "context_bytes", "context_bytes", "Charged for the process's context on the card."},
@@ -120,7 +145,11 @@ static void print_labels(writer *w, const json_t *item)
     if (of == SCOPE) {
         label(w, "scope", item, "scope");
         label(w, "uuid", item, "uuid");
-    } else if (of != PROCESS) {
+    } else if (of == SWAP_STATE) {
+        label(w, "state", item, "state");
+    } else if (of == SWAP_WAIT) {
+        label(w, "cause", item, "waits_for");
+    } else if (of != PROCESS && of != SWAP) {
         label(w, "pool", w->pool, "pool");
         label(w, "device", w->pool, "device");
         label(w, "uuid", w->pool, "uuid");
@@ -129,10 +158,12 @@ static void print_labels(writer *w, const json_t *item)
         label(w, "from_bytes", item, "from_bytes");
     if (of == TAG)
         label(w, "tag", item, "tag");
+    if (of == REGION)
+        label(w, "region", item, "name");
 }
 
-/* Prometheus refuses a file that has a series twice, and tags that differ only in bytes that are
- * not UTF-8 have one label. So they are added up. Of other values, the last is kept. */
+/* Prometheus refuses a file that has a series twice, and tags or regions that differ only in bytes
+ * that are not UTF-8 have one label. So they are added up. Of other values, the last is kept. */
 static void add_sample(writer *w, level of, const json_t *item)
 {
     const metric *m = w->metric;
@@ -144,10 +175,12 @@ static void add_sample(writer *w, level of, const json_t *item)
     print_labels(w, item);
     if (fclose(w->to) != 0)
         return;
-    if (of == TAG)
+    if (of == TAG || of == REGION)
         value = json_count(count_at(w->series, labels) + count_at(item, m->key));
     else if (of == REFUSAL)
         value = json_count(count_at(item, m->key) / 1000);
+    else if (of == SWAP_STATE || of == SWAP_WAIT)
+        value = json_true();
     else
         json_incref(value);
     json_put(w->series, labels, value);
@@ -163,7 +196,9 @@ static void print_series(const metric *m, json_t *series, FILE *to)
                 strstr(m->name, "_total") ? "counter" : "gauge");
     json_object_foreach (series, labels, value) {
         fprintf(to, "devpool_%s%s", m->name, labels);
-        if (json_is_real(value))
+        if (strstr(m->name, "_seconds_total"))
+            fprintf(to, "} %.3f\n", (double)count_at(series, labels) / 1000);
+        else if (json_is_real(value))
             fprintf(to, "} %.6g\n", json_real_value(value));
         else
             fprintf(to, "} %" PRIu64 "\n", json_is_true(value) ? 1 : count_at(series, labels));
@@ -174,6 +209,11 @@ static void add_process(writer *w, const json_t *process)
 {
     w->process = process;
     add_sample(w, PROCESS, process);
+    const json_t *swap = json_object_get(process, "swap");
+    add_sample(w, SWAP, swap);
+    add_sample(w, SWAP_STATE, swap);
+    if (*text_at(swap, "waits_for"))
+        add_sample(w, SWAP_WAIT, swap);
     EACH_AT (scope, process, "scopes")
         add_sample(w, SCOPE, scope);
     EACH_AT (pool, process, "pools") {
@@ -183,6 +223,8 @@ static void add_process(writer *w, const json_t *process)
             add_sample(w, BUCKET, bucket);
         EACH_AT (tag, pool, "tags")
             add_sample(w, TAG, tag);
+        EACH_AT (region, pool, "regions")
+            add_sample(w, REGION, region);
     }
 }
 

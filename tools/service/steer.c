@@ -5,6 +5,7 @@
 #include "limit/context_charge.h"
 #include "limit/ledger.h"
 #include "service/census.h"
+#include "service/order.h"
 #include "service/tables.h"
 #include "view/gpus.h"
 #include <stdlib.h>
@@ -13,7 +14,6 @@
 #include <unistd.h>
 
 #define PATIENCE_MS 10000
-#define POLL_US 2000
 
 const flag steer_flags[] = {
     [STEER_GROUP] = {"group", "NAME", "act on this group, in place of a process", NULL},
@@ -25,51 +25,12 @@ const flag steer_flags[] = {
     [STEER_JSON] = {"json", NULL, "print one JSON object", NULL},
 };
 
-static devpool_status open_process(const char *pid, dp_shared_file *file)
-{
-    json_t *found;
-    DP_TRY(census_processes(pid, &found));
-    devpool_status status =
-        json_array_size(found) == 1
-            ? dp_shared_file_open(text_at(json_array_get(found, 0), "file"), file)
-            : dp_fail(DEVPOOL_ERROR_INVALID,
-                      "several containers have a process %s: name one by the id that 'devpool "
-                      "stats --json' gives, such as %s",
-                      pid, text_at(json_array_get(found, 0), "id"));
-    json_decref(found);
-    return status;
-}
-
 /* Gives the statistics that hold the answer. */
 static devpool_status deliver(const char *pid, const dp_shared_file *file, dp_order order,
                               uint64_t deadline, json_t **record)
 {
-    for (; !dp_shared_file_lock(file, DP_ORDER_LOCK, 1); dp_sleep_us(POLL_US))
-        if (dp_now_us() > deadline)
-            return dp_fail(DEVPOOL_ERROR_BUSY, "another command is steering process %s", pid);
-    order.id = dp_random() >> 2 | 1;
-    if (!dp_record_write(file, DP_ORDER_AT, &order, sizeof order))
-        return dp_fail(DEVPOOL_ERROR_SYSTEM, "the order cannot be written: %m");
-    dp_futex_signal(file);
-    for (; dp_now_us() <= deadline; dp_sleep_us(POLL_US)) {
-        *record = census_read(file);
-        const json_t *answer = json_object_get(*record, "answer");
-        devpool_status status = (devpool_status)count_at(answer, "status");
-        bool answered = count_at(answer, "id") == order.id;
-        if (answered && status == DEVPOOL_OK)
-            return DEVPOOL_OK;
-        if (answered)
-            dp_set_error("process %s: %s", pid, text_at(answer, "error"));
-        json_decref(*record);
-        if (answered)
-            return status;
-        if (!dp_shared_file_find_lock(file, 0, 1, &(dp_found_lock){0}))
-            return dp_fail(DEVPOOL_ERROR_SYSTEM, "process %s has ended", pid);
-    }
-    return dp_fail(DEVPOOL_ERROR_BUSY,
-                   "process %s did not answer: it is stopped, or waits for a kernel. It will obey "
-                   "when it goes on, unless another order comes first",
-                   pid);
+    DP_TRY(order_post(pid, file, &order, deadline));
+    return order_await(pid, file, &order, deadline, NULL, record);
 }
 
 devpool_status steer_snapshot(const char *pid, uint64_t patience_ms, char **text)
@@ -77,7 +38,7 @@ devpool_status steer_snapshot(const char *pid, uint64_t patience_ms, char **text
     dp_shared_file file;
     json_t *record;
     size_t size;
-    DP_TRY(open_process(pid, &file));
+    DP_TRY(order_open(pid, &file));
     devpool_status status = deliver(pid, &file, (dp_order){.kind = DP_ORDER_SNAPSHOT},
                                     dp_now_us() + patience_ms * 1000, &record);
     if (status == DEVPOOL_OK) {
@@ -129,7 +90,7 @@ static devpool_status steer_process(const char *pid, dp_order order, uint64_t de
 {
     dp_shared_file file;
     json_t *record;
-    DP_TRY(open_process(pid, &file));
+    DP_TRY(order_open(pid, &file));
     devpool_status status = deliver(pid, &file, order, deadline, &record);
     dp_shared_file_close(&file);
     DP_TRY(status);
@@ -202,7 +163,7 @@ static devpool_status steer_ledger(json_t *group, const dp_order *order, uint64_
         uint32_t ticket = dp_futex_signal(&file);
         deadline = dp_max(deadline, dp_now_us() + 250000);
         while ((silent = dp_ledger_largest(&file, &ticket, NULL)).bytes && dp_now_us() < deadline)
-            dp_sleep_us(POLL_US);
+            dp_sleep_us(ORDER_POLL_US);
         if (silent.bytes)
             message("warning: process %d, which holds %s, did not answer", (int)silent.pid,
                     dp_size_format(silent.bytes).text);

@@ -107,14 +107,24 @@ static brief_time time_at(const json_t *object, const char *key)
     return out;
 }
 
+static bool is_in_state(const json_t *swap, const char *state)
+{
+    return strcmp(text_at(swap, "state"), state) == 0;
+}
+
+/* A process publishes nothing while its memory moves, so that silence is no fault. */
 static void add_state(grid *g, const json_t *process)
 {
+    const json_t *swap = json_object_get(process, "swap");
+    bool moves = is_in_state(swap, "leaving") || is_in_state(swap, "entering");
     if (json_is_true(json_object_get(process, "stopped")))
         grid_add(g, "stopped");
-    else if (json_is_false(json_object_get(process, "responsive")))
+    else if (!moves && json_is_false(json_object_get(process, "responsive")))
         grid_add(g, "silent %s", time_at(process, "age_ms").text);
     else if (json_is_true(json_object_get(process, "waiting")))
         grid_add(g, "waiting");
+    else if (*text_at(swap, "state") && !is_in_state(swap, "on_card"))
+        grid_add(g, "%.16s", text_at(swap, "state"));
     else {
         grid_add(g, "-");
         return;
@@ -176,6 +186,54 @@ static void print_processes(const json_t *report, const table_style *style, FILE
     print_note(note, style->width, to);
 }
 
+static void add_swap_state(grid *g, const json_t *swap)
+{
+    if (is_in_state(swap, "on_card"))
+        add_text(g, json_is_true(json_object_get(swap, "exempt")) ? "exempt" : "on card");
+    else
+        add_text(g, text_at(swap, "state"));
+}
+
+/* A swap takes a fraction of a second. */
+static void add_duration(grid *g, const json_t *swap, const char *key)
+{
+    if (count_at(swap, key) < 99950)
+        grid_add(g, "%.1fs", (double)count_at(swap, key) / 1000);
+    else
+        add_text(g, time_at(swap, key).text);
+}
+
+/* The name comes last, since a narrow screen cuts the end. */
+static void add_blocker(grid *g, const json_t *swap)
+{
+    const json_t *blocker = json_object_get(swap, "blocker");
+    const char *cause = text_at(swap, "waits_for"), *name = text_at(blocker, "name");
+    if (json_is_object(blocker))
+        grid_add(g, "%s: %" PRIu64 "%s%s", cause, count_at(blocker, "pid"), *name ? " " : "", name);
+    else
+        add_text(g, strcmp(cause, "host") == 0 ? "host memory" : cause);
+    grid_tint(g, !*cause || strcmp(cause, "turn") == 0 ? PLAIN : RED);
+}
+
+static void print_swaps(const json_t *report, size_t width, FILE *to)
+{
+    grid g = GRID(width, ">PID", "SWAP", ">MOVABLE", ">FIXED", ">AWAY", ">*SWAPS", ">MOVING",
+                  ">WAITED", "~WAITS FOR");
+    EACH_AT (process, report, "processes") {
+        const json_t *swap = json_object_get(process, "swap");
+        if (!json_is_object(swap))
+            continue;
+        add_count(&g, process, "pid");
+        add_swap_state(&g, swap);
+        ADD_SIZES(&g, swap, "movable_bytes", "fixed_bytes", "away_bytes");
+        add_count(&g, swap, "swaps_out");
+        add_duration(&g, swap, "swap_ms");
+        add_duration(&g, swap, "wait_ms");
+        add_blocker(&g, swap);
+    }
+    grid_print(&g, to, true);
+}
+
 static void print_pools(const json_t *report, size_t width, FILE *to)
 {
     grid g = GRID(width, ">PID", "DEVICE", ">LIVE", ">PEAK LIVE", ">RESERVED", ">PEAK RESERVED",
@@ -194,6 +252,34 @@ static void print_pools(const json_t *report, size_t width, FILE *to)
         }
     }
     grid_print(&g, to, true);
+}
+
+static void print_places(const json_t *report, size_t width, FILE *to)
+{
+    grid pools = GRID(width, ">PID", "DEVICE", ">ASLEEP", ">ON HOST", ">OVERFLOW", ">PEAK OVERFLOW",
+                      ">HOST COPY");
+    grid regions = GRID(width, ">PID", "DEVICE", "STATE", ">LIVE", ">RESERVED", ">ASLEEP",
+                        ">ON HOST", "~REGION");
+    EACH_AT (process, report, "processes") {
+        EACH_AT (pool, process, "pools") {
+            if (count_at(pool, "asleep_bytes") || count_at(pool, "host_bytes") ||
+                count_at(pool, "peak_overflow_bytes") || count_at(pool, "host_copy_bytes")) {
+                add_place(&pools, process, pool, "device");
+                ADD_SIZES(&pools, pool, "asleep_bytes", "host_bytes", "overflow_bytes");
+                grid_tint(&pools, count_at(pool, "overflow_bytes") ? YELLOW : PLAIN);
+                ADD_SIZES(&pools, pool, "peak_overflow_bytes", "host_copy_bytes");
+            }
+            EACH_AT (region, pool, "regions") {
+                add_place(&regions, process, pool, "device");
+                add_text(&regions, text_at(region, "state"));
+                ADD_SIZES(&regions, region, "live_bytes", "reserved_bytes", "asleep_bytes",
+                          "host_bytes");
+                add_text(&regions, text_at(region, "name"));
+            }
+        }
+    }
+    grid_print(&pools, to, true);
+    grid_print(&regions, to, true);
 }
 
 static void add_group_scope(grid *g, const json_t *report, const char *scope)
@@ -284,8 +370,10 @@ size_t tables_print(const json_t *report, const table_style *style, FILE *to)
 {
     size_t head = print_gpus(report, style->width, to);
     print_processes(report, style, to, head > 0);
+    print_swaps(report, style->width, to);
     print_groups(report, style->width, to, true);
     print_pools(report, style->width, to);
+    print_places(report, style->width, to);
     print_scopes(report, style->width, to);
     print_owners(report, style, to);
     return head + (head > 0);
@@ -302,4 +390,19 @@ void tables_print_outcome(const json_t *report)
     grid_print(&g, stdout, false);
     print_groups(report, 0, stdout, false);
     printf("\n%s was given back.\n", dp_size_format(count_at(report, "released_bytes")).text);
+}
+
+void tables_print_move(const json_t *report, bool is_wake)
+{
+    grid g = GRID(0, ">PID", "SWAP", ">MOVED", ">STAYED", "NAME");
+    EACH_AT (process, report, "processes") {
+        add_count(&g, process, "pid");
+        add_swap_state(&g, json_object_get(process, "swap"));
+        ADD_SIZES(&g, process, "moved_bytes", "stayed_bytes");
+        add_text(&g, text_at(process, "name"));
+    }
+    grid_print(&g, stdout, false);
+    printf("\n%s %s the card, and %s stayed%s.\n",
+           dp_size_format(count_at(report, "moved_bytes")).text, is_wake ? "came back to" : "left",
+           dp_size_format(count_at(report, "stayed_bytes")).text, is_wake ? " away" : "");
 }

@@ -20,4 +20,7 @@ size_t tables_most_shift(const json_t *report);
 /* What `limit` and `trim` leave behind. */
 void tables_print_outcome(const json_t *report);
 
+/* What `sleep` or `wake` has moved. */
+void tables_print_move(const json_t *report, bool is_wake);
+
 #endif

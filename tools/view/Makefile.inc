@@ -5,6 +5,7 @@ tools_libtools_la_SOURCES += \
 
 devpool_SOURCES += \
 	tools/snapshot/source.c tools/snapshot/source.h \
+	tools/view/blockers.c tools/view/blockers.h \
 	tools/view/gpus.c tools/view/gpus.h \
 	tools/view/screen.c tools/view/screen.h \
 	tools/view/selection.c tools/view/selection.h \

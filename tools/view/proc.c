@@ -11,16 +11,18 @@
 #define CONTAINER_ID_LENGTH 64
 /* In /proc/PID/stat, counting from the state. */
 #define START_TIME_FIELD 19
+/* Pids that are reused during a walk could close a loop. */
+#define MOST_GENERATIONS 1024
 
 typedef struct proc_file {
     char text[4097];
     size_t size;
 } proc_file;
 
-static bool read_file(const char *proc, const json_t *process, const char *name, proc_file *out)
+static bool read_file(const char *proc, uint64_t pid, const char *name, proc_file *out)
 {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%" PRIu64 "/%s", proc, count_at(process, "pid"), name);
+    snprintf(path, sizeof path, "%s/%" PRIu64 "/%s", proc, pid, name);
     FILE *file = fopen(path, "re");
     out->size = file ? fread(out->text, 1, sizeof out->text - 1, file) : 0;
     out->text[out->size] = '\0';
@@ -103,21 +105,40 @@ void proc_describe(const char *proc, json_t *process)
     static const char *const keys[] = {"uid",        "user",    "name",      "command",
                                        "running_ms", "stopped", "container", "slurm_job"};
     proc_file file;
+    uint64_t pid = count_at(process, "pid");
     if (count_at(process, "started_ms"))
         json_put(process, "running_ms",
                  json_count(
                      dp_excess(milliseconds_on(CLOCK_REALTIME), count_at(process, "started_ms"))));
     /* Another namespace's pid would name some other process here. */
     if (!json_is_true(json_object_get(process, "other_pid_namespace"))) {
-        if (read_file(proc, process, "cmdline", &file))
+        if (read_file(proc, pid, "cmdline", &file))
             take_command(process, &file);
-        if (read_file(proc, process, "stat", &file))
+        if (read_file(proc, pid, "stat", &file))
             take_stat(process, &file);
-        if (!json_object_get(process, "uid") && read_file(proc, process, "status", &file))
+        if (!json_object_get(process, "uid") && read_file(proc, pid, "status", &file))
             take_user(process, &file);
-        if (read_file(proc, process, "cgroup", &file))
+        if (read_file(proc, pid, "cgroup", &file))
             take_cgroups(process, &file);
     }
     for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
         put_if_unknown(process, keys[i], json_null());
+}
+
+static uint64_t parent_of(const char *proc, uint64_t pid)
+{
+    proc_file file;
+    const char *rest = read_file(proc, pid, "stat", &file) ? strrchr(file.text, ')') : NULL;
+    return rest && strlen(rest) > strlen(") S ") ? strtoull(rest + strlen(") S "), NULL, 10) : 0;
+}
+
+bool proc_descends_from(const char *proc, const json_t *process, uint64_t ancestor)
+{
+    uint64_t pid = count_at(process, "pid");
+    if (json_is_true(json_object_get(process, "other_pid_namespace")))
+        return false;
+    for (int i = 0; i < MOST_GENERATIONS && (pid = parent_of(proc, pid)); i++)
+        if (pid == ancestor)
+            return true;
+    return false;
 }

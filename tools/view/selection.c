@@ -67,11 +67,6 @@ static json_t *row_for(json_t *rows, json_t *process, json_t *device)
     return row;
 }
 
-static void add_bytes(json_t *row, const char *key, uint64_t bytes)
-{
-    json_put(row, key, json_count(count_at(row, key) + bytes));
-}
-
 static void add_pools(json_t *rows, const json_t *report, json_t *process, bool on_gpus)
 {
     EACH_AT (pool, process, "pools") {
@@ -79,8 +74,8 @@ static void add_pools(json_t *rows, const json_t *report, json_t *process, bool 
         if ((*uuid != '\0') != on_gpus)
             continue;
         json_t *row = row_for(rows, process, device_name(report, uuid, text_at(pool, "device")));
-        add_bytes(row, "held_bytes", count_at(pool, "reserved_bytes"));
-        add_bytes(row, "live_bytes", count_at(pool, "live_bytes"));
+        json_add(row, "held_bytes", count_at(pool, "reserved_bytes"));
+        json_add(row, "live_bytes", count_at(pool, "live_bytes"));
         json_put(row, "limit_bytes", json_count(count_at(pool, "limit_bytes")));
     }
 }

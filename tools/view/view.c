@@ -2,6 +2,7 @@
 #include "core/text.h"
 #include "io/number.h"
 #include "service/census.h"
+#include "view/blockers.h"
 #include "view/gpus.h"
 #include "view/proc.h"
 #include <string.h>
@@ -47,7 +48,7 @@ static size_t keep_other(json_t *report, const char *target)
     return json_array_size(others);
 }
 
-devpool_status view_take(const char *target, json_t **report)
+static devpool_status look(const char *target, json_t **report)
 {
     devpool_status status = census_take(target, report);
     if (status == DEVPOOL_ERROR_INVALID && target) {
@@ -67,5 +68,16 @@ devpool_status view_take(const char *target, json_t **report)
         proc_describe("/proc", process);
     EACH_AT (process, *report, "other_processes")
         proc_describe("/proc", process);
+    return DEVPOOL_OK;
+}
+
+devpool_status view_take(const char *target, json_t **report)
+{
+    json_t *machine;
+    DP_TRY(look(target, report));
+    if (!target || !blockers_are_wanted(*report) || look(NULL, &machine) != DEVPOOL_OK)
+        machine = json_incref(*report);
+    blockers_name(*report, machine);
+    json_decref(machine);
     return DEVPOOL_OK;
 }
