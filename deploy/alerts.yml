@@ -15,9 +15,11 @@ groups:
           description: Run `sudo devpool events --out-of-memory` there to see who held what.
 
       # Live memory, since a pool's cache fills any limit and is given back when it is needed.
+      # What is off the card does not count; a process with an older devpool has no such series.
       - alert: DevpoolNearLimit
         expr: >-
-          devpool_live_bytes / (devpool_limit_bytes > 0) > 0.95
+          (devpool_live_bytes - devpool_asleep_bytes - devpool_host_bytes or devpool_live_bytes)
+          / (devpool_limit_bytes > 0) > 0.95
           and on (instance) time() - devpool_export_timestamp_seconds < 120
         for: 5m
         labels:
@@ -39,6 +41,33 @@ groups:
           summary: >-
             {{ $labels.name }} ({{ $labels.user }}, process {{ $labels.pid }}) on
             {{ $labels.instance }} is waiting for memory
+
+      # Waiting for a turn is how --swap works. The other causes may never pass by themselves.
+      - alert: DevpoolSwapBlocked
+        expr: >-
+          devpool_swap_waiting{cause!="turn"}
+          and on (instance) time() - devpool_export_timestamp_seconds < 120
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.name }} ({{ $labels.user }}, process {{ $labels.pid }}) on
+            {{ $labels.instance }} cannot get the card: {{ $labels.cause }}
+          description: Run `sudo devpool top` there to see what it waits for.
+
+      # Overflow is for a spike. Blocks that stay on the host slow the job for good.
+      - alert: DevpoolLastingOverflow
+        expr: >-
+          devpool_overflow_bytes > 0
+          and on (instance) time() - devpool_export_timestamp_seconds < 120
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ $labels.name }} ({{ $labels.user }}, process {{ $labels.pid }}) on
+            {{ $labels.instance }} runs with {{ $value | humanize1024 }}B in host memory
 
       - alert: DevpoolProcessStopped
         expr: >-
