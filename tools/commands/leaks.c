@@ -43,8 +43,11 @@ static json_t *summarise(const json_t *ranked, bool compares, uint64_t top)
                                        "change_blocks"};
     json_t *report = json_report(), *sites = json_array(), *owner;
     json_int_t totals[4] = {0};
+    uint64_t asleep = 0, on_host = 0;
     size_t i, changed = 0;
     json_array_foreach (ranked, i, owner) {
+        asleep += count_at(owner, "asleep_bytes");
+        on_host += count_at(owner, "host_bytes");
         for (size_t k = 0; k < 4; k++)
             totals[k] += signed_at(owner, keys[k]);
         if ((signed_at(owner, "change_bytes") || signed_at(owner, "change_blocks")) &&
@@ -55,6 +58,8 @@ static json_t *summarise(const json_t *ranked, bool compares, uint64_t top)
     }
     for (size_t k = 0; k < (compares ? 4u : 2u); k++)
         json_put(report, keys[k], json_integer(totals[k]));
+    json_put(report, "asleep_bytes", json_count(asleep));
+    json_put(report, "host_bytes", json_count(on_host));
     json_put(report, "site_count", json_count(changed));
     json_put(report, "sites", sites);
     return report;
@@ -68,6 +73,11 @@ static void print_amount(const json_t *of)
                dp_size_format((size_t)llabs(change)).text, signed_at(of, "change_blocks"));
     printf("%s in %lld block%s", dp_size_format(count_at(of, "live_bytes")).text, blocks,
            blocks == 1 ? "" : "s");
+    uint64_t asleep = count_at(of, "asleep_bytes"), on_host = count_at(of, "host_bytes");
+    if (asleep)
+        printf(" (%s asleep%s", dp_size_format(asleep).text, on_host ? "," : ")");
+    if (on_host)
+        printf(" %s%s on the host)", asleep ? "" : "(", dp_size_format(on_host).text);
 }
 
 static void print_text(const json_t *report, uint64_t frames)

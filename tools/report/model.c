@@ -63,39 +63,41 @@ void model_chart(json_t *section, json_t *points, double step, const char *unit,
                        json_count(mark), "mark_label", mark_label));
 }
 
+static void add_amounts(json_t *entry, const json_t *owner)
+{
+    static const char *const keys[] = {"live_bytes", "live_blocks", "asleep_bytes", "host_bytes"};
+    for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
+        json_add(entry, keys[i], count_at(owner, keys[i]));
+}
+
+static json_t *entry_for(const json_t *owner)
+{
+    json_t *stack = json_array();
+    EACH_AT (frame, owner, "stack")
+        if (frame_at < MAX_FRAMES)
+            json_array_append(stack, frame);
+    const char *tag = text_at(owner, "tag"), *top = json_string_value(json_array_get(stack, 0));
+    json_t *name = *tag && top ? json_sprintf("%s: %s", tag, top)
+                               : json_text(*tag  ? tag
+                                           : top ? top
+                                                 : "no tag or stack");
+    return json_pack("{soso}", "name", name, "stack", stack);
+}
+
 /* The first few are listed, and one more entry stands for the rest. */
 static json_t *list_owners(json_t *ranked)
 {
     json_t *listed = json_array(), *owner;
-    uint64_t rest_bytes = 0, rest_blocks = 0;
-    size_t rank;
+    size_t rank, rest = dp_excess(json_array_size(ranked), MAX_OWNERS);
     json_array_foreach (ranked, rank, owner) {
+        if (rank < MAX_OWNERS)
+            json_array_append_new(listed, entry_for(owner));
+        else if (rank == MAX_OWNERS)
+            json_array_append_new(
+                listed, json_pack("{sos[]}", "name", json_sprintf("%zu more", rest), "stack"));
         json_put(owner, "rank", json_count(dp_min(rank, MAX_OWNERS)));
-        if (rank >= MAX_OWNERS) {
-            rest_bytes += count_at(owner, "live_bytes");
-            rest_blocks += count_at(owner, "live_blocks");
-            continue;
-        }
-        json_t *stack = json_array();
-        EACH_AT (frame, owner, "stack")
-            if (frame_at < MAX_FRAMES)
-                json_array_append(stack, frame);
-        const char *tag = text_at(owner, "tag"), *top = json_string_value(json_array_get(stack, 0));
-        json_t *name = *tag && top ? json_sprintf("%s: %s", tag, top)
-                                   : json_text(*tag  ? tag
-                                               : top ? top
-                                                     : "no tag or stack");
-        json_array_append_new(listed,
-                              json_pack("{sososOsO}", "name", name, "stack", stack, "live_bytes",
-                                        json_object_get(owner, "live_bytes"), "live_blocks",
-                                        json_object_get(owner, "live_blocks")));
+        add_amounts(json_array_get(listed, dp_min(rank, MAX_OWNERS)), owner);
     }
-    if (rest_blocks)
-        json_array_append_new(
-            listed, json_pack("{sos[]soso}", "name",
-                              json_sprintf("%zu more", json_array_size(ranked) - MAX_OWNERS),
-                              "stack", "live_bytes", json_count(rest_bytes), "live_blocks",
-                              json_count(rest_blocks)));
     return listed;
 }
 
@@ -109,7 +111,7 @@ static int by_address(const void *a, const void *b)
 static size_t add_piece(json_t *pieces, const model_range *first, size_t count, uint64_t least,
                         uint64_t gap)
 {
-    uint64_t bytes_of[MAX_OWNERS + 1] = {0}, size = 0, live = 0;
+    uint64_t bytes_of[MAX_OWNERS + 1] = {0}, size = 0, live = 0, asleep = 0, on_host = 0;
     json_int_t owner = first->kind;
     size_t taken = 0;
     do {
@@ -121,10 +123,13 @@ static size_t add_piece(json_t *pieces, const model_range *first, size_t count, 
         bytes_of[rank] += range->size;
         owner = !live || bytes_of[rank] > bytes_of[owner] ? rank : owner;
         live += range->size;
+        asleep += range->is_asleep ? range->size : 0;
+        on_host += range->is_on_host ? range->size : 0;
     } while (taken < count && size < least && first[taken].size < least);
-    json_array_append_new(pieces, json_pack("[ooIooo]", json_sprintf("0x%" PRIx64, first->address),
-                                            json_count(size), owner, json_count(taken),
-                                            json_count(live), json_count(gap)));
+    json_array_append_new(pieces,
+                          json_pack("[ooIooooo]", json_sprintf("0x%" PRIx64, first->address),
+                                    json_count(size), owner, json_count(taken), json_count(live),
+                                    json_count(gap), json_count(asleep), json_count(on_host)));
     return taken;
 }
 

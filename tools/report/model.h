@@ -6,8 +6,12 @@
  *                     perhaps a "refusal" at a "point", of "requested_bytes" above "live_bytes",
  *                     and a "group" with its "limit_bytes" and "others_bytes"
  *   "holders"         "title", and "parts" of a group's limit, each with "name" and "bytes"
- *   "map"             "title", and "pieces" of [address, size, owner, ranges, live, gap before]
- *   "owners"          each with "name", "stack", "live_bytes" and "live_blocks"
+ *   "map"             "title", and "pieces" of [address, size, owner, ranges, live, gap before,
+ *                     asleep, on the host]
+ *   "regions"         each with "name", "state", "live_bytes", "reserved_bytes", "asleep_bytes" and
+ *                     "host_bytes"
+ *   "owners"          each with "name", "stack", "live_bytes", "live_blocks", "asleep_bytes" and
+ *                     "host_bytes"
  *   "plan"            "boxes" of [id, lifetime, from, to, offset, size], where time goes from 0 at
  *                     "start" to 1 at "end"; a "grid" for the "others"; "height", "lower_bound"
  *                     and "capacity" */
@@ -30,6 +34,7 @@ typedef struct model_range {
     uint64_t address, size;
     json_t *owner; /* of a live block */
     int kind;      /* otherwise MODEL_FREE or MODEL_PENDING */
+    bool is_asleep, is_on_host;
 } model_range;
 
 json_t *model_new(const char *path);

@@ -9,6 +9,7 @@
 
 #define MAX_POOLS 64
 #define MAX_MEMBERS 8
+#define MAX_REGIONS 64
 
 static void add_history(json_t *section, const json_t *pool)
 {
@@ -82,15 +83,79 @@ static void add_map(json_t *section, const snapshot *s, size_t pool)
     model_range *ranges = resize_or_exit(NULL, list->count, sizeof *ranges);
     for (size_t i = 0; i < list->count; i++) {
         const stretch *item = &list->items[i];
-        ranges[i] = (model_range){item->address, item->size,
+        ranges[i] = (model_range){item->address,
+                                  item->size,
                                   item->kind == STRETCH_LIVE ? of_site[item->site] : NULL,
-                                  item->kind == STRETCH_FREE ? MODEL_FREE : MODEL_PENDING};
+                                  item->kind == STRETCH_FREE ? MODEL_FREE : MODEL_PENDING,
+                                  item->place == STRETCH_ASLEEP,
+                                  item->place == STRETCH_ON_HOST};
     }
     model_map(section, "Addresses at the snapshot", ranges, list->count, ranked);
     free(ranges);
     free(of_site);
     json_decref(ranked);
     json_decref(owners);
+}
+
+static void add_places(json_t *section, const json_t *pool)
+{
+    static const char *const facts[][2] = {{"Asleep", "asleep_bytes"},
+                                           {"On the host", "host_bytes"},
+                                           {"Overflow", "overflow_bytes"},
+                                           {"Peak overflow", "peak_overflow_bytes"},
+                                           {"Host copy", "host_copy_bytes"}};
+    for (size_t i = 0; i < sizeof facts / sizeof *facts; i++)
+        if (count_at(pool, facts[i][1]))
+            model_size_fact(section, facts[i][0], count_at(pool, facts[i][1]));
+}
+
+static int most_live_first(const void *a, const void *b)
+{
+    uint64_t x = count_at(*(json_t *const *)a, "live_bytes");
+    uint64_t y = count_at(*(json_t *const *)b, "live_bytes");
+    return (x < y) - (x > y);
+}
+
+static void add_regions(json_t *model, json_t *section, const json_t *pool)
+{
+    static const char *const sizes[] = {"live_bytes", "reserved_bytes", "asleep_bytes",
+                                        "host_bytes"};
+    size_t count = json_array_size(json_object_get(pool, "regions"));
+    if (!count)
+        return;
+    if (count > MAX_REGIONS)
+        model_note(model, "A pool had %zu regions; the %d largest are shown.", count, MAX_REGIONS);
+    json_t *listed = json_array();
+    json_sort(json_object_get(pool, "regions"), most_live_first);
+    EACH_AT (region, pool, "regions") {
+        if (region_at >= MAX_REGIONS)
+            continue;
+        json_t *entry = json_pack("{soso}", "name", json_text(text_at(region, "name")), "state",
+                                  json_text(text_at(region, "state")));
+        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
+            json_add(entry, sizes[i], count_at(region, sizes[i]));
+        json_array_append_new(listed, entry);
+    }
+    json_put(section, "regions", listed);
+}
+
+static void add_swap(json_t *model, const json_t *swap)
+{
+    json_t *section = model_section(model, "Swapping");
+    const char *state = text_at(swap, "state"), *cause = text_at(swap, "waits_for");
+    model_fact(section, "State", "%.32s%s", strcmp(state, "on_card") == 0 ? "on the card" : state,
+               json_is_true(json_object_get(swap, "exempt")) ? ", exempt" : "");
+    if (*cause && count_at(swap, "blocker_pid"))
+        model_fact(section, "Waits for", "%.32s: process %" PRIu64, cause,
+                   count_at(swap, "blocker_pid"));
+    else if (*cause)
+        model_fact(section, "Waits for", "%.32s", cause);
+    model_size_fact(section, "Movable", count_at(swap, "movable_bytes"));
+    model_size_fact(section, "Fixed", count_at(swap, "fixed_bytes"));
+    model_size_fact(section, "Away", count_at(swap, "away_bytes"));
+    model_fact(section, "Swaps out", "%" PRIu64, count_at(swap, "swaps_out"));
+    model_fact(section, "Moving", "%.1f s", (double)count_at(swap, "swap_ms") / 1000);
+    model_fact(section, "Waited", "%.1f s", (double)count_at(swap, "wait_ms") / 1000);
 }
 
 static void add_pool(json_t *model, const snapshot *s, const json_t *pool)
@@ -107,6 +172,8 @@ static void add_pool(json_t *model, const snapshot *s, const json_t *pool)
     model_size_fact(section, "Peak reserved", count_at(pool, "peak_reserved_bytes"));
     model_fact(section, "Limit", "%s", limit ? dp_size_format(limit).text : "none");
     model_fact(section, "Failures", "%" PRIu64, count_at(pool, "failures"));
+    add_places(section, pool);
+    add_regions(model, section, pool);
     add_history(section, pool);
     const json_t *group = group_over(s->root, pool);
     if (group)
@@ -114,10 +181,15 @@ static void add_pool(json_t *model, const snapshot *s, const json_t *pool)
     add_map(section, s, count_at(pool, "position"));
 }
 
+static uint64_t pages_of(const json_t *pool)
+{
+    return count_at(pool, "reserved_bytes") + count_at(pool, "asleep_bytes") +
+           count_at(pool, "host_bytes");
+}
+
 static int largest_first(const void *a, const void *b)
 {
-    uint64_t x = count_at(*(json_t *const *)a, "reserved_bytes");
-    uint64_t y = count_at(*(json_t *const *)b, "reserved_bytes");
+    uint64_t x = pages_of(*(json_t *const *)a), y = pages_of(*(json_t *const *)b);
     return (x < y) - (x > y);
 }
 
@@ -140,5 +212,7 @@ void model_of_snapshot(json_t *model, const snapshot *s)
     json_sort(pools, largest_first);
     for (size_t i = 0; i < dp_min(json_array_size(pools), MAX_POOLS); i++)
         add_pool(model, s, json_array_get(pools, i));
+    if (json_is_object(json_object_get(root, "swap")))
+        add_swap(model, json_object_get(root, "swap"));
     json_decref(pools);
 }

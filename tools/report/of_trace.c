@@ -60,8 +60,10 @@ static void draw_map(devpool_pool *pool, const char *title)
         const dp_stretch *s = &view.stretches[count];
         uint32_t live = index_find(&slot_at, s->start);
         ranges[count] =
-            (model_range){s->start, s->size, live ? owner_of(owners, &watch.slots[live]) : NULL,
-                          s->kind == DP_STRETCH_FREE ? MODEL_FREE : MODEL_PENDING};
+            (model_range){.address = s->start,
+                          .size = s->size,
+                          .owner = live ? owner_of(owners, &watch.slots[live]) : NULL,
+                          .kind = s->kind == DP_STRETCH_FREE ? MODEL_FREE : MODEL_PENDING};
     }
     json_t *ranked = owners_rank(owners);
     model_map(watch.section, title, ranges, count, ranked);
@@ -127,7 +129,8 @@ static void show_progress(const replay_options *options, size_t pass, size_t eve
 static void choose_options(const trace *t, const dp_size *limit)
 {
     static const char *const unwanted[] = {"DEVPOOL_TRACE", "DEVPOOL_SNAPSHOT",
-                                           "DEVPOOL_CONTEXT_CHARGE"};
+                                           "DEVPOOL_CONTEXT_CHARGE", "DEVPOOL_OVERFLOW",
+                                           "DEVPOOL_SWAP"};
     leave_groups();
     for (size_t i = 0; i < sizeof unwanted / sizeof *unwanted; i++)
         setenv(unwanted[i], "", 1);

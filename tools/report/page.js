@@ -77,9 +77,11 @@ function drawChart(parent, { points, step, unit, mark, mark_label: markLabel, re
   const x = (i) => left + (right - left) * i / points.length;
   const y = (bytes) => bottom - (bottom - top) * bytes / ceiling;
   const limited = points.some((point) => point[2]);
+  const leaves = points.some(([live, reserved]) => live > reserved);
 
   html(parent, "h3", "Memory over time");
   legend(parent, [["live", "var(--live)"], ["reserved", "var(--reserved)"],
+                  ...(leaves ? [["live beyond what the card held", "var(--away)"]] : []),
                   ...(limited ? [["limit", "var(--limit)"]] : []),
                   ...(group ? [["the group's other members, as at the snapshot", "var(--members)"]] : []),
                   ...(refusal ? [[`the refused request of ${size(refusal.requested_bytes)}`, "var(--refused)"]] : [])]);
@@ -91,8 +93,9 @@ function drawChart(parent, { points, step, unit, mark, mark_label: markLabel, re
     svg(chart, "rect", { class: "members", x: left, y: y(group.limit_bytes), width: right - left,
                          height: y(floor) - y(group.limit_bytes), fill: "var(--members)" });
   }
-  for (const [column, name] of [[1, "reserved"], [0, "live"]]) {
-    const steps = points.map((point, i) => `V${y(point[column])}H${x(i + 1)}`).join("");
+  const layers = [["reserved", (point) => point[1]], ["live", (point) => Math.min(point[0], point[1])]];
+  for (const [name, bytesAt] of leaves ? [["away", (point) => point[0]], ...layers] : layers) {
+    const steps = points.map((point, i) => `V${y(bytesAt(point))}H${x(i + 1)}`).join("");
     svg(chart, "path", { class: name, d: `M${left} ${bottom}${steps}V${bottom}Z`, fill: `var(--${name})` });
   }
   if (limited) {
@@ -144,13 +147,16 @@ function drawHolders(parent, { title, parts }) {
   });
 }
 
-function describePiece([address, bytes, owner, ranges, live, gap], owners) {
+function describePiece([address, bytes, owner, ranges, live, gap, asleep, onHost], owners) {
   const name = owner === FREE ? "free" : owner === PENDING ? "waiting for a stream or graph"
     : owners[owner].name;
   return `${size(bytes)} at ${address}\n` +
     (ranges > 1 ? `${number(ranges)} small ranges, ${size(live)} of them live\nmostly: ${name}` : name) +
+    (asleep ? `\n${size(asleep)} asleep` : "") + (onHost ? `\n${size(onHost)} on the host` : "") +
     (gap ? `\nafter ${size(gap)} of addresses with no memory` : "");
 }
+
+const isOffCard = ([, bytes, , , , , asleep, onHost]) => 2 * (asleep + onHost) > bytes;
 
 // The addresses run like lines of text. Those with no memory take no room, and leave a mark.
 function drawMap(parent, { title, pieces }, owners) {
@@ -160,15 +166,16 @@ function drawMap(parent, { title, pieces }, owners) {
   html(parent, "h3", title);
   legend(parent, [["free", colourOf(FREE)], ["waiting", colourOf(PENDING)],
                   [`live, in its owner's colour. A row is ${size(perRow)}; a tall mark is a gap.`, COLOURS[0]]]);
+  if (pieces.some(isOffCard)) html(parent, "p", "Thin blocks are asleep or on the host.");
   const map = svg(parent, "svg", { class: "map", viewBox: `0 0 ${WIDTH} ${rows * height}`, role: "img",
                                    "aria-label": title });
   let start = 0;
   for (const piece of pieces) {
-    const [, bytes, owner, , live, gap] = piece, end = start + bytes;
+    const [, bytes, owner, , live, gap] = piece, end = start + bytes, inset = isOffCard(piece) ? 5 : 0;
     for (let row = Math.floor(start / perRow); row < rows && row * perRow < end; row++) {
       const from = Math.max(start / perRow - row, 0) * WIDTH, to = Math.min(end / perRow - row, 1) * WIDTH;
-      const box = { x: from, y: row * height + 1, width: Math.max(0, to - from - (to - from > 4 ? 0.6 : 0)),
-                    height: height - 3 };
+      const box = { x: from, y: row * height + 1 + inset, width: Math.max(0, to - from - (to - from > 4 ? 0.6 : 0)),
+                    height: height - 3 - 2 * inset };
       const share = live ? 0.3 + 0.7 * live / bytes : 1;
       described.set(svg(map, "rect", { ...box, fill: colourOf(owner), "fill-opacity": share }), piece);
       if (gap && start >= row * perRow)
@@ -218,12 +225,26 @@ function drawPlan(parent, { start, end, height, lower_bound: lowerBound, capacit
   });
 }
 
+function drawRegions(parent, regions) {
+  html(parent, "h3", "Regions");
+  const table = html(parent, "table"), head = html(html(table, "thead"), "tr"), body = html(table, "tbody");
+  for (const title of ["Region", "State", "Live", "Reserved", "Asleep", "On the host"]) html(head, "th", title);
+  for (const region of regions) {
+    const row = html(body, "tr");
+    html(row, "td", region.name);
+    html(row, "td", region.state);
+    for (const key of ["live", "reserved", "asleep", "host"]) html(row, "td", size(region[`${key}_bytes`]));
+  }
+}
+
 function drawOwners(parent, owners) {
   if (!owners.length) return;
   const total = owners.reduce((sum, owner) => sum + owner.live_bytes, 0) || 1;
   html(parent, "h3", "Largest owners");
   const table = html(parent, "table"), head = html(html(table, "thead"), "tr"), body = html(table, "tbody");
-  for (const title of ["Owner", "Blocks", "Live", "Share"]) html(head, "th", title);
+  const places = [["Asleep", "asleep_bytes"], ["On the host", "host_bytes"]]
+    .filter(([, key]) => owners.some((owner) => owner[key]));
+  for (const title of ["Owner", "Blocks", "Live", ...places.map(([name]) => name), "Share"]) html(head, "th", title);
   owners.forEach((owner, rank) => {
     const row = html(body, "tr"), cell = html(row, "td");
     const details = owner.stack.length ? html(cell, "details") : null;
@@ -233,6 +254,7 @@ function drawOwners(parent, owners) {
     if (details) html(details, "pre", owner.stack.join("\n"));
     html(row, "td", number(owner.live_blocks));
     html(row, "td", size(owner.live_bytes));
+    for (const [, key] of places) html(row, "td", size(owner[key]));
     html(row, "td", `${(100 * owner.live_bytes / total).toFixed(1)}%`);
   });
 }
@@ -241,7 +263,7 @@ function draw(model, main) {
   document.title = `${model.title} - devpool report`;
   html(main, "h1", model.title);
   for (const note of model.notes) html(main, "p", note);
-  for (const { title, facts, chart, holders, map, plan, owners = [] } of model.sections) {
+  for (const { title, facts, chart, holders, regions, map, plan, owners = [] } of model.sections) {
     const section = html(main, "section");
     html(section, "h2", title);
     const list = html(section, "dl");
@@ -252,6 +274,7 @@ function draw(model, main) {
     }
     if (chart) drawChart(section, chart);
     if (holders) drawHolders(section, holders);
+    if (regions) drawRegions(section, regions);
     if (map) drawMap(section, map, owners);
     if (plan) drawPlan(section, plan);
     drawOwners(section, owners);

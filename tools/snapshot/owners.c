@@ -22,7 +22,7 @@ static void add_to(json_t *owner, const char *prefix, const char *name, uint64_t
 {
     char key[32];
     snprintf(key, sizeof key, "%s%s", prefix, name);
-    json_put(owner, key, json_count(count_at(owner, key) + amount));
+    json_add(owner, key, amount);
 }
 
 json_t **owners_add(json_t *owners, const snapshot *s, size_t pool, const char *prefix)
@@ -42,6 +42,10 @@ json_t **owners_add(json_t *owners, const snapshot *s, size_t pool, const char *
                 find_owner(owners, about, site ? json_array_get(sites, site - 1) : NULL);
         add_to(of_site[site], prefix, "live_bytes", list->items[i].requested);
         add_to(of_site[site], prefix, "live_blocks", 1);
+        if (!*prefix && list->items[i].place != STRETCH_ON_DEVICE)
+            json_add(of_site[site],
+                     list->items[i].place == STRETCH_ASLEEP ? "asleep_bytes" : "host_bytes",
+                     list->items[i].requested);
     }
     return of_site;
 }
@@ -71,6 +75,8 @@ json_t *owners_rank(json_t *owners)
     json_object_foreach (owners, key, owner) {
         note_change(owner, "live_bytes", "earlier_live_bytes", "change_bytes");
         note_change(owner, "live_blocks", "earlier_live_blocks", "change_blocks");
+        json_add(owner, "asleep_bytes", 0);
+        json_add(owner, "host_bytes", 0);
         json_array_append(ranked, owner);
     }
     json_sort(ranked, by_change);

@@ -6,7 +6,8 @@
 
 /* Adds a pool's blocks to `owners`, an object in which an owner has the same key in every run. Each
  * owner has "device", "tag", "stack", and "live_bytes" and "live_blocks" with `prefix` before them.
- * The snapshot's sites have been named. Gives the owners by a stretch's site; the caller frees it.
+ * Without a prefix, "asleep_bytes" and "host_bytes" are the part that is off the card. The
+ * snapshot's sites have been named. Gives the owners by a stretch's site; the caller frees it.
  */
 json_t **owners_add(json_t *owners, const snapshot *s, size_t pool, const char *prefix);
 

@@ -19,7 +19,11 @@ static bool is_below(const json_t *object, const char *key, uint64_t bound)
 static const char *read_stretch(const json_t *item, uint64_t held, stretch *out)
 {
     const char *digits = text_at(item, "address");
+    const char *place = text_at(item, "place");
     const json_t *site = json_object_get(item, "site");
+    out->place = strcmp(place, "asleep") == 0 ? STRETCH_ASLEEP
+                 : strcmp(place, "host") == 0 ? STRETCH_ON_HOST
+                                              : STRETCH_ON_DEVICE;
     out->size = count_at(item, "size");
     out->requested = count_at(item, "requested");
     out->site = json_is_integer(site) ? (uint32_t)count_at(item, "site") + 1 : 0;

@@ -13,10 +13,18 @@ typedef enum stretch_kind {
     STRETCH_KIND_COUNT
 } stretch_kind;
 
+/* A block counts as off the card if any of it is. */
+typedef enum stretch_place {
+    STRETCH_ON_DEVICE,
+    STRETCH_ASLEEP,
+    STRETCH_ON_HOST
+} stretch_place;
+
 typedef struct stretch {
     uint64_t address, size, requested;
     uint32_t site; /* counting from 1; 0 for none */
-    stretch_kind kind;
+    stretch_kind kind : 8;
+    stretch_place place : 8;
 } stretch;
 
 /* A zeroed one is empty. */
