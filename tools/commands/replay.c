@@ -11,6 +11,7 @@
 enum {
     DEVICE,
     LIMIT,
+    OVERFLOW,
     FIND_LIMIT,
     REPEAT,
     VERIFY,
@@ -23,6 +24,7 @@ enum {
 static const flag flags[] = {
     [DEVICE] = {"device", "DEVICE", "gpu:N, sim:N, cpu or pinned (default: gpu:0)", NULL},
     [LIMIT] = {"limit", "SIZE", "the device's limit: 8G, 512MiB, 50%, bytes or none", NULL},
+    [OVERFLOW] = {"overflow", "SIZE", "put up to SIZE in host memory rather than run out", NULL},
     [FIND_LIMIT] = {"find-limit", NULL, "find the tightest limit that works, up to --limit", NULL},
     [REPEAT] = {"repeat", "N", "make N passes on one pool (default: 1; 10 to find a limit)", NULL},
     [VERIFY] = {"verify", NULL, "fill each block, and check it before its free", NULL},
@@ -53,7 +55,10 @@ static int read_flags(const arguments *args, replay_options *options, dp_size *l
     const char *problem = options->sets_limit ? dp_size_parse(args->flags[LIMIT], limit) : NULL;
     if (problem)
         return usage_error(args->command, "--limit '%s': %s", args->flags[LIMIT], problem);
-    return EXIT_OK;
+    if (args->flags[OVERFLOW] && args->flags[FIND_LIMIT])
+        return usage_error(args->command,
+                           "--find-limit finds what fits on the card, so it takes no --overflow");
+    return flag_overflow(args, OVERFLOW) ? EXIT_OK : EXIT_USAGE;
 }
 
 static devpool_status open_device(const char *name, dp_device **device, size_t *total_bytes)
@@ -74,6 +79,26 @@ static void show_replaying(const replay_options *options, size_t pass, size_t ev
              100 * events_done / options->trace->event_count);
 }
 
+static bool is_simulated_gpu(const dp_device *device)
+{
+    return device->kind == DP_DEVICE_GPU && device->runtime == &dp_sim_runtime;
+}
+
+/* Only on a simulated card, where it takes none of the host's memory. That run is not the user's,
+ * so its warnings are dropped. */
+static size_t find_overflow(const arguments *args, const replay_options *options)
+{
+    if (!is_simulated_gpu(options->device) || args->flags[FIND_LIMIT])
+        return 0;
+    replay_options plain = *options;
+    plain.verify = false;
+    message_show_log(false);
+    size_t bytes = replay_find_overflow(&plain);
+    message_show_log(true);
+    progress_clear();
+    return bytes;
+}
+
 static int report(const arguments *args, const replay_options *options, const replay_result *result)
 {
     const char *path = args->operands[0];
@@ -82,12 +107,14 @@ static int report(const arguments *args, const replay_options *options, const re
     const trace_refusal *refusal = &options->trace->refusal;
     progress_clear();
     int status = finished ? EXIT_OK : command_failed(result->status);
+    size_t overflow = status == EXIT_NO_MEMORY ? find_overflow(args, options) : 0;
 
     if (args->flags[JSON] && status != EXIT_USAGE) {
         json_t *json = replay_json(path, options, result);
         json_put(json, "tightest_limit_bytes",
                  found ? json_count(options->limit_bytes) : json_null());
         json_put(json, "is_lower_bound", json_boolean(found && refusal->ended_job));
+        json_put(json, "needed_overflow_bytes", overflow ? json_count(overflow) : json_null());
         json_print(json, 2);
     } else if (finished) {
         replay_print(path, options, result);
@@ -100,10 +127,11 @@ static int report(const arguments *args, const replay_options *options, const re
     } else if (status == EXIT_NO_MEMORY) {
         message("the trace's live blocks alone reach %s",
                 dp_size_format(options->trace->peak_live_bytes).text);
+        if (overflow)
+            message("it would finish with --overflow %zuM", dp_round_up(overflow, DP_MIB) / DP_MIB);
     }
     size_t gpu = options->device->info.total_bytes;
-    if (status == EXIT_NO_MEMORY && options->device->kind == DP_DEVICE_GPU &&
-        options->device->runtime == &dp_sim_runtime &&
+    if (status == EXIT_NO_MEMORY && is_simulated_gpu(options->device) &&
         (!result->stats.limit_bytes || result->stats.limit_bytes >= gpu))
         message("the simulated card has %s; DEVPOOL_SIM_MEMORY can give it more",
                 dp_size_format(gpu).text);
@@ -122,6 +150,11 @@ static devpool_status prepare(const arguments *args, const dp_size *limit, trace
         setenv("DEVPOOL_PUBLISH", "off", 0);
     if (is_simulated && (args->flags[LIMIT] || args->flags[FIND_LIMIT]))
         leave_groups();
+    /* A replay must not push anyone off the card, and with overflow every limit would do. */
+    DP_TRY(set_variable("DEVPOOL_SWAP", "off"));
+    if (args->flags[OVERFLOW] || args->flags[FIND_LIMIT])
+        DP_TRY(set_variable("DEVPOOL_OVERFLOW",
+                            args->flags[OVERFLOW] ? args->flags[OVERFLOW] : "off"));
     if (!is_simulated)
         DP_TRY(open_device(name, device, total_bytes));
     devpool_status status = replay_load(args->operands[0], loaded);
@@ -149,6 +182,10 @@ static int run(const arguments *args)
 
     size_t total_bytes = 0;
     devpool_status status = prepare(args, &limit, &loaded, &options.device, &total_bytes);
+    if (status == DEVPOOL_OK && args->flags[OVERFLOW] && options.device->kind != DP_DEVICE_GPU)
+        status =
+            dp_fail(DEVPOOL_ERROR_INVALID, "--overflow needs a card: %s is host memory already",
+                    options.device->name);
     if (status != DEVPOOL_OK) {
         trace_destroy(&loaded);
         return command_failed(status);

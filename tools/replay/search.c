@@ -1,5 +1,6 @@
 #include "replay/search.h"
 #include "ctx/runtime/sim/control.h"
+#include <devpool/sleep.h>
 #include <stdlib.h>
 
 #define LASTING_PASSES 10
@@ -75,6 +76,16 @@ void replay_find_lasting_limit(replay_options *options, size_t ceiling, replay_r
             is_last)
             return;
     }
+}
+
+size_t replay_find_overflow(const replay_options *options)
+{
+    replay_result result;
+    if (devpool_overflow_set(SIZE_MAX, NULL) != DEVPOOL_OK)
+        return 0;
+    dp_sim_reseed();
+    replay_run(options, &result);
+    return result.status == DEVPOOL_OK ? result.stats.peak_overflow_bytes : 0;
 }
 
 /* A search and a replay under its answer must get the same card. */

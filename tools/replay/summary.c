@@ -44,6 +44,7 @@ static void put_times(json_t *report, const trace *t, const replay_result *resul
 static void put_pool(json_t *report, const devpool_pool_stats *stats)
 {
     json_put(report, "peak_reserved_bytes", json_count(stats->peak_reserved_bytes));
+    json_put(report, "peak_overflow_bytes", json_count(stats->peak_overflow_bytes));
     json_put(report, "limit_bytes", json_count(stats->limit_bytes));
     json_put(report, "hit_rate", json_real(stats->hit_rate));
     json_put(report, "driver_calls", json_count(stats->driver_calls));
@@ -110,6 +111,8 @@ void replay_print(const char *path, const replay_options *options, const replay_
            streams_used(t) == 1 ? "" : "s");
     printf(LABEL "%s\n", "peak live", dp_size_format(t->peak_live_bytes).text);
     replay_print_size("peak reserved", stats->peak_reserved_bytes, t);
+    if (stats->peak_overflow_bytes)
+        replay_print_size("peak overflow", stats->peak_overflow_bytes, t);
     if (stats->limit_bytes)
         replay_print_size("limit", stats->limit_bytes, t);
 
