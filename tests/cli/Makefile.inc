@@ -3,12 +3,14 @@ cli_tests = \
 	tests/cli/test_config.py \
 	tests/cli/test_events.py \
 	tests/cli/test_foreign.py \
+	tests/cli/test_places.py \
 	tests/cli/test_reader.py \
 	tests/cli/test_real_traces.py \
 	tests/cli/test_recording.py \
 	tests/cli/test_replay.py \
 	tests/cli/test_report.py \
 	tests/cli/test_stats.py \
+	tests/cli/test_swap.py \
 	tests/cli/test_usage.py
 
 if HAVE_PYTEST
@@ -16,7 +18,8 @@ TESTS += $(cli_tests)
 endif
 PY_LOG_COMPILER = env BUILD_DIR='$(abs_top_builddir)' PYTHONDONTWRITEBYTECODE=1 $(PYTEST) -q
 EXTRA_DIST += tests/conftest.py
-EXTRA_DIST += $(cli_tests) tests/cli/command.py tests/cli/conftest.py tests/cli/snapshot-1.json
+EXTRA_DIST += $(cli_tests) tests/cli/command.py tests/cli/conftest.py tests/cli/publisher.py \
+	tests/cli/snapshot-1.json
 
 if HAVE_CHECK
 check_PROGRAMS += tests/cli/verify

@@ -1,6 +1,8 @@
 """Running processes for the command to look at, in a DEVPOOL_DIR of the test's own."""
 
+import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,8 +56,13 @@ class Host:
         self.puppets.append(Puppet(prefix, program, device, variables, **(how or {})))
         return self.puppets[-1]
 
-    def run(self, *args, status=0):
-        return devpool(*args, status=status, DEVPOOL_DIR=str(self.directory))
+    def publish(self, **stats):
+        """A process that only publishes these statistics."""
+        script = Path(__file__).with_name("publisher.py")
+        return self.start(json.dumps(stats), [sys.executable], script)
+
+    def run(self, *args, status=0, **variables):
+        return devpool(*args, status=status, DEVPOOL_DIR=str(self.directory), **variables)
 
     def pool(self, puppet):
         return self.run("stats", puppet.pid, "--json").json["processes"][0]["pools"][0]

@@ -8,7 +8,7 @@ import pytest
 from command import BUILD, ROOT, devpool
 
 WITH_JSON = ("stats", "limit", "trim", "leaks", "report", "replay", "devices", "config")
-WITH_JSON += ("plan", "convert", "events")
+WITH_JSON += ("plan", "convert", "events", "sleep", "wake")
 COMMANDS = (*WITH_JSON, "top", "snapshot", "completion", "manual", "run")
 
 
@@ -62,6 +62,15 @@ def test_version() -> None:
         ("limit 8G", "either a PID or --group"),
         ("limit 1 lots", "the size 'lots'"),
         ("trim 1 --group a", "either a PID or --group"),
+        ("sleep", "either a PID or --group"),
+        ("wake 1 --group a", "either a PID or --group"),
+        ("wake 1 --owner u0", "--owner needs --group"),
+        ("wake 1 --until-used", "unknown option"),
+        ("sleep --group=", "names nothing"),
+        ("sleep 1 --timeout soon", "--timeout 'soon'"),
+        ("sleep python", "no process 'python'"),
+        ("replay a --overflow lots", "--overflow 'lots'"),
+        ("replay a --overflow 1G --find-limit", "takes no --overflow"),
         ("leaks missing.json", "missing.json: No such file"),
         ("completion csh", "bash or zsh"),
         ("devices gpu", "unexpected argument"),
@@ -108,6 +117,8 @@ def test_the_man_page_is_clean_and_whole() -> None:
         ("replay --streams ''", "bound raw"),
         ("replay job", ""),
         ("run --to", "--torch"),
+        ("run --swap --turn 5s mapfil", "mapfile"),
+        ("sleep --u", "--until-used"),
         ("run --limit 8G mapfil", "mapfile"),
         ("run --torch -- mapfil", "mapfile"),
         ("run --group a python --t", ""),

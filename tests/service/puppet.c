@@ -1,8 +1,10 @@
 /* A program for the command's tests to watch. It obeys one line of input at a time, and answers
  * with the status. Its argument is its device. */
 #include "ctx/device/device.h"
+#include "observe/events.h"
 #include <devpool/devpool.h>
 #include <devpool/observe.h>
+#include <devpool/sleep.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -82,6 +84,16 @@ static devpool_status obey(const char *verb, const char *text, const char *devic
         return devpool_tag_push(text);
     if (!strcmp(verb, "pop"))
         return devpool_tag_pop();
+    if (!strcmp(verb, "region"))
+        return devpool_region_push(text);
+    if (!strcmp(verb, "leave"))
+        return devpool_region_pop();
+    if (!strcmp(verb, "sleep"))
+        return devpool_sleep(text, 0);
+    if (!strcmp(verb, "offload"))
+        return devpool_offload(text);
+    if (!strcmp(verb, "wake"))
+        return devpool_wake(text);
     if (!strcmp(verb, "tag"))
         return devpool_tag(blocks[count - 1], text);
     if (!strcmp(verb, "snapshot"))
@@ -101,6 +113,8 @@ static devpool_status obey(const char *verb, const char *text, const char *devic
             _exit(wait(NULL) < 0);
     } else if (!strcmp(verb, "upload") && dp_device_get(device_name, &device) == DEVPOOL_OK) {
         dp_transfer_count(device, DP_UPLOAD, size);
+    } else if (!strcmp(verb, "swapped")) {
+        dp_events_log_swap(&(dp_counter){.name = "sim:0"}, size % 2, size, 0, 0, 0);
     } else {
         return DEVPOOL_ERROR_INVALID;
     }
