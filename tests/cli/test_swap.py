@@ -72,6 +72,7 @@ def test_a_pid_covers_its_descendants_and_no_others(host):
 def test_sleep_and_wake_a_group(host):
     members = [holder(host, size) for size in (20, 30)]
     plain = holder(host, 10, DEVPOOL_SWAP="off")
+    exempt = holder(host, 10, DEVPOOL_SWAP="exempt")
     stranger = holder(host, 40, DEVPOOL_GROUP="other")
     outcome = host.run("sleep", "--group", "team", "--json")
     assert {p["pid"] for p in outcome.json["processes"]} == {puppet.pid for puppet in members}
@@ -80,6 +81,8 @@ def test_sleep_and_wake_a_group(host):
     assert "no process is in" in host.run("wake", "--group", "team", "--owner", "g1", status=2).err
     woken = host.run("wake", "--group", "team", "--owner", f"u{os.geteuid()}")
     assert "50 MiB came back" in woken.out
+    assert f"{exempt.pid} is left as" in outcome.err
+    assert "is exempt" in host.run("sleep", exempt.pid, status=2).err
     assert "devpool run --swap" in host.run("sleep", plain.pid, status=2).err
 
 

@@ -65,26 +65,30 @@ static devpool_status choose_family(const char *target, const json_t *census, js
     return dp_fail(DEVPOOL_ERROR_SYSTEM, "process %.64s has ended", target);
 }
 
-/* A process that cannot obey gets no order, which would replace one that it has yet to read. */
-static devpool_status keep_swappers(json_t *chosen)
+/* NULL if it can. A process joins the others when it first uses a card. */
+static const char *why_it_cannot_move(const json_t *process)
 {
-    size_t others = 0, i;
-    json_t *process;
-    json_array_foreach (chosen, i, process)
-        others += !json_is_object(json_object_get(process, "swap"));
-    if (others == json_array_size(chosen))
-        return dp_fail(DEVPOOL_ERROR_UNSUPPORTED,
-                       "process %" PRIu64 " was not started with 'devpool run --swap'%s, so its "
-                       "memory cannot be moved from outside",
-                       count_at(json_array_get(chosen, 0), "pid"),
-                       others > 1 ? ", nor were the others" : "");
-    for (i = 0; (process = json_array_get(chosen, i));) {
-        if (json_is_object(json_object_get(process, "swap"))) {
+    const json_t *swap = json_object_get(process, "swap");
+    if (!json_is_object(swap))
+        return "it was not started with 'devpool run --swap', or has not used a card yet";
+    return json_is_true(json_object_get(swap, "exempt")) ? "it is exempt from --swap" : NULL;
+}
+
+/* A process that cannot obey gets no order, which would replace one that it has yet to read. */
+static devpool_status keep_movers(json_t *chosen)
+{
+    const json_t *process;
+    for (size_t i = 0; (process = json_array_get(chosen, i));) {
+        const char *cause = why_it_cannot_move(process);
+        if (!cause) {
             i++;
             continue;
         }
-        message("warning: process %" PRIu64 " is left as it is: it was not started with --swap",
-                count_at(process, "pid"));
+        if (json_array_size(chosen) == 1)
+            return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "process %" PRIu64 " cannot be moved: %s",
+                           count_at(process, "pid"), cause);
+        message("warning: process %" PRIu64 " is left as it is: %s", count_at(process, "pid"),
+                cause);
         json_array_remove(chosen, i);
     }
     return DEVPOOL_OK;
@@ -98,7 +102,7 @@ static devpool_status choose(const arguments *args, json_t *chosen)
                                                 : choose_members(args, census, chosen);
     json_decref(census);
     DP_TRY(status);
-    return keep_swappers(chosen);
+    return keep_movers(chosen);
 }
 
 static devpool_status send_off(errand *e, uint64_t deadline)
