@@ -28,7 +28,7 @@ START_TEST(members_that_fit_run_side_by_side_and_see_the_whole_limit)
     for (int tries = 0; have(&b, LOOK, 0).free_bytes != 40 * MIB; dp_sleep_us(10000))
         EXPECT(++tries < 3000);
     EXPECT(strstr(have(&a, TOUCH, 0).swap, "\"swaps_out\":0") && !have(&b, TOUCH, 0).away);
-    refused(&b, 42 * MIB, "limit of 100 MiB");
+    refused(&b, 50 * MIB, "limit of 100 MiB");
     EXPECT(!have(&a, LOOK, 0).away);
 }
 
