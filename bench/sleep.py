@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sections import GB, Session, gib, run_sections, stop
-from training import GIB, Process, header, python_worker, ratio, row, time_steps
+from training import GIB, Process, header, python_worker, row
 
 SCRIPT = "sleep_worker.py"
 PEER = "torch_memory_saver"
@@ -211,11 +211,9 @@ def spike(session: Session) -> None:
         f"the third step after takes {third:.3f} times as long; target 1.02", third <= 1.02
     )
 
-    on.ask("confine", limit, peak)
-    runs = time_steps([off, on], rounds, batch)
-    cost = ratio(runs[on.name], runs[off.name])
-    text = f"while the job fits, overflow makes steps {cost} times as long; target 1.01"
-    session.verdict(text, float(cost.split()[0]) <= 1.01)
+    cost = statistics.median(off.ask("cost_of_overflow", batch, peak) for _ in range(rounds))
+    text = f"while the job fits, overflow makes steps {cost:.3f} times as long; target 1.01"
+    session.verdict(text, cost <= 1.01)
 
 
 def offload(session: Session) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import statistics
 import time
 from typing import Any
 
@@ -212,6 +213,14 @@ class Sleeper(Holder):
             "peak_live": stats.peak_live_bytes,
             "peak_overflow": stats.peak_overflow_bytes,
         }
+
+    def cost_of_overflow(self, batch: int, size: int) -> float:
+        """In one process, since two differ in speed by more than this could."""
+        times: dict[int, list[float]] = {0: [], size: []}
+        for allowed in [0, size] * 5:
+            with devpool.overflow(allowed):
+                times[allowed].append(self.timed_step(batch)["ms"])
+        return statistics.median(times[size]) / statistics.median(times[0])
 
     def optimize(self, width: int, batch: int, steps: int, limit: int | None) -> dict[str, Any]:
         """Under a limit, the optimizer's state is offloaded."""

@@ -108,32 +108,59 @@ static devpool_status load(dp_move *move, const dp_move_page *new, const dp_kept
                 : DEVPOOL_OK;
 }
 
-static devpool_status attach(const dp_move *move, dp_move_page *p, uintptr_t address)
+static devpool_status map(const dp_move *move, dp_move_page *p, uintptr_t address)
 {
-    if (!p->mapped_at) {
-        DP_TRY(DP_MEMORY_CALL(move->backing, page_map, (void *)address, p->size, p->page->handle));
-        p->mapped_at = address;
-        p->is_disabled = true;
-    }
-    if (p->is_disabled)
-        DP_TRY(dp_pages_enable(move->backing, address, p->size));
-    p->is_disabled = false;
+    DP_TRY(DP_MEMORY_CALL(move->backing, page_map, (void *)address, p->size, p->page->handle));
+    p->mapped_at = address;
+    p->is_disabled = true;
     return DEVPOOL_OK;
 }
 
-/* Unmaps neighbours in one call. */
+/* The end of the pages from `first` on that one call can cover. */
+static size_t end_of_run(const dp_move_page *p, size_t first, size_t end)
+{
+    size_t i = first + 1;
+    while (i < end && p[i].mapped_at == p[i - 1].mapped_at + p[i - 1].size &&
+           p[i].span == p[first].span && p[i].page->place == p[first].page->place &&
+           p[i].is_disabled == p[first].is_disabled)
+        i++;
+    return i;
+}
+
+static size_t size_of_run(const dp_move_page *p, size_t first, size_t end)
+{
+    return p[end - 1].mapped_at + p[end - 1].size - p[first].mapped_at;
+}
+
+static devpool_status enable(const dp_move *move, const dp_move_pages *list, size_t from, size_t to)
+{
+    for (dp_move_page *p = list->items; from < to;) {
+        size_t end = end_of_run(p, from, to);
+        if (p[from].is_disabled)
+            DP_TRY(dp_pages_enable(move->backing, p[from].mapped_at, size_of_run(p, from, end)));
+        while (from < end)
+            p[from++].is_disabled = false;
+    }
+    return DEVPOOL_OK;
+}
+
+/* Maps pages at their own addresses, unless they are there. */
+static devpool_status attach(const dp_move *move, const dp_move_pages *list, size_t from)
+{
+    for (size_t i = from; i < list->count; i++)
+        if (!list->items[i].mapped_at)
+            DP_TRY(map(move, &list->items[i], list->items[i].start));
+    return enable(move, list, from, list->count);
+}
+
 static devpool_status detach(const dp_move *move, const dp_move_pages *list, size_t from, size_t to)
 {
-    for (size_t i = from; i < to; from = ++i) {
-        dp_move_page *p = list->items;
-        if (!p[i].mapped_at)
-            continue;
-        while (i + 1 < to && p[i + 1].mapped_at == p[i].mapped_at + p[i].size &&
-               p[i + 1].span == p[i].span && p[i + 1].page->place == p[i].page->place)
-            i++;
-        DP_TRY(DP_MEMORY_CALL(move->backing, page_unmap, (void *)p[from].mapped_at,
-                              p[i].mapped_at + p[i].size - p[from].mapped_at));
-        while (from <= i)
+    for (dp_move_page *p = list->items; from < to;) {
+        size_t end = p[from].mapped_at ? end_of_run(p, from, to) : from + 1;
+        if (p[from].mapped_at)
+            DP_TRY(DP_MEMORY_CALL(move->backing, page_unmap, (void *)p[from].mapped_at,
+                                  size_of_run(p, from, end)));
+        while (from < end)
             p[from++].mapped_at = 0;
     }
     return DEVPOOL_OK;
@@ -174,18 +201,32 @@ static devpool_status put_to_sleep(dp_move *move)
     return DEVPOOL_OK;
 }
 
-static devpool_status fill_new_pages(dp_move *move)
+/* Makes and maps the pages that come, from `*next` on, until they hold `bytes`. */
+static devpool_status map_batch(dp_move *move, size_t *next, size_t *offset, size_t bytes)
 {
-    size_t offset = 0;
-    DP_EACH_MOVE_PAGE (new, move->coming) {
+    dp_move_page *pages = move->coming.items;
+    size_t first = *next;
+    for (size_t end = *offset + bytes; *offset < end && *next < move->coming.count; ++*next) {
+        dp_move_page *new = &pages[*next];
         DP_TRY(dp_page_make(move->backing, move->route.to, new->size, &new->page));
         move->charged -= new->size;
-        DP_TRY(attach(move, new, move->staging ? move->staging + offset : new->start));
-        DP_TRY(copy_live_bytes(move, new, load));
-        DP_TRY(send_pending(move));
+        DP_TRY(map(move, new, move->staging ? move->staging + *offset : new->start));
+        *offset += new->size;
         if (move->route.on_progress)
             move->route.on_progress();
-        offset += new->size;
+    }
+    return enable(move, &move->coming, first, *next);
+}
+
+/* Mapping holds up the copies that are under way, so it is done in few batches: a small one to get
+ * them started, and then ever larger ones. */
+static devpool_status fill_new_pages(dp_move *move)
+{
+    for (size_t mapped = 0, loaded = 0, offset = 0; loaded < move->coming.count;) {
+        DP_TRY(map_batch(move, &mapped, &offset, BATCH_BYTES + 8 * offset));
+        for (; loaded < mapped; loaded++)
+            DP_TRY(copy_live_bytes(move, &move->coming.items[loaded], load));
+        DP_TRY(send_pending(move));
     }
     return finish_copies(move);
 }
@@ -208,9 +249,7 @@ static devpool_status replace_pages(dp_move *move)
     DP_TRY(fill_new_pages(move));
     DP_TRY(take_down_new_pages(move));
     DP_TRY(detach(move, &move->going, 0, move->going.count));
-    DP_EACH_MOVE_PAGE (new, move->coming)
-        DP_TRY(attach(move, new, new->start));
-    return DEVPOOL_OK;
+    return attach(move, &move->coming, 0);
 }
 
 devpool_status dp_move_run(dp_move *move)
@@ -231,9 +270,7 @@ devpool_status dp_move_reverse(dp_move *move)
     move->pending.size = 0;
     DP_TRY(finish_copies(move));
     DP_TRY(take_down_new_pages(move));
-    for (size_t i = move->gone; i < move->going.count; i++)
-        DP_TRY(attach(move, &move->going.items[i], move->going.items[i].start));
-    return DEVPOOL_OK;
+    return attach(move, &move->going, move->gone);
 }
 
 devpool_status dp_backing_drop_stream(dp_backing *backing)

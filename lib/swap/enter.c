@@ -185,10 +185,12 @@ static void begin_turn(dp_keeper *k, const goal *g)
                              (pid_t)entry->others_pid);
 }
 
-static void answer_wake(dp_keeper *k, dp_obstacle obstacle, pid_t blocker)
+/* The state is posted first, since the command reads that with the answer. */
+static void answer_wake(dp_keeper *k, dp_obstacle obstacle, pid_t blocker, size_t moved)
 {
     for (dp_plea *plea; (plea = dp_keeper_plea(k, DP_PLEA_WAKE, DP_PLEA_WAKE));) {
-        plea->moved = k->note.want.since_us ? k->entry.returned : 0;
+        dp_keeper_post(k, k->is_closed ? k->status.state : DP_ON_CARD);
+        plea->moved = moved;
         dp_keeper_answer(k, plea, obstacle, blocker);
     }
 }
@@ -202,8 +204,8 @@ static void arrive(dp_keeper *k, const goal *g)
         return;
     }
     k->wants_back = false;
-    answer_wake(k, DP_NO_OBSTACLE, 0);
     end_want(k);
+    answer_wake(k, DP_NO_OBSTACLE, 0, k->entry.returned);
     if (g->plea)
         dp_keeper_answer(k, g->plea, DP_NO_OBSTACLE, 0);
 }
@@ -246,7 +248,7 @@ static long meet_obstacle(dp_keeper *k, const goal *g, const dp_choice *choice)
     if (choice->obstacle == DP_OUTSIDER && k->status.obstacle != DP_OUTSIDER)
         blocker = outsider_in(k, g);
     post_want(k, g, DP_WAITING, choice->obstacle, blocker);
-    answer_wake(k, choice->obstacle, blocker);
+    answer_wake(k, choice->obstacle, blocker, 0);
     if (g->plea) {
         dp_keeper_answer(
             k, g->plea, g->is_blind && k->entry.given ? DP_NO_OBSTACLE : choice->obstacle, blocker);
@@ -348,9 +350,10 @@ long dp_keeper_enter(dp_keeper *k)
     if (!find_goal(k, &g)) {
         if (k->is_closed) /* its last block may have been freed while it was away */
             dp_keeper_reopen(k);
-        answer_wake(k, DP_NO_OBSTACLE, 0);
         k->wants_back &= k->is_closed;
         end_want(k);
+        if (!k->is_closed) /* or the plea has only just come */
+            answer_wake(k, DP_NO_OBSTACLE, 0, 0);
         return -1;
     }
     k->failures = pursue(k, &g, &pause) == DEVPOOL_OK ? 0 : k->failures + 1;
