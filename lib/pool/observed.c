@@ -178,7 +178,6 @@ static int lowest_first(const void *first, const void *second)
 
 static bool add_stretches(devpool_pool *pool, dp_view *view)
 {
-    dp_pool_lock(pool);
     dp_stream_caches_stop(pool);
     size_t count = view->stretch_count + list_stretches(pool, NULL);
     dp_stretch *stretches = reallocarray(view->stretches, count + 1, sizeof *stretches);
@@ -187,24 +186,24 @@ static bool add_stretches(devpool_pool *pool, dp_view *view)
         view->stretches = stretches;
         view->stretch_count = count;
     }
-    dp_pool_unlock(pool);
     return stretches;
 }
 
 static bool measure(dp_subject *subject, dp_detail detail, dp_view *view)
 {
-    devpool_pool *pool = DP_POOL_OF(subject, subject);
-    DP_EACH_OF_FAMILY (member, pool)
-        if (detail == DP_DETAIL_STRETCHES && !add_stretches(member, view))
-            return false;
-    if (view->stretches)
-        qsort(view->stretches, view->stretch_count, sizeof *view->stretches, lowest_first);
-    dp_pool_count(pool, detail >= DP_DETAIL_FREE_RANGES, &view->stats);
-    dp_pool_lock(pool);
+    size_t limit = dp_counter_room(subject->counter).limit;
+    devpool_pool *pool = DP_POOL_OF(subject, subject), *regions = dp_family_lock(pool);
+    bool is_whole = detail != DP_DETAIL_STRETCHES || add_stretches(pool, view);
+    for (devpool_pool *r = regions; r && detail == DP_DETAIL_STRETCHES; r = r->next_region)
+        is_whole &= add_stretches(r, view);
+    dp_family_count(pool, regions, detail >= DP_DETAIL_FREE_RANGES, &view->stats);
     if (view->tags && (view->tag_count = pool->counts.tag_count))
         memcpy(view->tags, pool->counts.tags, pool->counts.tag_count * sizeof *pool->counts.tags);
-    dp_pool_unlock(pool);
-    return true;
+    dp_family_unlock(pool, regions);
+    if (view->stretches)
+        qsort(view->stretches, view->stretch_count, sizeof *view->stretches, lowest_first);
+    view->stats.limit_bytes = limit;
+    return is_whole;
 }
 
 static void visit_regions(const dp_subject *subject, dp_region_visitor *visit, void *arg)

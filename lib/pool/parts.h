@@ -316,7 +316,14 @@ bool dp_headroom_taken(devpool_pool *pool, size_t gpu_free);
 void dp_headroom_restore(devpool_pool *pool);
 
 /* stats.c */
-/* Counts a pool with its regions, or those of a region's parent. No lock is held. */
+/* Takes the locks of a pool's regions, and then its own. Gives the first of those regions, which
+ * the next two take. */
+devpool_pool *dp_family_lock(devpool_pool *pool);
+void dp_family_unlock(devpool_pool *pool, devpool_pool *regions);
+/* Counts them together. Keeps the locks, and leaves `limit_bytes` at 0. */
+void dp_family_count(const devpool_pool *pool, const devpool_pool *regions, bool walks_free,
+                     devpool_pool_stats *stats);
+/* All three, for a pool or a region's parent. No lock is held. */
 void dp_pool_count(devpool_pool *pool, bool walks_free, devpool_pool_stats *stats);
 /* Adds the figures of one pool alone. Keeps the lock. */
 void dp_region_count(const devpool_pool *pool, devpool_region_stats *stats);

@@ -93,32 +93,56 @@ static void walk_free(const devpool_pool *pool, devpool_pool_stats *stats)
                 measure_free(pool, entry->block, stats);
 }
 
+devpool_pool *dp_family_lock(devpool_pool *pool)
+{
+    devpool_pool *regions = pool->regions;
+    for (devpool_pool *region = regions; region; region = region->next_region)
+        dp_pool_lock(region);
+    dp_pool_lock(pool);
+    return regions;
+}
+
+void dp_family_unlock(devpool_pool *pool, devpool_pool *regions)
+{
+    dp_pool_unlock(pool);
+    for (; regions; regions = regions->next_region)
+        dp_pool_unlock(regions);
+}
+
+static void count_member(const devpool_pool *pool, bool walks_free, devpool_pool_stats *stats)
+{
+    DP_NEEDS_LOCK(pool);
+    dp_stream_caches_lock(pool);
+    count(pool, stats);
+    if (walks_free && pool->backing.home == DP_PLACE_DEVICE)
+        walk_free(pool, stats);
+    dp_stream_caches_unlock(pool);
+}
+
+void dp_family_count(const devpool_pool *pool, const devpool_pool *regions, bool walks_free,
+                     devpool_pool_stats *stats)
+{
+    *stats = (devpool_pool_stats){0};
+    count_totals(pool, stats);
+    count_member(pool, walks_free, stats);
+    for (; regions; regions = regions->next_region)
+        count_member(regions, walks_free, stats);
+    stats->hit_rate = stats->allocations ? (double)stats->hits / (double)stats->allocations : 0;
+}
+
 void dp_pool_count(devpool_pool *pool, bool walks_free, devpool_pool_stats *stats)
 {
-    devpool_pool *head = pool->parent ? pool->parent : pool;
-    *stats = (devpool_pool_stats){.limit_bytes = dp_counter_room(pool->backing.counter).limit};
-    DP_EACH_OF_FAMILY (member, head) {
-        dp_pool_lock(member);
-        dp_stream_caches_lock(member);
-        if (member == head)
-            count_totals(head, stats);
-        count(member, stats);
-        if (walks_free && member->backing.home == DP_PLACE_DEVICE)
-            walk_free(member, stats);
-        dp_stream_caches_unlock(member);
-        dp_pool_unlock(member);
-    }
-    stats->hit_rate = stats->allocations ? (double)stats->hits / (double)stats->allocations : 0;
+    devpool_pool *head = pool->parent ? pool->parent : pool, *regions = dp_family_lock(head);
+    dp_family_count(head, regions, walks_free, stats);
+    dp_family_unlock(head, regions);
+    stats->limit_bytes = dp_counter_room(pool->backing.counter).limit;
 }
 
 void dp_region_count(const devpool_pool *pool, devpool_region_stats *stats)
 {
     const _Atomic size_t *held = pool->backing.held;
     devpool_pool_stats own = {0};
-    DP_NEEDS_LOCK(pool);
-    dp_stream_caches_lock(pool);
-    count(pool, &own);
-    dp_stream_caches_unlock(pool);
+    count_member(pool, false, &own);
     stats->live_bytes += own.live_bytes;
     stats->reserved_bytes += held[DP_PLACE_DEVICE];
     stats->asleep_bytes += held[DP_PLACE_ASLEEP] + held[DP_PLACE_SWAPPED];

@@ -10,24 +10,39 @@
 #define STUB_BYTES 32
 #define MOST_RETRIES 3
 
-/* These read or change nothing that can move, and begin no work that could. A name stands for all
- * that start with it. Frees are among them, so that a program need not come back only to exit. */
+/* These read or change nothing that can move, and begin no work that could. Frees are among them,
+ * so that a program need not come back only to exit. */
 static const char *const harmless[] = {"cuInit",
-                                       "cuGetError",
+                                       "cuGetErrorName",
+                                       "cuGetErrorString",
                                        "cuGetProcAddress",
                                        "cuGetExportTable",
                                        "cuDriverGetVersion",
                                        "cuDeviceGet",
+                                       "cuDeviceGetCount",
+                                       "cuDeviceGetName",
+                                       "cuDeviceGetUuid",
+                                       "cuDeviceGetAttribute",
+                                       "cuDeviceGetPCIBusId",
                                        "cuDeviceTotalMem",
                                        "cuDeviceCanAccessPeer",
                                        "cuDevicePrimaryCtxGetState",
                                        "cuDevicePrimaryCtxRelease",
-                                       "cuCtxGet",
+                                       "cuCtxGetCurrent",
+                                       "cuCtxGetDevice",
+                                       "cuCtxGetId",
+                                       "cuCtxGetFlags",
+                                       "cuCtxGetApiVersion",
                                        "cuCtxSetCurrent",
                                        "cuCtxPushCurrent",
                                        "cuCtxPopCurrent",
                                        "cuThreadExchangeStreamCaptureMode",
-                                       "cuStreamGet",
+                                       "cuStreamGetCaptureInfo",
+                                       "cuStreamGetCtx",
+                                       "cuStreamGetDevice",
+                                       "cuStreamGetFlags",
+                                       "cuStreamGetId",
+                                       "cuStreamGetPriority",
                                        "cuStreamIsCapturing",
                                        "cuStreamQuery",
                                        "cuStreamDestroy",
@@ -36,13 +51,16 @@ static const char *const harmless[] = {"cuInit",
                                        "cuEventDestroy",
                                        "cuMemGetInfo",
                                        "cuMemFree",
+                                       "cuMemFreeAsync",
+                                       "cuMemFreeHost",
                                        "cuModuleUnload",
                                        "cuLibraryUnload",
                                        "cuGraphDestroy",
                                        "cuGraphExecDestroy",
                                        NULL};
 
-/* The driver takes memory of its own in these, and they do nothing if it cannot. */
+/* The driver takes memory of its own in functions whose names start so, and they do nothing if it
+ * cannot. */
 static const char *const repeatable[] = {"cuDevicePrimaryCtxRetain",
                                          "cuCtxSetLimit",
                                          "cuModule",
@@ -135,11 +153,22 @@ dp_pass_gate(PARAMETERS)
     return result;
 }
 
-static bool is_among(const char *const *prefixes, const char *name)
+/* A name stands for all its forms, such as cuMemFree_v2. */
+static bool is_harmless(const char *name)
 {
-    while (*prefixes && strncmp(name, *prefixes, strlen(*prefixes)) != 0)
-        prefixes++;
-    return *prefixes;
+    size_t length = strcspn(name, "_");
+    const char *const *known = harmless;
+    while (*known && (strlen(*known) != length || strncmp(name, *known, length) != 0))
+        known++;
+    return *known;
+}
+
+static bool is_repeatable(const char *name)
+{
+    const char *const *start = repeatable;
+    while (*start && strncmp(name, *start, strlen(*start)) != 0)
+        start++;
+    return *start;
 }
 
 void *dp_ungated(void *function)
@@ -158,7 +187,7 @@ void *dp_stub_of(const void *function)
 
 void *dp_gated(const char *name, void *function)
 {
-    if (!function || !dp_hooks_use_gate() || is_among(harmless, name))
+    if (!function || !dp_hooks_use_gate() || is_harmless(name))
         return function;
     function = dp_ungated(function);
     DP_LOCK_UNTIL_END(&stubs_lock);
@@ -170,7 +199,7 @@ void *dp_gated(const char *name, void *function)
         return function;
     }
     table[stub_count] =
-        (gated){function, is_among(repeatable, name), !strcmp(name, "cuDevicePrimaryCtxRetain")};
+        (gated){function, is_repeatable(name), !strcmp(name, "cuDevicePrimaryCtxRetain")};
     return dp_stubs[stub_count++];
 }
 

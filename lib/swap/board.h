@@ -48,6 +48,7 @@ typedef struct dp_note {
     } want;
     struct {
         uint64_t to, serial, bytes, patience_us;
+        uint64_t takes_part; /* what it brings back frees host memory for the rest */
     } request;
     struct {
         uint64_t to, serial, outcome, bytes, moving_us;

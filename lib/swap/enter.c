@@ -132,6 +132,36 @@ static bool has_answered(const dp_keeper *k, const dp_neighbour *giver)
            giver->note.answer.serial == k->note.request.serial;
 }
 
+/* True if that has freed any host memory. */
+static bool give_up_copies(const goal *g)
+{
+    dp_counter *host;
+    return dp_counter_of_scope("host", &host) == DEVPOOL_OK &&
+           dp_trim_caches(host, NULL, g->shortfall + PIECE, DP_EFFORT_READY);
+}
+
+/* One that has given something is asked again. So where the host has room for little more than one
+ * of the two, they change places bit by bit. */
+static devpool_status take_answer(dp_keeper *k, goal *g, const dp_choice *choice,
+                                  const dp_neighbour *giver)
+{
+    static const dp_obstacle obstacles[] = {
+        [DP_STAYED] = DP_BUSY, [DP_EXHAUSTED] = DP_FIXED, [DP_NO_HOST_ROOM] = DP_HOST_FULL};
+    uint64_t outcome = giver->note.answer.outcome;
+    bool has_helped = giver->note.answer.bytes && outcome != DP_STAYED;
+    k->entry.given += giver->note.answer.bytes;
+    k->entry.others_us += giver->note.answer.moving_us;
+    if (outcome == DP_NO_HOST_ROOM) {
+        DP_TRY(measure(k, g));
+        if (g->away && has_helped)
+            DP_TRY(swap_in(k, g));
+        has_helped |= give_up_copies(g);
+    }
+    if (outcome <= DP_NO_HOST_ROOM && obstacles[outcome] && !has_helped)
+        note_refusal(k, choice, giver->note.id, obstacles[outcome]);
+    return DEVPOOL_OK;
+}
+
 static devpool_status ask(dp_keeper *k, goal *g, const dp_choice *choice)
 {
     const dp_neighbour *giver = choice->giver;
@@ -140,7 +170,7 @@ static devpool_status ask(dp_keeper *k, goal *g, const dp_choice *choice)
     k->entry.others_pid = (uint64_t)giver->pid;
     k->note.request = (__typeof__(k->note.request)){
         id, k->note.request.serial + 1, g->shortfall + headroom_for(g),
-        choice->with_patience ? DP_LAST_PATIENCE_US : DP_FIRST_PATIENCE_US};
+        choice->with_patience ? DP_LAST_PATIENCE_US : DP_FIRST_PATIENCE_US, g->away > 0};
     post_want(k, g, DP_ENTERING, DP_NO_OBSTACLE, giver->pid);
     dp_board_signal();
     for (uint64_t began = dp_now_us(); status == DEVPOOL_OK;) {
@@ -156,17 +186,8 @@ static devpool_status ask(dp_keeper *k, goal *g, const dp_choice *choice)
             dp_sleep_us((long)dp_min(50 + (dp_now_us() - began) / 64, 500));
     }
     k->note.request.to = 0;
-    if (giver && has_answered(k, giver)) {
-        static const dp_obstacle obstacles[] = {
-            [DP_STAYED] = DP_BUSY, [DP_EXHAUSTED] = DP_FIXED, [DP_NO_HOST_ROOM] = DP_HOST_FULL};
-        uint64_t outcome = giver->note.answer.outcome;
-        k->entry.given += giver->note.answer.bytes;
-        k->entry.others_us += giver->note.answer.moving_us;
-        /* One that has given something may have more by the time that it is asked again. */
-        if (outcome <= DP_NO_HOST_ROOM && obstacles[outcome] &&
-            (outcome != DP_EXHAUSTED || !giver->note.answer.bytes))
-            note_refusal(k, choice, id, obstacles[outcome]);
-    }
+    if (giver && has_answered(k, giver) && status == DEVPOOL_OK)
+        return take_answer(k, g, choice, giver);
     return status;
 }
 

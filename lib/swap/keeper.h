@@ -106,6 +106,7 @@ typedef struct dp_departure {
     const dp_counter *gpu; /* NULL for all */
     size_t bytes;
     uint64_t patience_us;
+    bool may_give_part;        /* if the host has no room for all */
     const dp_neighbour *asker; /* or NULL */
 
     size_t given;

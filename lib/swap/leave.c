@@ -70,7 +70,8 @@ static bool shut(dp_keeper *k, uint64_t patience_us)
     return false;
 }
 
-static devpool_status swap_out(dp_keeper *k, const dp_counter *gpu, size_t bytes)
+static devpool_status swap_out(dp_keeper *k, const dp_counter *gpu, size_t bytes,
+                               bool may_give_part)
 {
     dp_errand errand = {.device = gpu->device,
                         .route = {1u << DP_PLACE_DEVICE, DP_PLACE_SWAPPED, .most = bytes}};
@@ -79,7 +80,11 @@ static devpool_status swap_out(dp_keeper *k, const dp_counter *gpu, size_t bytes
         return status;
     dp_trim_caches(errand.short_of->parent, NULL, errand.needed, DP_EFFORT_READY);
     dp_ask_group(errand.short_of, errand.refuser, errand.needed);
-    return dp_keeper_move(k, &errand);
+    status = dp_keeper_move(k, &errand);
+    while (may_give_part && errand.short_of &&
+           (errand.route.most = dp_min(errand.route.most, errand.needed) / 2) >= DP_MIB)
+        dp_keeper_move(k, &errand);
+    return status;
 }
 
 static dp_outcome give(dp_keeper *k, const dp_counter *gpu, dp_departure *d)
@@ -87,7 +92,7 @@ static dp_outcome give(dp_keeper *k, const dp_counter *gpu, dp_departure *d)
     uint64_t began = dp_now_us();
     size_t held = dp_counter_read(gpu).held, away = dp_movable_on(gpu->device).swapped;
     size_t missing = dp_excess(d->bytes, dp_trim_caches(gpu, NULL, d->bytes, DP_EFFORT_ALL));
-    devpool_status status = missing ? swap_out(k, gpu, missing) : DEVPOOL_OK;
+    devpool_status status = missing ? swap_out(k, gpu, missing, d->may_give_part) : DEVPOOL_OK;
     size_t given = dp_excess(held, dp_counter_read(gpu).held);
     size_t moved = dp_excess(dp_movable_on(gpu->device).swapped, away);
     d->given += given;
@@ -129,6 +134,7 @@ static void answer(dp_keeper *k, const dp_neighbour *asker)
     const dp_note *theirs = &asker->note;
     dp_departure d = {.bytes = theirs->request.bytes,
                       .patience_us = dp_min(theirs->request.patience_us, DP_LAST_PATIENCE_US),
+                      .may_give_part = theirs->request.takes_part,
                       .asker = asker};
     dp_outcome outcome = DP_DECLINED;
     for (size_t i = 0; i < DP_SWAP_GPUS && k->gpus[i]; i++)

@@ -200,6 +200,17 @@ START_TEST(without_room_on_the_host_the_allocation_fails_and_nothing_is_lost)
     have(&a, TOUCH, 0);
 }
 
+START_TEST(two_change_places_where_the_host_holds_little_more_than_one)
+{
+    new_swapping_group("640M");
+    setenv("DEVPOOL_GROUP_HOST_LIMIT", "900M", 1);
+    peer a = start_member(NULL), b = start_member(NULL);
+    have(&a, GROW, 640 * MIB);
+    have(&b, GROW, 640 * MIB);
+    have(&a, TOUCH, 0);
+    have(&b, TOUCH, 0);
+}
+
 START_TEST(a_member_that_was_put_to_sleep_stays_until_it_is_woken)
 {
     new_swapping_group("100M");
@@ -229,6 +240,7 @@ int main(void)
         {what_cannot_move_stays_and_is_named, SIM_ONLY, 2},
         {one_that_cannot_come_back_waits_holding_nothing, SIM_ONLY, 2},
         {without_room_on_the_host_the_allocation_fails_and_nothing_is_lost, SIM_ONLY, 2},
+        {two_change_places_where_the_host_holds_little_more_than_one, SIM_ONLY, 0},
         {a_member_that_was_put_to_sleep_stays_until_it_is_woken, SIM_ONLY, 0},
     };
     return run_tests("turns", cases, COUNT(cases));
