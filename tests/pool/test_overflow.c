@@ -159,6 +159,32 @@ START_TEST(lasting_blocks_stay_with_a_warning_until_a_wake)
     expect_no_faults();
 }
 
+static void *use_scratch(void *stream)
+{
+    OK(work->select(0));
+    for (int round = 0; round < 40; round++) {
+        char *ptr = alloc(pool, 4 * MIB, stream);
+        OK(work->fill(stream, ptr, 4 * MIB, (uintptr_t)stream));
+        OK(work->check(stream, ptr, 4 * MIB, (uintptr_t)stream));
+        OK(devpool_pool_free(pool, ptr, stream));
+        dp_sleep_us(round % 4 * 500);
+    }
+    return NULL;
+}
+
+START_TEST(threads_overflow_together)
+{
+    pthread_t threads[4];
+    start(72 * MIB, "1G");
+    char *small = filled(8), *large = filled(96 * MIB);
+    for (size_t i = 0; i < COUNT(threads); i++)
+        EXPECT(!pthread_create(&threads[i], NULL, use_scratch, new_stream()));
+    for (size_t i = 0; i < COUNT(threads); i++)
+        pthread_join(threads[i], NULL);
+    drop(small, 8), drop(large, 96 * MIB);
+    expect_no_faults();
+}
+
 int main(void)
 {
     const test_case cases[] = {
@@ -167,6 +193,7 @@ int main(void)
         {a_full_card_overflows_as_a_limit_does, SIM_ONLY, 0},
         {the_host_limit_holds, ANYWHERE, 0},
         {captures_and_the_free_memory_do_not_see_it, ANYWHERE, 0},
+        {threads_overflow_together, ANYWHERE, 0},
         {it_comes_after_the_reclaimers, SIM_ONLY, 0},
         {lasting_blocks_stay_with_a_warning_until_a_wake, SIM_ONLY, 0},
     };
