@@ -148,6 +148,9 @@ CUresult dp_paged_free(devpool_pool *pool, dp_cuda_context *owner, CUdeviceptr a
 void dp_paged_grant_peers(dp_cuda_context *context);
 /* Drops all of a context's blocks. Needs dp_lifetimes, for writing, and the primary context. */
 void dp_paged_forget(dp_cuda_context *context);
+/* Before a primary context is reset: gives up what the pool keeps there for its next move. The
+ * thread is inside the gate. */
+void dp_paged_outlast_reset(dp_cuda_context *context);
 
 /* captures.c: the context is gone, and its captures with it. */
 void dp_captures_forget(CUcontext context);

@@ -304,15 +304,19 @@ static void let_go(int gpu)
     retained[gpu] = false;
 }
 
-/* Pages would outlast the reset, but the events of their pool would not. */
+/* Pages would outlast the reset, but the events of their pool would not. Nor would the streams and
+ * host copies of the other contexts' pools, which are made in primary ones. */
 static void end_pages(int gpu)
 {
     pthread_mutex_lock(&contexts_lock);
     dp_cuda_context *context = primaries[gpu];
     pthread_mutex_unlock(&contexts_lock);
-    if (!context || !dp_hooks_use_gate())
+    if (!dp_hooks_use_gate())
         return;
-    dp_paged_forget(context);
+    if (context)
+        dp_paged_forget(context);
+    for (context = contexts; context; context = context->next)
+        dp_paged_outlast_reset(context);
     dp_cuda_table.gpu_forget(gpu);
 }
 

@@ -1,5 +1,6 @@
 /* Serving cudaMalloc and cudaMallocAsync from pages, so that the program's memory can move. Each
  * context has a pool, which ends with it. */
+#include "backing/move.h"
 #include "preload/accounts.h"
 #include <stdlib.h>
 
@@ -157,4 +158,14 @@ void dp_paged_forget(dp_cuda_context *context)
     if (pool && dp_pool_backing(pool)->paged_spans && !dp_hooks_exiting() &&
         dp_pool_reset(pool) != DEVPOOL_OK)
         dp_log(DEVPOOL_LOG_WARNING, "a context's memory outlasts it: %s", devpool_last_error());
+}
+
+void dp_paged_outlast_reset(dp_cuda_context *context)
+{
+    devpool_pool *pool = context->pages;
+    dp_backing *backing = pool && !dp_hooks_exiting() ? dp_pool_backing(pool) : NULL;
+    if (backing && (dp_backing_drop_stream(backing) != DEVPOOL_OK ||
+                    (backing->copy_bytes && devpool_pool_trim(pool, 0) != DEVPOOL_OK)))
+        dp_log(DEVPOOL_LOG_WARNING, "memory may not move after this reset: %s",
+               devpool_last_error());
 }
