@@ -129,7 +129,7 @@ typedef CUresult any_function(PARAMETERS);
 bool dp_make_way_on(int gpu)
 {
     dp_device *device;
-    return dp_option_get(DP_OPTION_SWAP)->number && dp_hooks_active() &&
+    return dp_hooks_use_gate() && dp_hooks_active() &&
            (gpu >= 0 || dp_cuda_table.gpu_current(&gpu) == DEVPOOL_OK) &&
            dp_device_of_gpu(&dp_gpu_runtime, gpu, &device) == DEVPOOL_OK &&
            dp_swap_make_way(device);

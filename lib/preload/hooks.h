@@ -57,7 +57,7 @@ void *dp_ungated(void *function);
 /* NULL if the function has none. */
 void *dp_stub_of(const void *function);
 bool dp_stubs_suffice(void);
-/* dp_swap_make_way under --swap, on a card or with -1 on the current one. */
+/* dp_swap_make_way where there is a gate, on a card or with -1 on the current one. */
 bool dp_make_way_on(int gpu);
 
 /* exports.c. Can be repeated. False, with the last error set, if some functions stay ungated. */
