@@ -27,6 +27,9 @@ _streams: dict[int, Any] = {}
 _thread = threading.local()
 # What withdraws the announcement of each open capture.
 _captures: dict[object, Any] = {}
+# The cards with a capture since the last sleep, and the FFT plans that such a graph may use.
+_captured_on: set[int] = set()
+_plans_of_graphs: list[Any] = []
 
 
 class OutOfMemoryError(_errors.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
@@ -82,6 +85,7 @@ def _announce_captures() -> None:
             raise
         _withdraw(stream)  # an earlier capture that was ended past CuPy's stream
         _captures[_capture_key(stream)] = withdraw
+        _captured_on.add(cupy.cuda.runtime.getDevice())
 
     @functools.wraps(end)
     def end_capture(stream: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,8 +104,15 @@ def _withdraw(stream: Any) -> None:
 
 def _drop_fft_plans(number: int) -> None:
     """A cached plan has a work area, which may lie in a region, and serves all later transforms."""
+    if any(withdraw.alive for withdraw in list(_captures.values())):  # the sleep will be refused
+        return
     with cupy.cuda.Device(number):
-        cupy.fft.config.get_plan_cache().clear()
+        cache = cupy.fft.config.get_plan_cache()
+        for key, node in list(cache):  # clear() would run the garbage collector
+            if number in _captured_on:
+                _plans_of_graphs.append(node.plan)
+            del cache[key]
+    _captured_on.discard(number)
 
 
 @functools.cache
