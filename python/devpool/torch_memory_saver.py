@@ -39,8 +39,7 @@ def _part_for(tag: str, is_kept: bool) -> _Part:
     for part in of_tag:
         if part.is_kept == is_kept and not part.is_paused:
             return part
-    _parts.append(_Part(f"{tag}#{len(of_tag) + 1}" if of_tag else tag, tag, is_kept))
-    return _parts[-1]
+    return _Part(f"{tag}#{len(of_tag) + 1}" if of_tag else tag, tag, is_kept)
 
 
 class TorchMemorySaver:
@@ -53,18 +52,23 @@ class TorchMemorySaver:
             "true",
         )
 
+    @contextlib.contextmanager
     def region(
         self,
         tag: str = "default",
         enable_cpu_backup: bool = False,
         enable_disk_backup: bool = False,
         cpu_backup_backend: str | None = None,
-    ) -> contextlib.AbstractContextManager[None]:
+    ) -> Iterator[None]:
         if enable_disk_backup:
             raise UnsupportedError("devpool has no backup on disk: use enable_cpu_backup")
         if cpu_backup_backend and not enable_cpu_backup:
             raise ValueError("cpu_backup_backend needs enable_cpu_backup")
-        return _sleep.region(_part_for(tag, bool(enable_cpu_backup)).name)
+        part = _part_for(tag, bool(enable_cpu_backup))
+        with _sleep.region(part.name):
+            if part not in _parts:  # only now is there a region to pause
+                _parts.append(part)
+            yield
 
     @contextlib.contextmanager
     def cuda_graph(
