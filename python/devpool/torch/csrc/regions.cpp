@@ -66,31 +66,32 @@ struct Makers {
     }
 };
 
-bool is_new_size(size_t size)
-{
-    static std::array<std::atomic<size_t>, 4093> seen;
-    std::atomic<size_t> &slot = seen[size % seen.size()];
-    return slot.load(std::memory_order_relaxed) != size && slot.exchange(size) != size;
-}
-
 } // namespace
 
 // Walking the stack takes microseconds, so that is done only where it can tell something. A
 // workspace is asked for directly, and not as a tensor; a seed is a tensor of one integer; and
-// dropout's state has a size of its own.
+// dropout's state, which is made again after each seeding, has a size that no ordinary tensor has
+// had.
 bool is_for_all_code(size_t size, const void *caller)
 {
     static const auto *makers = new Makers;
+    static std::array<std::atomic<size_t>, 4093> ordinary_sizes;
+    std::atomic<size_t> &slot = ordinary_sizes[size % ordinary_sizes.size()];
+    bool is_new = slot.load(std::memory_order_relaxed) != size;
     std::array<void *, 32> frames{};
-    int depth = is_new_size(size) || size == sizeof(int64_t) ? int(frames.size())
-                : makers->library.holds(caller)              ? 8
-                                                             : 0;
-    return depth &&
-           std::any_of(frames.begin(), frames.begin() + backtrace(frames.data(), depth),
-                       [](const void *frame) {
-                           return std::any_of(makers->functions.begin(), makers->functions.end(),
-                                              [&](const Code &code) { return code.holds(frame); });
-                       });
+    int depth = is_new || size == sizeof(int64_t) ? int(frames.size())
+                : makers->library.holds(caller)   ? 8
+                                                  : 0;
+    bool found =
+        depth &&
+        std::any_of(frames.begin(), frames.begin() + backtrace(frames.data(), depth),
+                    [](const void *frame) {
+                        return std::any_of(makers->functions.begin(), makers->functions.end(),
+                                           [&](const Code &code) { return code.holds(frame); });
+                    });
+    if (is_new && !found)
+        slot.store(size, std::memory_order_relaxed);
+    return found;
 }
 
 } // namespace devpool_torch
