@@ -43,6 +43,23 @@ def test_on_a_card(name):
     assert run(*LIMITED, CASES, name).stdout.startswith(f"{name}: passed")
 
 
+NOT_UNDER_SWAP = {
+    # These expect whole blocks, or the driver's own pools.
+    *("limit", "lowered_limit", "ipc", "full_card", "green_context", "broken_captures"),
+    *("ordered", "own_pools", "graph_nodes"),
+    # The pools of pages keep the primary context alive.
+    *("release", "made_contexts"),
+    # It passes, but with a warning.
+    "reset_in_capture",
+}
+
+
+@pytest.mark.parametrize("name", sorted(set(cases("stand-in")) - NOT_UNDER_SWAP))
+def test_under_swap_on_the_stand_in(name):
+    done = run(*LIMITED, "--swap", CASES, name, **on_stand_in())
+    assert (done.stdout, done.stderr) == (f"{name}: passed\n", "")
+
+
 def obeyed(lines, *prefix, **variables):
     return run(*prefix, CASES, "obey", stdin="\n".join(lines), **on_stand_in(**variables))
 

@@ -1,6 +1,6 @@
 /* The stand-in's cards, contexts, streams and captures. */
 #include "stand_in.h"
-#include <stdio.h>
+#include <stdint.h>
 #include <string.h>
 
 #define MOST 256
@@ -41,9 +41,23 @@ CUstream stream_of(CUstream handle)
     return handle;
 }
 
-void run_work(CUcontext context, bool peers_too)
+CUstream live_stream(CUstream handle)
 {
-    int kept = 0;
+    CUstream stream = stream_of(handle);
+    require(!stream->id || (stream->context->active && stream->context->id == stream->context_id),
+            "a stream has outlived its context");
+    return stream;
+}
+
+void queue_work(CUstream handle, CUhostFn run, void *arg)
+{
+    require(work_count < MOST, "too much work is queued");
+    works[work_count++] = (struct work){stream_of(handle)->context, run, arg};
+}
+
+bool run_work(CUcontext context, bool peers_too)
+{
+    int kept = 0, before = work_count;
     for (int i = 0; i < work_count; i++) {
         CUcontext its = works[i].context;
         if (!context || its == context || its->owner == context ||
@@ -53,9 +67,10 @@ void run_work(CUcontext context, bool peers_too)
             works[kept++] = works[i];
     }
     work_count = kept;
+    return kept < before;
 }
 
-static bool ruin_captures(bool only_global)
+bool ruin_captures(bool only_global)
 {
     bool any = false;
     for (CUstream s = streams; s < streams + stream_count; s++) {
@@ -134,7 +149,14 @@ API(DeviceGetAttribute, int *value, CUdevice_attribute attribute, CUdevice gpu)
     (void)gpu;
     *value = attribute == CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT
                  ? 512
-                 : attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
+                 : attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
+                       attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+    return CUDA_SUCCESS;
+}
+
+API(DeviceCanAccessPeer, int *can, CUdevice gpu, CUdevice peer)
+{
+    *can = gpu != peer;
     return CUDA_SUCCESS;
 }
 
@@ -296,7 +318,22 @@ API(StreamCreate, CUstream *stream, unsigned flags)
 {
     ENTER_CONTEXT;
     (void)flags;
-    (*stream = &streams[stream_count++])->context = current();
+    require(stream_count < MOST, "too many streams were made");
+    *(*stream = &streams[stream_count++]) =
+        (struct CUstream_st){current(), .id = ++ids, .context_id = current()->id};
+    return CUDA_SUCCESS;
+}
+
+API(CtxGetStreamPriorityRange, int *least, int *greatest)
+{
+    *least = *greatest = 0;
+    return CUDA_SUCCESS;
+}
+
+API(StreamGetId, CUstream stream, unsigned long long *id)
+{
+    ENTER;
+    *id = live_stream(stream)->id;
     return CUDA_SUCCESS;
 }
 
@@ -327,7 +364,7 @@ API(StreamGetCtx, CUstream stream, CUcontext *context)
 API(LaunchHostFunc, CUstream stream, CUhostFn run, void *arg)
 {
     ENTER;
-    works[work_count++] = (struct work){stream_of(stream)->context, run, arg};
+    queue_work(stream, run, arg);
     return CUDA_SUCCESS;
 }
 
@@ -346,6 +383,15 @@ API(StreamIsCapturing, CUstream stream, CUstreamCaptureStatus *state)
     return CUDA_SUCCESS;
 }
 
+API(StreamGetCaptureInfo, CUstream stream, CUstreamCaptureStatus *state, cuuint64_t *id)
+{
+    ENTER;
+    *state = stream_of(stream)->capture;
+    if (id)
+        *id = (uintptr_t)stream_of(stream)->graph;
+    return CUDA_SUCCESS;
+}
+
 API(GraphCreate, CUgraph *graph, unsigned flags)
 {
     ENTER;
@@ -360,8 +406,9 @@ API(StreamBeginCapture_v2, CUstream handle, CUstreamCaptureMode mode)
     CUstream stream = stream_of(handle);
     if (handle < CU_STREAM_PER_THREAD || stream->capture)
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    *stream = (struct CUstream_st){stream->context, CU_STREAM_CAPTURE_STATUS_ACTIVE, mode,
-                                   &graphs[graph_count++]};
+    stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    stream->mode = mode;
+    stream->graph = &graphs[graph_count++];
     return CUDA_SUCCESS;
 }
 
@@ -396,6 +443,7 @@ FORM(CtxCreate_v4, (CUcontext *c, IGNORED void *p, unsigned flags, CUdevice gpu)
      CtxCreate_v2(c, flags, gpu))
 FORM(CtxDestroy, (CUcontext c), CtxDestroy_v2(c))
 FORM(CtxDetach, (CUcontext c), CtxDestroy_v2(c))
+FORM(StreamCreateWithPriority, (CUstream *s, unsigned flags), StreamCreate(s, flags))
 FORM(StreamDestroy, (CUstream s), StreamDestroy_v2(s))
 FORM(StreamBeginCapture, (CUstream s), StreamBeginCapture_v2(s, 0))
 FORM(StreamBeginCapture_ptsz, (CUstream s), StreamBeginCapture_v2(PER_THREAD(s), 0))

@@ -1,8 +1,6 @@
 /* The stand-in's cuGetProcAddress. Like the driver's, it gives the library's exported functions. */
 #include "stand_in.h"
 #include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* Where a name has gained a suffix. As drivers 575 and 595 answer, but for the last. */

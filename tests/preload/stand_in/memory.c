@@ -2,6 +2,7 @@
 #include "stand_in.h"
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define MOST 2048
 #define FIRST 4096 /* clear of what sanitizers use */
@@ -16,7 +17,8 @@ typedef enum kind {
     ORDERED,
     ARRAY,
     PHYSICAL,
-    MAPPING
+    MAPPING,
+    REGISTRATION
 } kind;
 
 /* Its address follows from its place in the table, so addresses are reused as soon as can be. */
@@ -31,6 +33,8 @@ typedef struct allocation {
     CUmemoryPool pool;
     CUdeviceptr mapped_at;
     struct allocation *target;
+    unsigned access; /* to a mapping: a bit for each card */
+    char *bytes;     /* from the first touch on */
 } allocation;
 
 struct CUmemPoolHandle_st {
@@ -44,6 +48,7 @@ static struct CUmemPoolHandle_st pools[64] = {{.gpu = 0}, {.gpu = 1}, {.gpu = HO
 static int pool_count = GPUS + 1;
 static size_t used[GPUS + 1], of_graphs, left_by_graphs;
 static unsigned long long ids;
+static CUdeviceptr next_reserved = (CUdeviceptr)(FIRST + MOST) << 33;
 
 EXPORTED size_t stand_in_used(int gpu)
 {
@@ -76,6 +81,42 @@ static allocation *at(CUdeviceptr address)
 {
     allocation *a = holder_of(address);
     return a && address_of(a) == address ? a : NULL;
+}
+
+static allocation *mapping_of(CUdeviceptr address)
+{
+    for (allocation *a = table; a < table + MOST; a++)
+        if (a->kind == MAPPING && address - a->mapped_at < a->size)
+            return a;
+    return NULL;
+}
+
+/* What the program's pointer points into. */
+static allocation *around(CUdeviceptr address)
+{
+    return holder_of(address) ? holder_of(address) : mapping_of(address);
+}
+
+static CUdeviceptr start_of(const allocation *a)
+{
+    return a->target ? a->mapped_at : address_of(a);
+}
+
+char *bytes_at(CUdeviceptr address, int gpu, size_t *size)
+{
+    if (address < address_of(table) || address >= next_reserved)
+        return (char *)address;
+    allocation *a = around(address);
+    require(a, "an address was touched where nothing is mapped");
+    require(!a->target || a->access >> gpu & 1, "a page was touched by a card without access");
+    size_t offset = address - start_of(a);
+    *size = *size < a->size - offset ? *size : a->size - offset;
+    a = a->target ? a->target : a;
+    if (!a->bytes)
+        a->bytes = mmap(NULL, a->size, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    require(a->bytes != MAP_FAILED, "the host has no room for a card's data");
+    return a->bytes + offset;
 }
 
 static CUresult make(allocation model, void *address)
@@ -122,6 +163,8 @@ static CUresult destroy(allocation *a)
     }
     used[a->gpu] -= a->footprint;
     a->kind = UNUSED;
+    if (a->bytes)
+        munmap(a->bytes, a->size);
     return CUDA_SUCCESS;
 }
 
@@ -200,6 +243,29 @@ API(MemFreeHost, void *ptr)
     return free_plain(PINNED, (uintptr_t)ptr);
 }
 
+API(MemHostRegister, void *ptr, size_t size)
+{
+    ENTER_CONTEXT;
+    allocation model = {size, .kind = REGISTRATION, .context = current()->owner,
+                        .mapped_at = (uintptr_t)ptr};
+    return make(model, &ptr);
+}
+
+API(MemHostUnregister, void *ptr)
+{
+    ENTER;
+    allocation *a = table;
+    while (a->kind != REGISTRATION || a->mapped_at != (uintptr_t)ptr)
+        require(++a < table + MOST, "registered memory has outlived its context");
+    return destroy(a);
+}
+
+/* An image is the number of bytes that its code takes on the card. */
+API(ModuleLoadData, CUmodule *module, const size_t *image)
+{
+    return make_plain(PLAIN, *image, 0, module);
+}
+
 API(MemHostGetFlags, unsigned *flags, void *ptr)
 {
     ENTER;
@@ -210,10 +276,10 @@ API(MemHostGetFlags, unsigned *flags, void *ptr)
 API(MemGetAddressRange_v2, CUdeviceptr *base, size_t *size, CUdeviceptr address)
 {
     ENTER;
-    const allocation *a = holder_of(address);
+    const allocation *a = around(address);
     if (!a)
         return CUDA_ERROR_NOT_FOUND;
-    *base = address_of(a);
+    *base = start_of(a);
     *size = a->size;
     return CUDA_SUCCESS;
 }
@@ -221,14 +287,20 @@ API(MemGetAddressRange_v2, CUdeviceptr *base, size_t *size, CUdeviceptr address)
 API(PointerGetAttribute, void *value, CUpointer_attribute attribute, CUdeviceptr address)
 {
     ENTER;
-    const allocation *a = holder_of(address);
+    const allocation *a = around(address);
     if (!a)
         return CUDA_ERROR_INVALID_VALUE;
-    *(unsigned long long *)value = attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID    ? a->id
-                                   : attribute == CU_POINTER_ATTRIBUTE_RANGE_SIZE ? a->size
-                                   : attribute == CU_POINTER_ATTRIBUTE_CONTEXT
-                                       ? (uintptr_t)a->context
-                                       : address_of(a);
+    int gpu = (a->target ? a->target : a)->gpu;
+    if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+        *(unsigned *)value = gpu == HOST ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+    else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+        *(int *)value = gpu;
+    else
+        *(unsigned long long *)value = attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID    ? a->id
+                                       : attribute == CU_POINTER_ATTRIBUTE_RANGE_SIZE ? a->size
+                                       : attribute == CU_POINTER_ATTRIBUTE_CONTEXT
+                                           ? (uintptr_t)a->context
+                                           : start_of(a);
     return CUDA_SUCCESS;
 }
 
@@ -241,13 +313,17 @@ API(PointerGetAttributes, unsigned count, CUpointer_attribute *attributes, void 
     return CUDA_SUCCESS;
 }
 
-#define ON_POINTER(symbol)                                                                         \
-    API(symbol, void *first, CUdeviceptr address)                                                  \
-    {                                                                                              \
-        return api_PointerGetAttribute(first, CU_POINTER_ATTRIBUTE_BUFFER_ID, address);            \
-    }
-ON_POINTER(IpcGetMemHandle)
-ON_POINTER(MemGetHandleForAddressRange)
+API(MemGetHandleForAddressRange, void *handle, CUdeviceptr address)
+{
+    return api_PointerGetAttribute(handle, CU_POINTER_ATTRIBUTE_BUFFER_ID, address);
+}
+
+/* Pages have no such handle. */
+API(IpcGetMemHandle, void *handle, CUdeviceptr address)
+{
+    ENTER;
+    return handle && holder_of(address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 
 API(PointerSetAttribute, const void *value, CUpointer_attribute attribute, CUdeviceptr address)
 {
@@ -295,6 +371,11 @@ API(MemPoolSetAttribute, CUmemoryPool pool, CUmemPool_attribute attribute, void 
     ENTER;
     pool->threshold = *(cuuint64_t *)value;
     return attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+API(MemPoolSetAccess, void)
+{
+    return CUDA_SUCCESS;
 }
 
 API(MemPoolGetAttribute, CUmemoryPool pool, CUmemPool_attribute attribute, void *value)
@@ -440,15 +521,24 @@ API(MemGetAllocationGranularity, size_t *bytes)
 
 API(MemAddressReserve, CUdeviceptr *address, size_t size)
 {
-    static CUdeviceptr next = (CUdeviceptr)(FIRST + MOST) << 33;
     ENTER;
-    *address = next;
-    next += round_up(size, CHUNK);
+    *address = next_reserved;
+    next_reserved += round_up(size, CHUNK);
     return CUDA_SUCCESS;
 }
 
-API(MemSetAccess, void)
+API(MemAddressFree, void)
 {
+    return CUDA_SUCCESS;
+}
+
+API(MemSetAccess, CUdeviceptr address, size_t size, const CUmemAccessDesc *access)
+{
+    ENTER;
+    unsigned bit = 1u << access->location.id;
+    for (allocation *a = table; a < table + MOST; a++)
+        if (a->kind == MAPPING && a->mapped_at - address < size)
+            a->access = access->flags ? a->access | bit : a->access & ~bit;
     return CUDA_SUCCESS;
 }
 
@@ -477,7 +567,7 @@ API(MemMap, CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocat
     ENTER;
     allocation mapping = {
         .kind = MAPPING, .size = size, .mapped_at = address, .target = at(handle)};
-    if (!mapping.target || offset)
+    if (!mapping.target || offset || mapping_of(address))
         return CUDA_ERROR_INVALID_VALUE;
     mapping.target->references++;
     return make(mapping, &address);
@@ -495,14 +585,12 @@ API(MemUnmap, CUdeviceptr address, size_t size)
 API(MemRetainAllocationHandle, CUmemGenericAllocationHandle *handle, void *address)
 {
     ENTER;
-    for (allocation *a = table; a < table + MOST; a++) {
-        if (a->kind == MAPPING && (uintptr_t)address - a->mapped_at < a->size) {
-            a->target->references++;
-            *handle = address_of(a->target);
-            return CUDA_SUCCESS;
-        }
-    }
-    return CUDA_ERROR_INVALID_VALUE;
+    const allocation *a = mapping_of((uintptr_t)address);
+    if (!a)
+        return CUDA_ERROR_INVALID_VALUE;
+    a->target->references++;
+    *handle = address_of(a->target);
+    return CUDA_SUCCESS;
 }
 
 API(MemExportToShareableHandle, int *fd, CUmemGenericAllocationHandle handle)
