@@ -3,7 +3,8 @@ package_tests = \
 	tests/python/test_adapters.py \
 	tests/python/test_buffers.py \
 	tests/python/test_gpu.py \
-	tests/python/test_package.py
+	tests/python/test_package.py \
+	tests/python/test_sleep.py
 
 if HAVE_PYTEST
 TESTS += tests/python/test_convert.py

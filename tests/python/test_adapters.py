@@ -202,6 +202,51 @@ def test_cupy_collects_cycles_and_then_raises_its_own_error(cupy):
     assert cupy.cuda.alloc(64 * MIB).ptr
 
 
+class PlanCache(dict):
+    """A plan is just its work area."""
+
+    def __iter__(self):
+        return ((key, SimpleNamespace(plan=plan)) for key, plan in self.items())
+
+
+@pytest.fixture
+def plans(cupy, monkeypatch):
+    cache = PlanCache()
+    monkeypatch.setattr(cupy, "fft", mock.Mock(), raising=False)
+    monkeypatch.setattr(cupy.cuda, "Device", mock.MagicMock(), raising=False)
+    monkeypatch.setattr(devpool.cupy, "_captured_on", set())
+    cupy.fft.config.get_plan_cache.return_value = cache
+    yield cache
+    devpool.cupy._plans_of_graphs.clear()
+    devpool.wake()
+
+
+def test_cupy_drops_its_fft_plans_before_a_region_sleeps(cupy, plans):
+    with devpool.region("arrays"):
+        kept, plans["fft"] = cupy.cuda.alloc(4 * MIB), cupy.cuda.alloc(8 * MIB)
+    asleep = devpool.sleep("arrays")
+    assert (asleep.reserved_bytes, asleep.asleep_bytes, len(plans)) == (0, kept.mem.size, 0)
+    with devpool.region("arrays"), pytest.raises(devpool.BusyError, match="asleep"):
+        cupy.cuda.alloc(1)
+
+
+def test_cupy_keeps_the_fft_plans_that_a_graph_may_use(cupy, plans, monkeypatch):
+    streams = type("Streams", (), {"ptr": 7})
+    streams.begin_capture = streams.end_capture = lambda stream: None
+    monkeypatch.setattr(cupy.cuda, "Stream", type("Stream", (streams,), {}))
+    devpool.cupy._announce_captures.__wrapped__()
+    plans["captured"], stream = cupy.cuda.alloc(4 * MIB), cupy.cuda.Stream()
+    stream.begin_capture()
+    with pytest.raises(devpool.Error, match="capture"):
+        devpool.sleep()
+    assert len(plans) == 1
+    stream.end_capture()
+    devpool.sleep()
+    devpool.wake()
+    plans["later"] = cupy.cuda.alloc(8 * MIB)
+    assert devpool.sleep().live_bytes == 4 * MIB and len(plans) == 0
+
+
 def test_cupy_pinned_memory(cupy):
     devpool.set_limit("4M", "pinned")
     block = cupy.cuda.alloc_pinned_memory(3 * MIB)

@@ -88,6 +88,82 @@ def cupy_streams(devpool):
     assert result.get().tolist() == [7] * 32 and successor.get().max() == 0
 
 
+@needs("cupy")
+def cupy_sleeps(devpool):
+    import cupy
+
+    devpool.cupy.install()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        with devpool.region("model"):
+            x = cupy.arange(16 * MIB, dtype="int32")
+            assert ((x + x) + x).get()[5] == 15  # loads the kernel
+            stream.begin_capture()
+            y = (x + x) + x
+            graph = stream.end_capture()
+        address, outside = x.data.ptr, cupy.full(MIB, 7, "int32")
+        for leave in (devpool.sleep, devpool.offload):
+            x += 1
+            assert leave("model").reserved_bytes == 0
+            assert int(outside.sum()) == 7 * MIB
+            assert devpool.wake("model").reserved_bytes >= 128 * MIB
+            graph.launch()
+            assert (y.get() == 3 * x.get()).all()
+        assert x.data.ptr == address and x.get()[-1] == 16 * MIB + 1
+
+
+@needs("cupy")
+def cupy_transforms_while_a_region_sleeps(devpool):
+    import cupy
+    import numpy
+
+    devpool.cupy.install()
+    signal = numpy.cos(numpy.arange(1_000_003)).astype("complex64")  # a prime needs a work area
+    outside = cupy.asarray(signal)
+    with devpool.region("first"):
+        inside = cupy.fft.fft(outside)
+    wanted = inside.get()
+    assert devpool.region_stats("first").live_bytes > inside.nbytes + MIB
+    assert devpool.sleep("first").reserved_bytes == 0
+    assert (cupy.fft.fft(outside).get() == wanted).all()
+    devpool.wake("first")
+    assert (inside.get() == wanted).all()
+
+
+@needs("cupy")
+def cupy_replays_a_transform_after_a_sleep(devpool):
+    import cupy
+
+    devpool.cupy.install()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        signal = cupy.cos(cupy.arange(1_000_003)).astype("complex64")
+        wanted = cupy.fft.fft(signal).get()
+        stream.begin_capture()
+        result = cupy.fft.fft(signal)
+        graph = stream.end_capture()
+        with devpool.region("other"):
+            cupy.ones(MIB)
+        devpool.sleep("other")
+        others = [cupy.zeros(MIB, "int64") for _ in range(16)]
+        graph.launch()
+        assert (result.get() == wanted).all() and not any(array.get().any() for array in others)
+
+
+@needs("cupy")
+def cupy_overflows(devpool):
+    import cupy
+
+    devpool.cupy.install()
+    devpool.set_limit("128M")
+    with devpool.overflow("256M"):
+        arrays = [cupy.full(25 * MIB, value, "int32") for value in (1, 2)]
+    assert devpool.stats().overflow_bytes >= 72 * MIB
+    assert refused(cupy.cuda.memory.OutOfMemoryError, lambda: cupy.empty(100 * MIB, "uint8"))
+    arrays[1] += arrays[0]
+    del arrays[0]
+    assert devpool.wake().host_bytes == 0 and (arrays[0].get() == 3).all()
+
+
 def cupy_with_streams(devpool, count):
     """Kernels are loaded now, since loading one later would wait for the card."""
     import cupy
