@@ -15,9 +15,11 @@ EXTRA_DIST += \
 	tests/torch/test_boot.py \
 	tests/torch/test_drop_in.py \
 	tests/torch/test_graphs.py \
+	tests/torch/test_overflow.py \
 	tests/torch/test_pinned.py \
 	tests/torch/test_processes.py \
 	tests/torch/test_sanitizer.py \
+	tests/torch/test_sleep.py \
 	tests/torch/test_streams.py \
 	tests/torch/torch.sh
 

@@ -78,6 +78,20 @@ def overlap(tensor, start, size):
     return tensor.data_ptr() < start + size and start < tensor.data_ptr() + tensor.nbytes
 
 
+def has_ipc_handle(tensor):
+    handle = ctypes.create_string_buffer(64)
+    status = cudart.cudaIpcGetMemHandle(handle, ctypes.c_void_p(tensor.data_ptr()))
+    cudart.cudaGetLastError()
+    return status == 0
+
+
+def compiled(function, backend):
+    torch._dynamo.reset()
+    if backend == "inductor":
+        return torch.compile(function, mode="reduce-overhead")
+    return torch.compile(function, backend=backend)
+
+
 def run(*command, status=0, **variables):
     """The last line that a program prints, or its errors if it is to fail."""
     done = subprocess.run(

@@ -125,13 +125,27 @@ EXPORT int cudaIpcGetMemHandle(void *handle, void *address)
     return whole_at(address) < 0 ? CUDA_ERROR_INVALID_VALUE : 0;
 }
 
-static int page_create(uint64_t *page, size_t size)
+static int copy(void *to, const void *from, size_t size)
 {
-    int fd = size <= gpu_free() ? memfd_create("page", MFD_CLOEXEC) : -1;
+    memmove(to, from, size);
+    return 0;
+}
+
+/* The start of CUmemAllocationProp. */
+typedef struct page_properties {
+    int type, handle_types, location;
+} page_properties;
+#define ON_DEVICE 1
+
+/* A handle is a descriptor, and the bytes that the page takes on the card. */
+static int page_create(uint64_t *page, size_t size, const page_properties *properties)
+{
+    size_t on_gpu = properties->location == ON_DEVICE ? size : 0;
+    int fd = on_gpu <= gpu_free() ? memfd_create("page", MFD_CLOEXEC) : -1;
     if (fd < 0 || ftruncate(fd, (off_t)size))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    used += size;
-    *page = (uint64_t)fd | size << 20;
+    used += on_gpu;
+    *page = (uint64_t)fd | on_gpu << 20;
     return 0;
 }
 
@@ -233,6 +247,7 @@ static const struct {
     ENTRY(MemUnmap, page_unmap),
     ENTRY(MemExportToShareableHandle, page_export),
     ENTRY(MemImportFromShareableHandle, page_import),
+    ENTRY(MemcpyAsync, copy),
     ENTRY(StreamCreateWithPriority, cudaStreamCreate),
     ENTRY(StreamDestroy, cudaStreamDestroy),
     ENTRY(StreamWaitEvent, cudaStreamWaitEvent),

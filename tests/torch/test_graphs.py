@@ -9,11 +9,13 @@ from common import (  # noqa: F401
     STAND_IN,
     cap,
     clean_up,
+    compiled,
     cudart,
     empty,
     expect_close,
     filled,
     fresh,
+    has_ipc_handle,
     holds,
     needs_card,
     stall,
@@ -119,13 +121,6 @@ def test_graphed_training_matches_eager():
         return loss.detach()
 
     expect_close(train(True), train(False))
-
-
-def compiled(function, backend):
-    torch._dynamo.reset()
-    if backend == "inductor":
-        return torch.compile(function, mode="reduce-overhead")
-    return torch.compile(function, backend=backend)
 
 
 @pytest.mark.parametrize("backend", ["cudagraphs", pytest.param("inductor", marks=needs_card)])
@@ -245,13 +240,6 @@ def test_a_mem_pool_keeps_a_segment_that_a_graph_reads():
         empty(180)
     graph.replay()
     expect_close(result.cpu(), torch.full((MIB,), 6, dtype=torch.uint8))
-
-
-def has_ipc_handle(tensor):
-    handle = ctypes.create_string_buffer(64)
-    status = cudart.cudaIpcGetMemHandle(handle, ctypes.c_void_p(tensor.data_ptr()))
-    cudart.cudaGetLastError()
-    return status == 0
 
 
 @pytest.mark.parametrize("used_before", [False, True])
