@@ -37,7 +37,8 @@ static dp_cuda_context *add(CUcontext handle, int gpu, bool is_primary)
     }
     if (context) {
         context->is_primary = is_primary;
-        context->id = context->peers = 0;
+        context->id = 0;
+        context->peers = 0;
         context->reaches_peers = false;
         context->handle = handle;
     }

@@ -133,7 +133,8 @@ static int gate_bindings(struct dl_phdr_info *info, size_t size, void *arg)
     (void)size;
     for (int table = 0; table < 2 && o.symbols && o.names && dynamic_section(info) != j->driver;
          table++) {
-        for (size_t i = 0; i < o.relocation_bytes[table] / sizeof(ElfW(Rela)); i++) {
+        size_t count = o.relocations[table] ? o.relocation_bytes[table] / sizeof(ElfW(Rela)) : 0;
+        for (size_t i = 0; i < count; i++) {
             const ElfW(Rela) *r = &o.relocations[table][i];
             size_t symbol = ELF64_R_SYM(r->r_info);
             ElfW(Addr) *word = (ElfW(Addr) *)(info->dlpi_addr + r->r_offset);

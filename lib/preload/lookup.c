@@ -68,7 +68,8 @@ static void put_gate_in_place(void *driver)
         !(dp_option_get(DP_OPTION_SWAP)->number || dp_overflow_limit()))
         return;
     uses_gate = true;
-    if (!(is_gated = dp_gate_exports(driver)))
+    is_gated = dp_gate_exports(driver);
+    if (!is_gated)
         dp_log(DEVPOOL_LOG_ERROR, "no memory will move under --swap or --overflow: %s",
                devpool_last_error());
 }
