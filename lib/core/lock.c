@@ -127,13 +127,13 @@ bool dp_bias_allow(void)
     return has_barrier;
 }
 
-/* Makes every running thread of the process pass a full memory barrier. */
-static void barrier_on_all_threads(void)
+void dp_barrier_on_all_threads(void)
 {
+    dp_bias_allow();
     if (barrier_call(MEMBARRIER_CMD_PRIVATE_EXPEDITED))
         return;
-    /* A sandbox has forbidden the call since. No more locks are biased, and the others are revoked
-     * with a wait far longer than any core keeps a store to itself. */
+    /* A sandbox forbids the call. No more locks are biased, and a wait takes its place that is far
+     * longer than any core keeps a store to itself. */
     has_barrier = false;
     for (uint64_t until = dp_now_us() + 20000; dp_now_us() < until;)
         dp_sleep_us(1000);
@@ -144,7 +144,7 @@ static void barrier_on_all_threads(void)
 static void revoke_bias(dp_biased_lock *lock, const dp_bias_seat *seat)
 {
     atomic_store(&lock->biased_to, NULL);
-    barrier_on_all_threads();
+    dp_barrier_on_all_threads();
     for (unsigned round = 0; atomic_load_explicit(&seat->inside, memory_order_acquire); round++)
         back_off(round);
 }

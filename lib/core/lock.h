@@ -84,6 +84,8 @@ typedef struct dp_biased_lock {
 /* No lock is biased before this is called, or if it gives false: the kernel cannot revoke a bias
  * quickly. The first call may take some milliseconds. */
 bool dp_bias_allow(void);
+/* Makes every running thread of the process pass a full memory barrier. */
+void dp_barrier_on_all_threads(void);
 
 /* As dp_biased_take, but revokes any bias. This is the way to hold the lock over a fork: otherwise
  * a thread that the child lacks may be half way in. */

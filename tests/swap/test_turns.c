@@ -70,10 +70,10 @@ START_TEST(busy_members_all_get_turns)
     peer members[] = {start_member(NULL), start_member(NULL), start_member(NULL)};
     for (size_t i = 0; i < COUNT(members); i++)
         have(&members[i], GROW, 24 * MIB);
-    for (bool enough = false; !enough;) {
+    for (long period_us = 2000000, enough = false; !enough; period_us *= 2) {
         for (size_t i = 0; i < COUNT(members); i++)
             order(&members[i], WORK, 0);
-        dp_sleep_us(2000000);
+        dp_sleep_us(period_us);
         for (size_t i = 0; i < COUNT(members); i++)
             order(&members[i], LOOK, 0);
         uint64_t least = UINT64_MAX, most = 0;

@@ -12,7 +12,7 @@
 extern atomic_bool dp_gate_is_kept;
 
 /* Waits while the gate is closed, so no lock may be held that the keeper needs. Entries nest.
- * False, and not inside, if the pages are away for good. */
+ * False, and not inside, if the pages are away for good or a thread's first entry has no memory. */
 bool dp_gate_enter(void);
 void dp_gate_leave(void);
 
@@ -48,7 +48,7 @@ void dp_gate_open(void);
 void dp_gate_break(void);
 
 typedef struct dp_gate_traffic {
-    uint32_t calls; /* so far; it wraps */
+    uint32_t calls; /* changes with each */
     unsigned inside, waiting;
 } dp_gate_traffic;
 dp_gate_traffic dp_gate_look(void);
