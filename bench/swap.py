@@ -222,7 +222,7 @@ def main() -> int:
     parser.add_argument("--gib", type=float, default=24, help="of each program in exchange")
     parser.add_argument("--rounds", type=int, default=4, help="timed swaps; the median counts")
     parser.add_argument("--no-checkpoint", action="store_true", help="leaves out the slow peer")
-    parser.add_argument("--seconds", type=float, default=9, help="of each job alone in fair")
+    parser.add_argument("--seconds", type=float, default=12, help="of each job alone in fair")
     parser.add_argument("--laps", type=int, default=30, help="in overhead; the median counts")
     quick = {"gib": 3, "rounds": 2, "seconds": 1.5, "laps": 4}
     return run_sections(parser, (exchange, whole, fair, overhead), quick)

@@ -198,6 +198,8 @@ void dp_overflow_release(dp_backing *backing, size_t bytes);
 void dp_copies_trim(dp_backing *backing);
 /* Only the latter. */
 void dp_copies_tidy(dp_backing *backing);
+/* Host memory for a copy. The caller has charged for it. */
+devpool_status dp_copy_pin(const dp_device *pinned, size_t size, void **bytes);
 
 /* Calls a function of the context that takes, maps or returns memory. */
 #define DP_MEMORY_CALL(backing, ...)                                                               \

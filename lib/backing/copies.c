@@ -26,6 +26,14 @@ static uint64_t all_of(const chunk *c)
     return UINT64_MAX >> (MOST_COPIES - c->count);
 }
 
+devpool_status dp_copy_pin(const dp_device *pinned, size_t size, void **bytes)
+{
+    DP_TRY(DP_CALL(pinned, allocate, size, bytes));
+    if (pinned->runtime) /* or a forked child would keep it alive */
+        madvise(*bytes, size, MADV_DONTFORK);
+    return DEVPOOL_OK;
+}
+
 static devpool_status pin(dp_backing *backing, size_t *charged)
 {
     const dp_device *pinned = backing->host_counter->device;
@@ -33,14 +41,11 @@ static devpool_status pin(dp_backing *backing, size_t *charged)
     size_t count = dp_max(1, dp_min(dp_min(*charged, CHUNK_BYTES) / granule, MOST_COPIES));
     void *bytes;
     chunk *c = malloc(sizeof *c + count * sizeof(dp_copy));
-    devpool_status status =
-        c ? DP_CALL(pinned, allocate, count * granule, &bytes) : dp_fail_metadata();
+    devpool_status status = c ? dp_copy_pin(pinned, count * granule, &bytes) : dp_fail_metadata();
     if (status != DEVPOOL_OK) {
         free(c);
         return status;
     }
-    if (pinned->runtime) /* or a forked child would keep it alive */
-        madvise(bytes, count * granule, MADV_DONTFORK);
     c->next = backing->chunks;
     c->count = count;
     c->unused = all_of(c);

@@ -267,9 +267,11 @@ static void count_movable(devpool_pool *pool, void *arg)
     dp_pool_lock(pool);
     if (backing->kind == &dp_pages)
         c->sum.on_device +=
-            dp_excess(backing->held[DP_PLACE_DEVICE], backing->segment_bytes + pool->away.staying);
+            dp_excess(backing->held[DP_PLACE_DEVICE],
+                      backing->segment_bytes + dp_round_up(pool->away.staying, backing->granule));
     c->sum.idle += dp_excess(dp_backed(pool) - backing->spare_bytes, pool->counts.live);
     c->sum.swapped += backing->held[DP_PLACE_SWAPPED];
+    c->sum.copies += backing->copy_bytes;
     c->sum.overflowed += backing->held[DP_PLACE_OVERFLOWED] - backing->spare_bytes;
     c->sum.overflowed_us = dp_max(c->sum.overflowed_us, pool->away.overflowed_us);
     dp_pool_unlock(pool);

@@ -63,7 +63,7 @@ devpool_status dp_errand_try(dp_errand *errand);
 
 /* Sums over the pools of a GPU. */
 typedef struct dp_movable {
-    size_t on_device, swapped, overflowed;
+    size_t on_device, swapped, overflowed, copies;
     size_t idle;            /* at most */
     uint64_t overflowed_us; /* when a block last overflowed */
 } dp_movable;

@@ -16,6 +16,8 @@ lib_libinternal_la_SOURCES += \
 	lib/preload/ordered.c \
 	lib/preload/paged.c \
 	lib/preload/physical.c \
+	lib/preload/physical.h \
+	lib/preload/physical_swap.c \
 	lib/preload/plain.c \
 	lib/preload/pointers.c
 

@@ -117,6 +117,8 @@ void dp_blocks_forget(const dp_cuda_context *context);
  * that the hooks must not make current, such as a green context, gives `is_own` false and the
  * card's primary context or NULL. No lock is held. */
 bool dp_cuda_context_current(dp_cuda_context **context, int *gpu, bool *is_own);
+/* NULL unless the stream is a primary context's. A thread may use one with no context current. */
+dp_cuda_context *dp_cuda_primary_of_stream(CUstream stream);
 dp_cuda_context *dp_cuda_context_of(const devpool_pool *pages);
 /* What the pools of pages on a card have cached. */
 size_t dp_cuda_contexts_cached(int gpu);

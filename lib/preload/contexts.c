@@ -2,7 +2,7 @@
  *
  * Primary contexts and those from cuCtxCreate have records, since their ends are seen. */
 #include "ctx/runtime/capture.h"
-#include "preload/accounts.h"
+#include "preload/physical.h"
 #include <stdlib.h>
 
 /* What a context is likely to need, for making room when the driver refuses one. */
@@ -106,6 +106,23 @@ bool dp_cuda_context_current(dp_cuda_context **context, int *gpu, bool *is_own)
     *context = primary_of(*gpu);
     *is_own = *context && (*context)->handle == handle && !is_stale(*context, handle);
     return true;
+}
+
+/* A capturing stream must not be asked for its context. */
+dp_cuda_context *dp_cuda_primary_of_stream(CUstream stream)
+{
+    CUstreamCaptureStatus capture;
+    CUcontext handle;
+    dp_cuda_context *context;
+    bool is_own = false;
+    int gpu;
+    bool pushed = !dp_stream_is_default(stream) &&
+                  dp_cu.StreamIsCapturing(stream, &capture) == CUDA_SUCCESS && !capture &&
+                  dp_cu.StreamGetCtx(stream, &handle) == CUDA_SUCCESS &&
+                  dp_cu.CtxPushCurrent(handle) == CUDA_SUCCESS;
+    bool found = dp_cuda_context_current(&context, &gpu, &is_own);
+    dp_cuda_context_leave(pushed);
+    return found && is_own && context->is_primary ? context : NULL;
 }
 
 dp_cuda_context *dp_cuda_context_of(const devpool_pool *pages)
@@ -325,6 +342,8 @@ static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice gpu, bool reset
 {
     if (!dp_hooks_active() || gpu < 0 || gpu >= dp_hooks_gpus())
         return call(gpu);
+    if (resets && !dp_hooks_exiting())
+        dp_physical_outlast_reset();
     /* Exit does not wait for a free that is under way; a signal may have come in the middle of it.
      */
     if (dp_hooks_exiting() ? pthread_rwlock_trywrlock(&dp_lifetimes)

@@ -2,7 +2,7 @@
  * so a function that a later CUDA adds is gated without being known here. */
 #include "core/lock.h"
 #include "ctx/runtime/gate.h"
-#include "preload/hooks.h"
+#include "preload/physical.h"
 #include "swap/swap.h"
 #include <string.h>
 
@@ -75,13 +75,15 @@ static const char *const repeatable[] = {"cuDevicePrimaryCtxRetain",
 
 typedef struct gated {
     void *function;
-    bool is_repeatable, names_gpu; /* in its second argument */
+    bool is_repeatable;
+    bool names_gpu; /* in its second argument */
+    bool binds;     /* memory, named in its third or fourth, as cuMulticastBindMem does */
 } gated;
 
 DP_FORK_SAFE_MUTEX(stubs_lock, DP_LAYER_CTX_LEAF);
 static gated table[STUBS];
 static atomic_size_t stub_count;
-static atomic_bool has_run_out;
+static atomic_bool has_run_out, has_bound;
 
 /* A stub puts its number where an eighth floating-point argument would be. */
 #if defined(__x86_64__)
@@ -143,6 +145,11 @@ dp_pass_gate(PARAMETERS)
     const gated *g = &table[number];
     if (!dp_gate_enter())
         return CUDA_ERROR_ILLEGAL_STATE;
+    if (dp_unlikely(g->binds)) {
+        has_bound = true;
+        a2 = dp_physical_lend(a2);
+        a3 = dp_physical_lend(a3);
+    }
     CUresult result;
     int tries = 0;
     do
@@ -199,11 +206,17 @@ void *dp_gated(const char *name, void *function)
         return function;
     }
     table[stub_count] =
-        (gated){function, is_repeatable(name), !strcmp(name, "cuDevicePrimaryCtxRetain")};
+        (gated){function, is_repeatable(name), !strcmp(name, "cuDevicePrimaryCtxRetain"),
+                strstr(name, "BindMem") || strstr(name, "BindAddr")};
     return dp_stubs[stub_count++];
 }
 
 bool dp_stubs_suffice(void)
 {
     return !has_run_out;
+}
+
+bool dp_has_bound_memory(void)
+{
+    return has_bound;
 }

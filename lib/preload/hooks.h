@@ -10,6 +10,7 @@
 #define DP_CUDA_HELPERS(X)                                                                         \
     X(CtxGetCurrent, (CUcontext *))                                                                \
     X(CtxGetId, (CUcontext, unsigned long long *))                                                 \
+    X(MemGetAccess, (unsigned long long *, const CUmemLocation *, CUdeviceptr))                    \
     X(MemPoolGetAttribute, (CUmemoryPool, CUmemPool_attribute, void *))                            \
     X(MemPoolTrimTo, (CUmemoryPool, size_t))                                                       \
     X(DeviceGetGraphMemAttribute, (CUdevice, CUgraphMem_attribute, void *))                        \
@@ -57,6 +58,8 @@ void *dp_ungated(void *function);
 /* NULL if the function has none. */
 void *dp_stub_of(const void *function);
 bool dp_stubs_suffice(void);
+/* Whether the program has bound memory to something that other cards write through. */
+bool dp_has_bound_memory(void);
 /* dp_swap_make_way where there is a gate, on a card or with -1 on the current one. */
 bool dp_make_way_on(int gpu);
 

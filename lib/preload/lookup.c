@@ -1,11 +1,13 @@
 /* Finding the driver, and giving hooks in place of its functions. */
 #include "core/error.h"
 #include "core/lock.h"
-#include "preload/accounts.h"
+#include "preload/physical.h"
 #include "swap/swap.h"
 #include <dlfcn.h>
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef struct form {
     const char *symbol, *name; /* no name: it is not hooked */
@@ -187,9 +189,28 @@ static bool gate_is_in_place(void)
     return may_use_gate() && load() && is_gated && dp_stubs_suffice() && dp_hooks_active();
 }
 
+/* These drivers reach a card's memory with no call of CUDA's. */
+static const char *find_bypass(void)
+{
+    static const char *const devices[][2] = {
+        {"/uverbs", "InfiniBand"}, {"/gdrdrv", "GDRCopy"}, {"/nvidia-fs", "GPUDirect Storage"}};
+    const char *found = dp_has_bound_memory() ? "multicast between cards" : NULL;
+    glob_t files = {0};
+    glob("/proc/self/fd/*", GLOB_NOSORT, NULL, &files);
+    for (size_t i = 0; i < files.gl_pathc && !found; i++) {
+        char path[256] = "";
+        if (readlink(files.gl_pathv[i], path, sizeof path - 1) > 0 && !strncmp(path, "/dev/", 5))
+            for (size_t d = 0; d < sizeof devices / sizeof *devices; d++)
+                found = strstr(path, devices[d][0]) ? devices[d][1] : found;
+    }
+    globfree(&files);
+    return found;
+}
+
 __attribute__((constructor(DP_LAYER_ABOVE_POOL))) static void hook_in(void)
 {
-    static const dp_guard guard = {gate_is_in_place, dp_cuda_contexts_drain};
+    static const dp_guard guard = {gate_is_in_place, dp_cuda_contexts_drain, find_bypass,
+                                   dp_physical_movable, dp_physical_move};
     dp_swap_guard_with(&guard);
     dp_driver_unwrap_with(dp_ungated);
 }

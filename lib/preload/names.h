@@ -95,6 +95,11 @@
                 (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)) \
     DP_ONE_FORM(X, MemUnmap, 10020, (CUdeviceptr, size_t)) \
     DP_ONE_FORM(X, MemRetainAllocationHandle, 11000, (CUmemGenericAllocationHandle *, void *)) \
+    DP_ONE_FORM(X, MemGetAllocationPropertiesFromHandle, 10020, \
+                (CUmemAllocationProp *, CUmemGenericAllocationHandle)) \
+    DP_ONE_FORM(X, MemExportToShareableHandle, 10020, \
+                (void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType, \
+                 unsigned long long)) \
     DP_ONE_FORM(X, MemImportFromShareableHandle, 10020, \
                 (CUmemGenericAllocationHandle *, void *, CUmemAllocationHandleType)) \
     /* arrays.c */ \

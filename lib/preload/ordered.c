@@ -71,15 +71,10 @@ static CUresult call_driver(dp_allocation *a)
 }
 
 /* The primary context, if the request is an ordinary one of that, and memory is to move. */
-static dp_cuda_context *context_for_pages(int gpu, const dp_driver_pool *pool)
+static dp_cuda_context *context_for_pages(CUstream stream, const dp_driver_pool *pool)
 {
-    dp_cuda_context *context;
-    bool is_own;
-    int current;
-    return dp_hooks_use_pages() && dp_cuda_context_current(&context, &current, &is_own) && is_own &&
-                   context->is_primary && current == gpu && pool->gpu == gpu
-               ? context
-               : NULL;
+    dp_cuda_context *context = dp_hooks_use_pages() ? dp_cuda_primary_of_stream(stream) : NULL;
+    return context && context->gpu == pool->gpu ? context : NULL;
 }
 
 static CUresult allocate(request r)
@@ -99,7 +94,7 @@ static CUresult allocate(request r)
         return from_driver(&r);
     dp_driver_pool *pool = handle ? dp_driver_pool_of(handle, gpu) : NULL;
     dp_cuda_context *context =
-        capturing || !pool || pool->is_special ? NULL : context_for_pages(gpu, pool);
+        capturing || !pool || pool->is_special ? NULL : context_for_pages(r.stream, pool);
     if (context)
         return dp_paged_allocate(context, r.size, r.stream, r.address);
     if (capturing) {

@@ -132,14 +132,8 @@ static devpool_status free_after_all_work(devpool_pool *pool, dp_cuda_context *o
 CUresult dp_paged_free(devpool_pool *pool, dp_cuda_context *owner, CUdeviceptr address,
                        devpool_stream stream)
 {
-    dp_cuda_context *current;
-    bool is_own;
-    int gpu;
     /* The pool's events can be recorded only on its own context's streams. */
-    bool is_ordered = stream != DEVPOOL_NO_STREAM && owner->is_primary &&
-                      dp_cuda_context_current(&current, &gpu, &is_own) && is_own &&
-                      current == owner;
-    if (is_ordered)
+    if (stream != DEVPOOL_NO_STREAM && dp_cuda_primary_of_stream(stream) == owner)
         return result_of(devpool_pool_free(pool, (void *)address, stream));
     if (stream != DEVPOOL_NO_STREAM && dp_cu.StreamSynchronize(stream) != CUDA_SUCCESS)
         return CUDA_ERROR_INVALID_VALUE;

@@ -1,7 +1,7 @@
 /* Questions about a pointer, and calls that leave a mark on its allocation. The driver knows a
  * block by its rounded size or by its pages, and a cached one as live; the program is told none of
  * that. */
-#include "preload/accounts.h"
+#include "preload/physical.h"
 #include <devpool/malloc.h>
 
 static devpool_pool *pool_around(CUdeviceptr address, void **start)
@@ -121,6 +121,7 @@ CUresult dp_note_handle(CUresult result, CUdeviceptr address, const char *call)
 CUresult dp_hook_PointerSetAttribute(const void *value, CUpointer_attribute attribute,
                                      CUdeviceptr address)
 {
+    dp_physical_keep(address, 1);
     return dp_note_handle(dp_next.PointerSetAttribute(value, attribute, address), address,
                           "cuPointerSetAttribute");
 }
@@ -133,6 +134,7 @@ CUresult dp_hook_IpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address)
 CUresult dp_hook_MemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t size,
                                              CUmemRangeHandleType type, unsigned long long flags)
 {
+    dp_physical_keep(address, size);
     return dp_note_handle(dp_next.MemGetHandleForAddressRange(handle, address, size, type, flags),
                           address, "cuMemGetHandleForAddressRange");
 }

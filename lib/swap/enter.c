@@ -100,7 +100,7 @@ static devpool_status swap_in(dp_keeper *k, const goal *g)
     dp_errand errand = {.device = g->gpu->device,
                         .route = {1u << DP_PLACE_SWAPPED, DP_PLACE_DEVICE, .most = g->room}};
     devpool_status status = dp_keeper_move(k, &errand);
-    k->entry.own_us += dp_now_us() - began;
+    k->entry.own_us += errand.moved ? dp_now_us() - began : 0;
     k->entry.returned += errand.moved;
     return status == DEVPOOL_ERROR_OUT_OF_MEMORY ? DEVPOOL_OK : status;
 }
@@ -180,9 +180,10 @@ static devpool_status ask(dp_keeper *k, goal *g, const dp_choice *choice)
             giver->note.state == DP_ENTERING)
             break;
         dp_keeper_beat();
+        size_t returned = k->entry.returned;
         if (g->away && (status = measure(k, g)) == DEVPOOL_OK && g->away && g->room >= PIECE)
             status = swap_in(k, g);
-        else
+        if (k->entry.returned == returned)
             dp_sleep_us((long)dp_min(50 + (dp_now_us() - began) / 64, 500));
     }
     k->note.request.to = 0;
@@ -231,9 +232,11 @@ static void arrive(dp_keeper *k, const goal *g)
         dp_keeper_answer(k, g->plea, DP_NO_OBSTACLE, 0);
 }
 
+/* The command finds those of a whole card. That takes the loader, whose lock may be held by a
+ * thread that waits at the gate. */
 static pid_t outsider_in(const dp_keeper *k, const goal *g)
 {
-    dp_holders holders = dp_holders_beside(g->gpu, g->tightest);
+    dp_holders holders = g->tightest ? dp_holders_beside(g->gpu, g->tightest) : (dp_holders){0};
     for (const dp_holder *h = holders.largest; h < holders.largest + DP_MOST_HOLDERS; h++) {
         size_t i = 0;
         while (i < k->other_count && k->others[i].pid != h->pid)

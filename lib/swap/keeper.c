@@ -42,7 +42,8 @@ static void count_holdings(dp_keeper *k)
     for (size_t i = 0; i < DP_SWAP_GPUS && k->gpus[i]; i++) {
         const dp_counter *gpu = k->gpus[i];
         k->movable[i] = dp_movable_on(gpu->device);
-        size_t movable = k->can_move ? k->movable[i].on_device : 0;
+        size_t unpooled = k->guard ? k->guard->movable(gpu->device->gpu) : 0;
+        size_t movable = k->can_move ? k->movable[i].on_device + unpooled : 0;
         size_t fixed = dp_excess(dp_counter_read(gpu).held, movable);
         k->note.holdings[i] = (struct dp_holding){dp_key_of_gpu(gpu), movable, fixed};
         status->movable += movable;
@@ -105,7 +106,9 @@ devpool_status dp_keeper_move(dp_keeper *k, dp_errand *errand)
                          .route = {1u << DP_PLACE_SWAPPED, DP_PLACE_DEVICE, .most = 0}};
     if (errand->is_stuck && dp_errand_try(&mending) != DEVPOOL_OK && mending.is_stuck)
         dp_keeper_give_up(k);
-    return status;
+    if (status != DEVPOOL_OK || !k->guard || errand->route.from == 1u << DP_PLACE_OVERFLOWED)
+        return status;
+    return k->guard->move(errand->device->gpu, errand);
 }
 
 void dp_keeper_reopen(dp_keeper *k)

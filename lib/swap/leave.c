@@ -78,6 +78,7 @@ static devpool_status swap_out(dp_keeper *k, const dp_counter *gpu, size_t bytes
     devpool_status status = dp_keeper_move(k, &errand);
     if (!errand.short_of)
         return status;
+    errand.route.most = dp_excess(bytes, errand.moved);
     dp_trim_caches(errand.short_of->parent, NULL, errand.needed, DP_EFFORT_READY);
     dp_ask_group(errand.short_of, errand.refuser, errand.needed);
     status = dp_keeper_move(k, &errand);
@@ -90,13 +91,16 @@ static devpool_status swap_out(dp_keeper *k, const dp_counter *gpu, size_t bytes
 static dp_outcome give(dp_keeper *k, const dp_counter *gpu, dp_departure *d)
 {
     uint64_t began = dp_now_us();
-    size_t held = dp_counter_read(gpu).held, away = dp_movable_on(gpu->device).swapped;
+    size_t held = dp_counter_read(gpu).held;
+    dp_movable before = dp_movable_on(gpu->device);
     size_t missing = dp_excess(d->bytes, dp_trim_caches(gpu, NULL, d->bytes, DP_EFFORT_ALL));
     devpool_status status = missing ? swap_out(k, gpu, missing, d->may_give_part) : DEVPOOL_OK;
     size_t given = dp_excess(held, dp_counter_read(gpu).held);
-    size_t moved = dp_excess(dp_movable_on(gpu->device).swapped, away);
+    size_t moved = dp_excess(dp_movable_on(gpu->device).swapped, before.swapped);
     d->given += given;
-    d->moving_us += dp_now_us() - began;
+    /* Pinning takes most of a first swap's time, and must not lengthen the turn after it. */
+    bool has_pinned = dp_movable_on(gpu->device).copies > before.copies + moved / 2;
+    d->moving_us += (dp_now_us() - began) / (has_pinned ? 3 : 1);
     if (moved)
         dp_keeper_count_swap(k, gpu, false, moved, dp_now_us() - began,
                              d->asker ? d->asker->pid : 0);
@@ -116,6 +120,13 @@ dp_outcome dp_keeper_leave(dp_keeper *k, dp_departure *d)
     dp_keeper_post(k, DP_LEAVING);
     if (!shut(k, d->patience_us))
         return DP_STAYED;
+    const char *bypass = k->guard ? k->guard->find_bypass() : NULL;
+    if (bypass) {
+        dp_log(DEVPOOL_LOG_WARNING,
+               "this process will not leave the card under --swap, since it uses %s", bypass);
+        k->can_move = false;
+        return DP_STAYED;
+    }
     for (size_t i = 0; i < DP_SWAP_GPUS && k->gpus[i] && outcome == DP_EXHAUSTED; i++)
         if (!d->gpu || d->gpu == k->gpus[i])
             outcome = give(k, k->gpus[i], d);

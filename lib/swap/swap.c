@@ -221,6 +221,8 @@ static devpool_status obey(const dp_order *order, size_t *moved)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s",
                        mode() == DP_SWAP_EXEMPT
                            ? "it is exempt from --swap, so its memory cannot move"
+                       : mode() && k->guard
+                           ? "other devices can reach its memory, so that cannot move"
                            : "its memory can be moved from outside only if it was started with "
                              "`devpool run --swap`");
     dp_plea plea = {.kind = wakes ? DP_PLEA_WAKE : order->bytes ? DP_PLEA_SLEEP : DP_PLEA_HOLD};

@@ -2,7 +2,7 @@
 #ifndef DP_SWAP_SWAP_H
 #define DP_SWAP_SWAP_H
 
-#include "limit/counter.h"
+#include "pool/pool.h"
 
 /* On a real card, memory may move only if something leads the program's calls through the gate. */
 typedef struct dp_guard {
@@ -11,6 +11,12 @@ typedef struct dp_guard {
     /* Waits for the work of the contexts that the runtime does not know, as long as `goes_on` says
      * so. It is called between polls. */
     bool (*drain)(bool (*goes_on)(void *arg), void *arg);
+    /* The name of something in use that can reach the memory past the gate, or NULL. */
+    const char *(*find_bypass)(void);
+    /* For memory that is in no pool of pages. The second goes on with a swap that the pools have
+     * done their part of. */
+    size_t (*movable)(int gpu);
+    devpool_status (*move)(int gpu, dp_errand *errand);
 } dp_guard;
 void dp_swap_guard_with(const dp_guard *guard);
 

@@ -28,6 +28,7 @@ typedef struct block {
     CUcontext context;
     launch_record record;
     bool is_ordered;
+    CUmemGenericAllocationHandle handle; /* of one that the program has mapped */
 } block;
 
 static block blocks[16], *last = blocks; /* the first is not used */
@@ -97,6 +98,19 @@ static long ordered(size_t mib)
     return keep(address, mib * MIB, true);
 }
 
+/* As cudart's threads do, which make no context current until a call needs one. */
+static long ordered_without_context(size_t mib)
+{
+    CUdeviceptr scratch, address;
+    CUcontext context = current();
+    TRY(cuCtxSetCurrent(NULL));
+    TRY(cuMemAllocAsync(&scratch, MIB, stream));
+    TRY(cuMemFreeAsync(scratch, stream));
+    TRY(cuMemAllocAsync(&address, mib * MIB, stream));
+    TRY(current() ? WRONG : (long)cuCtxSetCurrent(context));
+    return keep(address, mib * MIB, true);
+}
+
 static long own_pages(size_t mib)
 {
     const CUmemLocation gpu = {.type = CU_MEM_LOCATION_TYPE_DEVICE};
@@ -108,7 +122,46 @@ static long own_pages(size_t mib)
     TRY(cuMemAddressReserve(&address, mib * MIB, 0, 0, 0));
     TRY(cuMemMap(address, mib * MIB, 0, handle, 0));
     TRY(cuMemSetAccess(address, mib * MIB, &access, 1));
-    return keep(address, mib * MIB, false);
+    TRY(keep(address, mib * MIB, false));
+    last->handle = handle;
+    return 0;
+}
+
+static long use_handle(size_t use)
+{
+    enum {
+        RETAIN,
+        REMAP,
+        MAP_TWICE,
+        EXPORT,
+        BIND
+    };
+    CUmemAccessDesc access = {{.type = CU_MEM_LOCATION_TYPE_DEVICE},
+                              CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUresult (*bind)(uint64_t, size_t, uint64_t) = dlsym(RTLD_DEFAULT, "cuMulticastBindMem");
+    CUmemGenericAllocationHandle handle;
+    CUdeviceptr address = last->address;
+    if (use == EXPORT)
+        return cuMemExportToShareableHandle(&(int){0}, last->handle,
+                                            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (use == BIND)
+        return bind(0, 0, last->handle);
+    if (use == RETAIN) {
+        TRY(cuMemRetainAllocationHandle(&handle, (void *)address));
+        TRY(cuMemGetAllocationPropertiesFromHandle(&(CUmemAllocationProp){0}, handle));
+        return handle == last->handle ? (long)cuMemRelease(handle) : WRONG;
+    }
+    TRY(use == REMAP ? cuMemUnmap(address, last->size)
+                     : cuMemAddressReserve(&address, last->size, 0, 0, 0));
+    TRY(cuMemMap(address, last->size, 0, last->handle, 0));
+    return cuMemSetAccess(address, last->size, &access, 1);
+}
+
+static long open_other_driver(size_t unused)
+{
+    char path[] = "/dev/shm/gdrdrvXXXXXX";
+    (void)unused;
+    return mkstemp(path) < 0 || unlink(path);
 }
 
 static long load_module(size_t mib)
@@ -121,7 +174,10 @@ static long load_module(size_t mib)
 static long free_block(size_t later)
 {
     block *b = last - later;
-    TRY(b->is_ordered ? cuMemFreeAsync(b->address, stream) : cuMemFree(b->address));
+    TRY(b->handle ? cuMemRelease(b->handle) : CUDA_SUCCESS);
+    TRY(b->handle       ? cuMemUnmap(b->address, b->size)
+        : b->is_ordered ? cuMemFreeAsync(b->address, stream)
+                        : cuMemFree(b->address));
     memmove(b, b + 1, later * sizeof *b);
     last--;
     return 0;
@@ -333,7 +389,8 @@ static const struct {
     {"launch", launch_by},      {"spin", spin},
     {"capture", capture},       {"describe", describe},
     {"export", export_last},    {"fork", launch_in_child},
-    {"direct", count_direct},
+    {"direct", count_direct},   {"bare", ordered_without_context},
+    {"handle", use_handle},     {"open", open_other_driver},
 };
 
 int main(void)

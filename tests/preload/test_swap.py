@@ -25,6 +25,7 @@ SWAP = (*GROUP, "--swap", "--turn", "20ms")
 OVERFLOW = (*GROUP, "--overflow", "64M")
 WAYS = ["linked", "library", "dlsym", "dlsym-next", "proc-address"]
 INVALID_VALUE, NOT_INITIALIZED = "1", "3"
+RETAIN, REMAP, MAP_TWICE, EXPORT, BIND = (f"handle {use}" for use in range(5))
 HOST = 2  # to the stand-in, in place of a card
 
 
@@ -69,7 +70,7 @@ def answers(*lines, flags=SWAP):
 @pytest.mark.parametrize(
     ("context", "kind"),
     [
-        *(("primary", kind) for kind in ("alloc", "pitch", "async")),
+        *(("primary", kind) for kind in ("alloc", "pitch", "async", "bare")),
         *(("context", kind) for kind in ("alloc", "pitch")),
     ],
 )
@@ -82,6 +83,43 @@ def test_two_programs_keep_their_bytes_through_swaps(member, context, kind):
         assert 0 < resident(other) <= 64 - resident(program)
     for program in pair:
         do(program, "free", "check", f"{kind} 50", "check")
+
+
+def test_memory_that_the_program_maps_moves_whole_and_keeps_its_handle(member):
+    pair = [member("alloc 4", "create 8", "create 36", "launch") for _ in range(2)]
+    for program, other in [pair, pair[::-1]] * 2:
+        do(program, RETAIN, REMAP, "check", "launch")
+        assert (resident(program), resident(other)) == (48, 0)
+        shows(other, away_bytes=48 * MIB, fixed_bytes=0)
+    for program in pair:
+        do(program, "free", "free", "check")
+        assert resident(program) == 4
+        assert not any(pool["asleep_bytes"] for pool in process_stats(program.pid)["pools"])
+
+
+def test_mapped_memory_stays_whole_when_the_host_has_no_room(member, monkeypatch):
+    monkeypatch.setenv("DEVPOOL_PINNED_LIMIT", "20M")
+    first, second = member("create 12", "create 40"), member()
+    assert second.ask("alloc 40") == OUT_OF_MEMORY
+    do(first, "check")
+    do(second, "alloc 20", "check")
+    do(first, "check")
+
+
+def test_mapped_memory_outlasts_a_reset(member):
+    program = member("context", "create 10")
+    for _ in range(2):
+        put_to_sleep(program, "--until-used")
+        do(program, "check", "primary", "end 1", "primary", "context", "check")
+
+
+@pytest.mark.parametrize(("line", "named"), [(BIND, "multicast"), ("open", "GDRCopy")])
+def test_memory_that_other_devices_may_reach_stays(member, capfd, line, named):
+    first, second = member("alloc 20", "create 20", line), member()
+    assert second.ask("alloc 40") == OUT_OF_MEMORY
+    shows(first, exempt=True, movable_bytes=0, fixed_bytes=40 * MIB)
+    do(first, "check")
+    assert f"since it uses {named}" in capfd.readouterr().err
 
 
 def test_busy_threads_take_turns(member):
@@ -162,7 +200,7 @@ def test_a_sleeping_program_can_exit(member):
 
 
 def test_what_others_can_move_counts_as_free(member):
-    shows(member("alloc 30", "create 10"), movable_bytes=30 * MIB, fixed_bytes=10 * MIB)
+    shows(member("alloc 20", "create 10", "create 10", EXPORT), movable_bytes=30 * MIB, fixed_bytes=10 * MIB)
     program = member("alloc 4")
     assert program.ask("info") == "50"
     assert program.ask("alloc 56") == OUT_OF_MEMORY
@@ -171,8 +209,13 @@ def test_what_others_can_move_counts_as_free(member):
 
 @pytest.mark.parametrize(
     "lines",
-    [["create 10"], ["pitch 10", "export 1"]],
-    ids=["own-pages", "exported"],
+    [
+        ["create 10", EXPORT],
+        ["create 10", MAP_TWICE],
+        ["create 10", "export 1"],
+        ["pitch 10", "export 1"],
+    ],
+    ids=" ".join,
 )
 def test_memory_that_cannot_move_stays_and_is_shown(member, lines):
     program = member(*lines, "alloc 20")

@@ -183,7 +183,8 @@ def test_five_frameworks_share_a_limit_that_holds_two(start):
 
     for job in jobs.values():
         command("sleep", job.pid)
-    contexts = nvml.used_by_all() - sum(job.pools("reserved_bytes") for job in jobs.values())
+    assert not any(job.pools("reserved_bytes") for job in jobs.values())
+    contexts = nvml.used_by_all()
     peak = max(samples) - contexts
     print(f"{sum(swaps.values())} swaps: {swaps}. The contexts take {contexts // MIB} MiB.")
     print(f"The rest is at most {peak // MIB} MiB of {LIMIT // MIB}, in {len(samples)} samples.")
@@ -192,6 +193,26 @@ def test_five_frameworks_share_a_limit_that_holds_two(start):
     assert 2 * HELD - DRIFT <= peak <= LIMIT + DRIFT
     for job in jobs.values():
         command("wake", job.pid)
+        job.finish()
+
+
+def test_programs_that_map_their_own_memory_take_turns(start, monkeypatch):
+    """JAX takes three quarters of the limit at once, as it does by default."""
+    needs("jax")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    programs = {name: PROGRAMS[name][1] for name in ("torch", "jax")}
+    natives = {name: start(*program) for name, program in programs.items()}
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    jobs = {name: start(*SWAPPING, "--", *program) for name, program in programs.items()}
+    for job in (*natives.values(), *jobs.values()):
+        job.ready()
+    for line in ("round", "round", "round", "dump"):
+        for name, job in jobs.items():
+            assert job.ask(line) == natives[name].ask(line)
+    show_stats()
+    for job in jobs.values():
+        assert job.swap()["swaps_in"] >= 3 and not job.swap()["fixed_bytes"]
+    for job in (*natives.values(), *jobs.values()):
         job.finish()
 
 

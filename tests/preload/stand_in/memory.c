@@ -542,6 +542,29 @@ API(MemSetAccess, CUdeviceptr address, size_t size, const CUmemAccessDesc *acces
     return CUDA_SUCCESS;
 }
 
+API(MemGetAccess, unsigned long long *flags, const CUmemLocation *location, CUdeviceptr address)
+{
+    ENTER;
+    const allocation *a = mapping_of(address);
+    *flags = a && a->access >> location->id & 1 ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : 0;
+    return a ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+API(MemGetAllocationPropertiesFromHandle, CUmemAllocationProp *properties, CUdeviceptr handle)
+{
+    ENTER;
+    if (!at(handle))
+        return CUDA_ERROR_INVALID_VALUE;
+    properties->location.id = at(handle)->gpu;
+    return CUDA_SUCCESS;
+}
+
+API(MulticastBindMem, CUdeviceptr group, size_t offset, CUdeviceptr handle)
+{
+    ENTER;
+    return !group && !offset && at(handle) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 API(MemCreate, CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *p)
 {
     ENTER;
@@ -595,8 +618,9 @@ API(MemRetainAllocationHandle, CUmemGenericAllocationHandle *handle, void *addre
 
 API(MemExportToShareableHandle, int *fd, CUmemGenericAllocationHandle handle)
 {
+    ENTER;
     *fd = (int)(handle >> 33) + MOST;
-    return CUDA_SUCCESS;
+    return at(handle) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 API(MemImportFromShareableHandle, CUmemGenericAllocationHandle *handle, void *fd)
