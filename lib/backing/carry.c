@@ -218,8 +218,7 @@ static devpool_status map_batch(dp_move *move, size_t *next, size_t *offset, siz
     return enable(move, &move->coming, first, *next);
 }
 
-/* Mapping holds up the copies that are under way, so it is done in few batches: a small one to get
- * them started, and then ever larger ones. */
+/* A small batch gets the copies started, and each later one is mapped while they run. */
 static devpool_status fill_new_pages(dp_move *move)
 {
     for (size_t mapped = 0, loaded = 0, offset = 0; loaded < move->coming.count;) {

@@ -181,8 +181,8 @@ static devpool_status end_leaving(dp_physical *m)
 
 static devpool_status begin_return(dp_physical *m, const trip *t)
 {
-    dp_counter *gpu = backing_of(m)->counter, *refuser;
-    if (!dp_counter_charge(gpu, m->size, m->size, &refuser))
+    dp_counter *gpu = backing_of(m)->counter;
+    if (!dp_counter_charge(gpu, m->size, m->size, &t->errand->refuser))
         return DEVPOOL_ERROR_OUT_OF_MEMORY;
     devpool_status status = DP_CU(MemCreate, &m->handle, m->size, &m->properties, 0);
     if (status != DEVPOOL_OK) {

@@ -1,5 +1,8 @@
 #include "swap/choice.h"
 
+/* How long a choice waits for all members to say when they were last active. */
+#define HEARING_US 20000
+
 #define EACH_OTHER(other, s) /* NOLINTNEXTLINE(bugprone-macro-parentheses) */                      \
     for (const dp_neighbour *other = (s)->others; (other) < (s)->others + (s)->other_count;        \
          (other)++)
@@ -106,7 +109,8 @@ dp_choice dp_choose(const dp_situation *s)
     }
     size_t ready = shares[DP_NO_OBSTACLE].bytes, later = shares[DP_TURN].bytes;
     size_t least = dp_max(dp_excess(s->shortfall, s->slack), 1);
-    if (ready >= s->shortfall || (ready >= least && !later))
+    bool may_be_idler = unheard && s->now_us < want->since_us + HEARING_US;
+    if (!may_be_idler && (ready >= s->shortfall || (ready >= least && !later)))
         return (dp_choice){giver, giver && refusal_of(s, giver), DP_NO_OBSTACLE, NULL};
     if (ready + later >= least || unheard)
         return (dp_choice){.obstacle = DP_TURN,

@@ -102,6 +102,9 @@ static devpool_status swap_in(dp_keeper *k, const goal *g)
     devpool_status status = dp_keeper_move(k, &errand);
     k->entry.own_us += errand.moved ? dp_now_us() - began : 0;
     k->entry.returned += errand.moved;
+    /* The room is kept for a member whose turn in the group it is, and which may have stopped. */
+    if (errand.refuser && !errand.moved)
+        dp_ask_group(g->gpu, errand.refuser, dp_min(g->away, g->room));
     return status == DEVPOOL_ERROR_OUT_OF_MEMORY ? DEVPOOL_OK : status;
 }
 
@@ -220,6 +223,7 @@ static void answer_wake(dp_keeper *k, dp_obstacle obstacle, pid_t blocker, size_
 static void arrive(dp_keeper *k, const goal *g)
 {
     begin_turn(k, g);
+    dp_keeper_post(k, k->status.state);
     dp_keeper_reopen(k);
     if (k->is_closed) { /* another card's pages are next */
         k->entry.returned = k->entry.own_us = 0;
@@ -341,11 +345,9 @@ static devpool_status pursue(dp_keeper *k, goal *g, long *pause)
         DP_TRY(swap_in(k, g));
         if (k->entry.returned == before) /* the card had less than it said */
             *pause = 20;
-        else if (!g->plea && !dp_movable_on(g->gpu->device).swapped)
-            arrive(k, g);
     } else if (choice.giver) {
         k->entry.blocked_us = 0;
-        return ask(k, g, &choice);
+        DP_TRY(ask(k, g, &choice));
     } else if (!g->plea && dp_now_us() > k->entry.next_trim_us) {
         k->entry.next_trim_us = dp_now_us() + (choice.obstacle == DP_TURN ? 10 : 1) * REFUSAL_US;
         dp_trim_caches(g->gpu, NULL, g->shortfall, DP_EFFORT_ALL);
@@ -353,6 +355,8 @@ static devpool_status pursue(dp_keeper *k, goal *g, long *pause)
     } else {
         *pause = meet_obstacle(k, g, &choice);
     }
+    if (!g->plea && !dp_movable_on(g->gpu->device).swapped)
+        arrive(k, g);
     return DEVPOOL_OK;
 }
 

@@ -122,6 +122,7 @@ START_TEST(captures_and_the_free_memory_do_not_see_it)
     OK(work->capture_begin(stream, DP_CAPTURE_GLOBAL));
     refused(MIB, stream, "limit of 16 MiB");
     OK(work->capture_end(stream, &graph));
+    OK(work->graph_destroy(graph));
     drop(ptr, 17 * MIB);
     expect_no_faults();
 }

@@ -258,6 +258,7 @@ START_TEST(misuse_has_a_defined_outcome)
     OK(devpool_pool_free(pool, alloc(pool, KIB, stream), stream));
     FAILS(devpool_sleep("a", 0), CAPTURE, "capture");
     OK(work->capture_end(stream, &graph));
+    OK(work->graph_destroy(graph));
     if (_i)
         OK(devpool_capture_end());
     verify(b), verify(make("a", KIB));

@@ -91,6 +91,7 @@ def test_memory_that_the_program_maps_moves_whole_and_keeps_its_handle(member):
         do(program, RETAIN, REMAP, "check", "launch")
         assert (resident(program), resident(other)) == (48, 0)
         shows(other, away_bytes=48 * MIB, fixed_bytes=0)
+    assert all(process_stats(program.pid)["swap"]["swaps_in"] >= 2 for program in pair)
     for program in pair:
         do(program, "free", "free", "check")
         assert resident(program) == 4

@@ -1,8 +1,11 @@
 /* Who leaves the card, for whom, and what happens when nobody can. */
 #include "core/lock.h"
+#include "limit/ledger.h"
 #include "member.h"
+#include <glob.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static report refused(const peer *member, size_t size, const char *words)
@@ -227,6 +230,24 @@ START_TEST(a_member_that_was_put_to_sleep_stays_until_it_is_woken)
     EXPECT(await_report(&exempt).status == DEVPOOL_ERROR_UNSUPPORTED);
 }
 
+START_TEST(a_turn_in_the_group_that_never_ends_keeps_nobody_away)
+{
+    char pattern[256];
+    glob_t found;
+    dp_shared_file file;
+    new_swapping_group("32M");
+    peer a = start_member(NULL);
+    have(&a, GROW, 24 * MIB);
+    have(&a, ORDER_SLEEP, 1);
+    snprintf(pattern, sizeof pattern, "%s/*.group.SIM-*", getenv("DEVPOOL_DIR"));
+    EXPECT(!glob(pattern, 0, NULL, &found));
+    OK(dp_shared_file_open(strrchr(found.gl_pathv[0], '/') + 1, &file));
+    globfree(&found);
+    EXPECT(dp_ledger_post(&file, DP_COLUMN_HELD, 100, 0) && dp_ledger_take_turn(&file, 30 * MIB));
+    EXPECT(!have(&a, TOUCH, 0).away);
+    dp_shared_file_close(&file);
+}
+
 int main(void)
 {
     const test_case cases[] = {
@@ -236,6 +257,7 @@ int main(void)
         {busy_members_all_get_turns, SIM_ONLY, 0},
         {a_busy_member_keeps_the_card_for_its_turn, SIM_ONLY, 0},
         {members_that_wake_together_both_get_in, SIM_ONLY, 0},
+        {a_turn_in_the_group_that_never_ends_keeps_nobody_away, SIM_ONLY, 0},
         {one_that_cannot_leave_is_passed_over, SIM_ONLY, 2},
         {what_cannot_move_stays_and_is_named, SIM_ONLY, 2},
         {one_that_cannot_come_back_waits_holding_nothing, SIM_ONLY, 2},
