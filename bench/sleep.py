@@ -5,6 +5,7 @@ import importlib.util
 import os
 import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ from training import GIB, Process, header, python_worker, row
 SCRIPT = "sleep_worker.py"
 PEER = "torch_memory_saver"
 TIGHT = 1.03
+# The driver clears the pages that a sleep has given back, and a wake at once waits for that.
+PAUSE_SECONDS = 0.1
 MOVES = {
     "first": "First sleep",
     "sleep": "Later sleeps",
-    "wake": "Wakes",
+    "wake": "Wakes at once",
+    "later_wake": "Wakes after a pause",
     "plain_out": "Plain copies out",
     "plain_in": "Plain copies in",
     "unchanged": "Unchanged sleeps",
@@ -51,9 +55,10 @@ def time_moves(worker: Process, plain: Process, total: int, rounds: int) -> dict
     """The median milliseconds of each of MOVES that the worker has."""
     times: dict[str, list[float]] = {move: [] for move in MOVES}
 
-    def sleep_and_wake(move: str) -> None:
+    def sleep_and_wake(move: str, wake: str = "wake") -> None:
         times[move].append(worker.ask("sleep", "weights", False, move == "unchanged"))
-        times["wake"].append(worker.ask("wake", "weights"))
+        time.sleep(0 if wake == "wake" else PAUSE_SECONDS)
+        times[wake].append(worker.ask("wake", "weights"))
         if not worker.ask("intact"):
             raise SystemExit(f"the tensors have changed in: {MOVES[move]}")
 
@@ -65,7 +70,7 @@ def time_moves(worker: Process, plain: Process, total: int, rounds: int) -> dict
         worker.ask("change")
         sleep_and_wake("sleep")
     for _ in range(0 if PEER in worker.name else rounds):
-        sleep_and_wake("unchanged")
+        sleep_and_wake("unchanged", "later_wake")
     # The peer chooses to discard when it allocates, so this takes another region.
     worker.ask("sleep", "weights")
     worker.ask("load_region", "scratch", total, False)
@@ -76,9 +81,10 @@ def time_moves(worker: Process, plain: Process, total: int, rounds: int) -> dict
 
 
 def judge_moves(session: Session, name: str, own: dict[str, float], peers: list[Any]) -> None:
-    for move, plain in (("sleep", "plain_out"), ("wake", "plain_in")):
+    for move, plain in (("sleep", "plain_out"), ("wake", "plain_in"), ("later_wake", "plain_in")):
         share = own[plain] / own[move]
-        session.verdict(f"{name}: {move} at {share:.1%} of plain copies; target 90%", share >= 0.9)
+        text = f"{name}: {MOVES[move].lower()} at {share:.1%} of plain copies; target 90%"
+        session.verdict(text, share >= 0.9)
     for move, theirs, target in (("first", "first", 3.5), ("unchanged", "sleep", 4)):
         if peers:
             gain = min(peer[theirs] for peer in peers) / own[move]
