@@ -143,7 +143,9 @@ dp_pass_gate(PARAMETERS)
     uint64_t number;
     memcpy(&number, &x7, sizeof number);
     const gated *g = &table[number];
-    if (!dp_gate_enter())
+    dp_gate_thread *self = &dp_gate_self;
+    __asm__("" : "+r"(self)); /* or the compiler would look it up again after the call */
+    if (!dp_gate_enter(self))
         return CUDA_ERROR_ILLEGAL_STATE;
     if (dp_unlikely(g->binds)) {
         has_bound = true;
@@ -156,7 +158,7 @@ dp_pass_gate(PARAMETERS)
         result = ((any_function *)g->function)(ARGUMENTS);
     while (dp_unlikely(result == CUDA_ERROR_OUT_OF_MEMORY) && g->is_repeatable &&
            tries++ < MOST_RETRIES && dp_make_way_on(g->names_gpu ? (int)a1 : -1));
-    dp_gate_leave();
+    dp_gate_leave(self);
     return result;
 }
 

@@ -4,42 +4,17 @@
 #include "core/shared_file.h"
 #include <stdlib.h>
 
-/* A thread writes its own count and then reads `state`; the keeper does the reverse, with a barrier
- * on all threads between. So a call needs no locked instruction, which after a launch would wait
- * for the writes to the card. Records pass from thread to thread, and are never freed. */
-typedef struct passer {
-    _Alignas(64) _Atomic uint32_t crossings; /* odd while it is inside */
-    atomic_bool is_taken;
-    struct passer *next;
-} passer;
-
-enum {
-    OPEN,
-    CLOSED,
-    BROKEN
-};
-
 atomic_bool dp_gate_is_kept;
+_Atomic uint32_t dp_gate_state;
+_Thread_local dp_gate_thread dp_gate_self;
 
-static _Atomic(passer *) passers;
-static _Atomic uint32_t state, waiting;
+static _Atomic(dp_passer *) passers;
+static _Atomic uint32_t waiting;
 static void (*_Atomic on_knock)(void);
 static pthread_key_t thread_end;
 static bool has_thread_end;
-static _Thread_local struct {
-    passer *own;
-    unsigned depth, bypasses;
-} thread;
 
-static void cross(passer *own)
-{
-    atomic_store_explicit(&own->crossings,
-                          atomic_load_explicit(&own->crossings, memory_order_relaxed) + 1,
-                          memory_order_release);
-    atomic_signal_fence(memory_order_seq_cst);
-}
-
-static void give_up(passer *record)
+static void give_up(dp_passer *record)
 {
     record->crossings += record->crossings % 2;
     record->is_taken = false;
@@ -47,8 +22,8 @@ static void give_up(passer *record)
 
 static void end_thread(void *own)
 {
-    thread.own = NULL;
-    thread.depth = 0;
+    dp_gate_self.own = NULL;
+    dp_gate_self.depth = 0;
     give_up(own);
 }
 
@@ -62,96 +37,86 @@ __attribute__((constructor(DP_LAYER_CTX))) static void watch_threads(void)
 DP_IN_FORKED_CHILD(forget_keeper, DP_LAYER_CTX)
 {
     dp_gate_is_kept = false;
-    state = OPEN;
+    dp_gate_state = DP_GATE_OPEN;
     waiting = 0;
-    for (passer *p = passers; p; p = p->next)
-        if (p != thread.own)
+    for (dp_passer *p = passers; p; p = p->next)
+        if (p != dp_gate_self.own)
             give_up(p);
 }
 
-static DP_NOINLINE bool take_record(void)
+static bool take_record(void)
 {
-    passer *p = passers;
+    dp_passer *p = passers;
     while (p && (p->is_taken || atomic_exchange(&p->is_taken, true)))
         p = p->next;
     if (!p) {
-        if (!(p = aligned_alloc(_Alignof(passer), sizeof *p)))
+        if (!(p = aligned_alloc(_Alignof(dp_passer), sizeof *p)))
             return false;
-        *p = (passer){.is_taken = true, .next = passers};
+        *p = (dp_passer){.is_taken = true, .next = passers};
         while (!atomic_compare_exchange_weak(&passers, &p->next, p))
             continue;
     }
     if (has_thread_end)
         pthread_setspecific(thread_end, p);
-    return (thread.own = p);
+    return (dp_gate_self.own = p);
 }
 
-static DP_NOINLINE bool wait_outside(passer *own)
+static bool wait_outside(dp_passer *own)
 {
     waiting++;
     do {
-        cross(own);
-        if (state == BROKEN) {
+        dp_gate_cross(own);
+        if (dp_gate_state == DP_GATE_BROKEN) {
             waiting--;
             return false;
         }
         on_knock();
-        while (state == CLOSED)
-            dp_word_wait(&state, CLOSED, 1000000);
-        cross(own);
-    } while (state != OPEN);
+        while (dp_gate_state == DP_GATE_CLOSED)
+            dp_word_wait(&dp_gate_state, DP_GATE_CLOSED, 1000000);
+        dp_gate_cross(own);
+    } while (dp_gate_state != DP_GATE_OPEN);
     waiting--;
     return true;
 }
 
-bool dp_gate_enter(void)
+bool dp_gate_enter_slowly(void)
 {
-    __auto_type self = &thread;
-    if (dp_unlikely(self->bypasses))
-        return true;
-    if (!self->depth) {
-        if (dp_unlikely(!self->own) && !take_record())
+    if (!dp_gate_self.own) {
+        if (!take_record())
             return false;
-        cross(self->own);
-        if (dp_unlikely(state != OPEN) && !wait_outside(self->own))
-            return false;
+        dp_gate_cross(dp_gate_self.own);
     }
-    self->depth++;
+    if (dp_gate_state != DP_GATE_OPEN && !wait_outside(dp_gate_self.own))
+        return false;
+    dp_gate_self.depth = 1;
     return true;
-}
-
-void dp_gate_leave(void)
-{
-    __auto_type self = &thread;
-    if (!self->bypasses && !--self->depth)
-        cross(self->own);
 }
 
 void dp_gate_bypass_begin(void)
 {
-    thread.bypasses++;
+    dp_gate_self.bypasses++;
 }
 
 void dp_gate_bypass_end(void)
 {
-    thread.bypasses--;
+    dp_gate_self.bypasses--;
 }
 
 unsigned dp_gate_step_out(void)
 {
-    unsigned depth = thread.depth;
+    unsigned depth = dp_gate_self.depth;
     if (depth)
-        cross(thread.own);
-    thread.depth = 0;
+        dp_gate_cross(dp_gate_self.own);
+    dp_gate_self.depth = 0;
     return depth;
 }
 
 /* A broken gate has no keeper to hold up, so the call goes on, to fail by itself. */
 void dp_gate_step_in(unsigned depth)
 {
-    if (depth && !dp_gate_enter())
-        cross(thread.own);
-    thread.depth = depth;
+    if (depth && !dp_gate_enter(&dp_gate_self))
+        dp_gate_cross(dp_gate_self.own);
+    dp_gate_self.depth = depth;
 }
 
 void dp_gate_keep(void (*knock)(void))
@@ -162,30 +127,30 @@ void dp_gate_keep(void (*knock)(void))
 
 static void change(uint32_t from, uint32_t to)
 {
-    atomic_compare_exchange_strong(&state, &from, to);
-    dp_word_wake(&state);
+    atomic_compare_exchange_strong(&dp_gate_state, &from, to);
+    dp_word_wake(&dp_gate_state);
 }
 
 void dp_gate_close(void)
 {
-    change(OPEN, CLOSED);
+    change(DP_GATE_OPEN, DP_GATE_CLOSED);
     dp_barrier_on_all_threads();
 }
 
 void dp_gate_open(void)
 {
-    change(CLOSED, OPEN);
+    change(DP_GATE_CLOSED, DP_GATE_OPEN);
 }
 
 void dp_gate_break(void)
 {
-    change(state, BROKEN);
+    change(dp_gate_state, DP_GATE_BROKEN);
 }
 
 dp_gate_traffic dp_gate_look(void)
 {
     dp_gate_traffic traffic = {.waiting = waiting};
-    for (const passer *p = passers; p; p = p->next) {
+    for (const dp_passer *p = passers; p; p = p->next) {
         uint32_t crossings = p->crossings;
         traffic.calls += crossings;
         traffic.inside += crossings % 2;
