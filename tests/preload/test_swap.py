@@ -201,7 +201,11 @@ def test_a_sleeping_program_can_exit(member):
 
 
 def test_what_others_can_move_counts_as_free(member):
-    shows(member("alloc 20", "create 10", "create 10", EXPORT), movable_bytes=30 * MIB, fixed_bytes=10 * MIB)
+    shows(
+        member("alloc 20", "create 10", "create 10", EXPORT),
+        movable_bytes=30 * MIB,
+        fixed_bytes=10 * MIB,
+    )
     program = member("alloc 4")
     assert program.ask("info") == "50"
     assert program.ask("alloc 56") == OUT_OF_MEMORY

@@ -1,5 +1,6 @@
 """Regions that sleep or are offloaded. The stand-in crashes at a copy from one that sleeps."""
 
+import subprocess
 import sys
 
 import devpool
@@ -222,3 +223,12 @@ def test_the_savers_copies_outlast_a_resume_only_if_asked(retains, monkeypatch):
     saver.pause("saved")
     saver.resume("saved")
     assert devpool.region_stats("saved").host_copy_bytes == retains * 8 * MIB and holds(tensor, 1)
+
+
+@needs_card
+@pytest.mark.parametrize("page", ["sleep.md", "overflow.md"])
+def test_the_manuals_example_runs(page):
+    text = (SCRIPTS.parents[2] / "docs" / page).read_text()
+    example = text.split("```python\n")[1].split("```")[0]
+    done = subprocess.run([sys.executable, "-c", example], stdout=subprocess.PIPE, check=True)
+    assert done.stdout.startswith(b"tensor(")
