@@ -115,11 +115,13 @@ devpool_status census_processes(const char *target, json_t **processes)
     json_t *all;
     DP_TRY(list(add_process, &all));
     json_sort(all, by_pid);
-    *processes = target ? pick(all, target) : json_incref(all);
+    json_t *picked = target ? pick(all, target) : json_incref(all);
     json_decref(all);
-    if (!target || json_array_size(*processes))
+    if (!target || json_array_size(picked)) {
+        *processes = picked;
         return DEVPOOL_OK;
-    json_decref(*processes);
+    }
+    json_decref(picked);
     return dp_fail(DEVPOOL_ERROR_INVALID,
                    "no process '%.64s' publishes in %.300s: it may have ended, not have used "
                    "devpool yet, be another user's, or set DEVPOOL_PUBLISH or DEVPOOL_DIR",
