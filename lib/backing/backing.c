@@ -81,7 +81,8 @@ void dp_backing_add(dp_backing *backing, dp_place place, size_t bytes)
 {
     dp_backing *family = backing->family;
     backing->held[place] += bytes;
-    size_t now = family->totals[place] += bytes, peak = family->peaks[place];
+    size_t now = atomic_fetch_add(&family->totals[place], bytes) + bytes,
+           peak = family->peaks[place];
     while (now > peak && !atomic_compare_exchange_weak(&family->peaks[place], &peak, now))
         continue;
 }

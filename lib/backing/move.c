@@ -13,7 +13,6 @@
 typedef struct planner {
     dp_move *move;
     size_t largest_covered, largest_shared;
-    const dp_span *span;
     uintptr_t seen, page_end; /* the ends of the last granule and page that were looked at */
     bool page_goes, is_full;
     size_t bytes_to_copy; /* in granules that have no copy yet */
@@ -39,7 +38,7 @@ static void mark_pages(const dp_kept_bytes *e, bool stays)
 
 static devpool_status append(dp_move_pages *list, dp_move_page added)
 {
-    if (list->count == list->capacity) {
+    if (!list->items || list->count == list->capacity) {
         size_t capacity = dp_max(64, 2 * list->count);
         dp_move_page *items = reallocarray(list->items, capacity, sizeof *items);
         if (!items)
@@ -87,9 +86,8 @@ static devpool_status add_granule(planner *p, const dp_kept_bytes *e, uintptr_t 
 static devpool_status plan_extent(planner *p, const dp_kept_bytes *e)
 {
     const dp_route *route = &p->move->route;
-    if (p->span != e->span)
+    if (e > p->move->extents && e[-1].span != e->span)
         p->seen = p->page_end = 0;
-    p->span = e->span;
     for (uintptr_t at = dp_max(p->seen, dp_granule_start(e->span, e->start)); at < e->end;
          at = p->seen) {
         p->seen = at + e->span->granule;

@@ -42,7 +42,7 @@ size_t dp_overflow_room(const dp_backing *backing)
 devpool_status dp_overflow_charge(dp_backing *backing, size_t bytes)
 {
     dp_counter *refuser;
-    if ((held += bytes) <= limit &&
+    if (atomic_fetch_add(&held, bytes) + bytes <= limit &&
         dp_counter_charge(backing->host_counter, bytes, bytes, &refuser))
         return DEVPOOL_OK;
     held -= bytes;

@@ -68,7 +68,7 @@ typedef struct dp_swapper {
     dp_step *make_room;
     size_t (*free_on)(dp_counter *counter, size_t free_bytes);
 } dp_swapper;
-void dp_swap_with(const dp_swapper *swapper);
+void dp_swap_with(const dp_swapper *given);
 void dp_swap_join(dp_counter *counter);
 /* What the process can count on having, on a card that says that it has `free_bytes`. */
 size_t dp_counter_free(dp_counter *counter, size_t free_bytes);

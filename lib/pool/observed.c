@@ -153,12 +153,12 @@ static size_t list_stretches(const devpool_pool *pool, dp_stretch *stretches)
     DP_EACH_RANGE (r, &pool->ranges) {
         dp_stretch e = {.start = r->start, .size = r->size, .kind = DP_STRETCH_PENDING};
         bool is_free = r->state == DP_FREE && r->set != &pool->ranges.holes;
+        if (is_free &&
+            (dp_lane_of(r)->kind == DP_LANE_AWAY || pool->backing.home != DP_PLACE_DEVICE))
+            continue;
         if (r->state == DP_LIVE)
             e = (dp_stretch){r->start,         r->size,         r->asked,
                              dp_block_site(r), DP_STRETCH_LIVE, place_of(pool, r)};
-        else if (is_free &&
-                 (dp_lane_of(r)->kind == DP_LANE_AWAY || pool->backing.home != DP_PLACE_DEVICE))
-            continue;
         else if (r->state == DP_CACHED || (is_free && dp_lane_of(r)->kind != DP_LANE_BRANCH))
             e.kind = DP_STRETCH_FREE;
         else if (!is_free && r->state != DP_HELD)

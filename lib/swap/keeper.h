@@ -80,7 +80,8 @@ typedef struct dp_keeper {
 extern pthread_mutex_t *const dp_keeper_lock;
 
 /* keeper.c */
-void *dp_keeper_run(void *keeper);
+/* `arg` is the dp_keeper. */
+void *dp_keeper_run(void *arg);
 /* Brings `movable`, the note and the status up to date, and posts them. */
 void dp_keeper_post(dp_keeper *k, dp_swap_state state);
 /* Posts the note again if that is due. It takes no pool's lock, so a move may call it. */

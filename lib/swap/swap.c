@@ -162,11 +162,11 @@ static size_t free_with_others(dp_counter *gpu, size_t free_bytes)
     if (!others)
         return dp_min(free_bytes, dp_counter_room(gpu).room);
     size_t count = dp_board_read(others), least = SIZE_MAX;
+    const dp_device *device = gpu->device;
     for (const dp_counter *c = gpu;; c = c->parent) {
         dp_counter now = c ? dp_counter_read(c) : (dp_counter){0};
         size_t room = !c ? free_bytes : now.limit ? dp_excess(now.limit, now.held) : SIZE_MAX / 2;
-        size_t held = c ? now.held : dp_excess(gpu->device->info.total_bytes, free_bytes),
-               movable = 0;
+        size_t held = c ? now.held : dp_excess(device->info.total_bytes, free_bytes), movable = 0;
         for (size_t i = 0; i < count && (!c || c->member); i++)
             if (!others[i].is_dead)
                 movable +=
@@ -177,7 +177,7 @@ static size_t free_with_others(dp_counter *gpu, size_t free_bytes)
             break;
     }
     free(others);
-    return dp_excess(least, dp_movable_on(gpu->device).swapped);
+    return dp_excess(least, dp_movable_on(device).swapped);
 }
 
 static void describe(dp_json *json)
@@ -221,7 +221,7 @@ static devpool_status obey(const dp_order *order, size_t *moved)
         return dp_fail(DEVPOOL_ERROR_UNSUPPORTED, "%s",
                        mode() == DP_SWAP_EXEMPT
                            ? "it is exempt from --swap, so its memory cannot move"
-                       : mode() && k->guard
+                       : k && mode() && k->guard
                            ? "other devices can reach its memory, so that cannot move"
                            : "its memory can be moved from outside only if it was started with "
                              "`devpool run --swap`");

@@ -18,7 +18,7 @@ typedef struct dp_guard {
     size_t (*movable)(int gpu);
     devpool_status (*move)(int gpu, dp_errand *errand);
 } dp_guard;
-void dp_swap_guard_with(const dp_guard *guard);
+void dp_swap_guard_with(const dp_guard *given);
 
 /* For a call that the driver has refused for lack of memory, with no size to go by: has caches or
  * other members give some back. True if the call is worth another try. No lock may be held. */
