@@ -101,6 +101,8 @@ size_t dp_board_read(dp_neighbour *others)
     struct stat about;
     size_t count = 0;
     DP_LOCK_UNTIL_END(&board_lock);
+    if (!file.is_open) /* a program may ask what is free before its keeper has first posted */
+        keep_seat();
     if (dp_shared_file_check(&file) == DP_SHARED_FILE_LOST || fstat(file.fd, &about))
         return 0;
     for (unsigned i = 0; i < DP_SWAP_SEATS && place_of(i) < about.st_size; i++)
